@@ -1,0 +1,48 @@
+"""How a pool's workers are arranged for a job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """`workers[stage][rank]` holds the layers cuts[stage] to cuts[stage + 1], and a share of the tokens by `speeds`."""
+
+    workers: tuple[tuple[int, ...], ...]
+    cuts: tuple[int, ...]
+    speeds: tuple[float, ...]
+    exchange: str = "routed"
+    dense_exchange: str = "routed"
+    decoder: int = 0
+    swap_group: int = 0
+
+    @property
+    def stages(self) -> int:
+        return len(self.workers)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.speeds)
+
+    @property
+    def members(self) -> list[int]:
+        return [worker for stage in self.workers for worker in stage]
+
+    def layers(self, stage: int) -> range:
+        return range(self.cuts[stage], self.cuts[stage + 1])
+
+    def stage_of(self, worker: int) -> int:
+        return next(stage for stage, workers in enumerate(self.workers) if worker in workers)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "stages": self.stages,
+            "ranks": self.ranks,
+            "workers": self.workers,
+            "layers": [len(self.layers(stage)) for stage in range(self.stages)],
+            "token_shares": [round(speed / sum(self.speeds), 3) for speed in self.speeds],
+            "exchange": self.exchange,
+            "dense_exchange": self.dense_exchange,
+            "decoder": self.decoder,
+            "swap_group": self.swap_group,
+        }

@@ -1,0 +1,206 @@
+"""Chooses a layout: the cards to use, stages by ranks, the layer split and the exchange."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sparsp_core.errors import InputError
+from sparsp_core.plan import cost
+from sparsp_core.plan.layout import Layout
+from sparsp_core.plan.schedule import Pass
+from sparsp_core.plan.simulate import Machine, Timeline, simulate
+from sparsp_core.plan.windows import plan_windows
+from sparsp_core.plan.work import Card, Work
+
+SWAP_GROUP = 8  # windows that one expert serves before the other is loaded, when both do not fit
+_ALIKE = 1.2  # cards measured within this ratio count as equal, since measurements are noisy
+_KEEP_LOADED = 1.15  # a layout whose weights are already in place may be this much slower than the best
+_SIMULATED_PASSES = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    stages: int = 0
+    exchange: str = "auto"
+    may_drop_cards: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """By worker, `room` is the memory left for weights, and `memory` what it will hold in all."""
+
+    layout: Layout
+    seconds: float
+    timeline: Timeline
+    room: dict[int, int]
+    memory: dict[int, int]
+
+
+class NoRoomError(InputError):
+    """The job does not fit in memory."""
+
+
+def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
+    """Each card's speed relative to the fastest."""
+    measured = [cost.speed(work, card) for card in cards]
+    levels: list[float] = []
+    for speed in sorted(measured, reverse=True):
+        if not levels or levels[-1] > _ALIKE * speed:
+            levels.append(speed)
+    return [round(min(level for level in levels if level >= speed) / levels[0], 2) or 0.01 for speed in measured]
+
+
+def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
+    return {
+        worker: cards[worker].memory
+        - cost.working_bytes(work, speed / sum(layout.speeds), layers, worker == layout.decoder)
+        for worker, speed in zip(layout.workers[stage], layout.speeds, strict=True)
+    }
+
+
+def _split_layers(work: Work, cards: Sequence[Card], speeds: Sequence[float], layout: Layout) -> tuple[int, ...]:
+    """Deal the layers out one by one, each to the stage that would then finish first and still has room."""
+    net, fastest = work.network, max(cost.speed(work, card) for card in cards)
+    rates = [min(speeds[w] / s for w, s in zip(stage, layout.speeds, strict=True)) for stage in layout.workers]
+    rates = [rate * sum(layout.speeds) * fastest for rate in rates]
+    decoding = cost.decode_seconds(work, cards[layout.decoder]) * work.plan.blocks[-1].stop
+    decoding *= (len(work.plan.windows) > 1) / (len(work.plan.windows) * sum(work.jobs))
+    counts = [1] * layout.stages
+
+    def burden(stage: int) -> tuple[int, float]:
+        weights = work.experts * (net.other_bytes + (counts[stage] + 1) * max(net.layer_bytes))
+        shortage = max(0, weights - min(_room(work, cards, layout, stage, counts[stage] + 1).values()))
+        return shortage, (counts[stage] + 1) / rates[stage] + decoding * (layout.decoder in layout.workers[stage])
+
+    for _ in range(len(net.layer_bytes) - layout.stages):
+        counts[min(range(layout.stages), key=burden)] += 1
+    return tuple(sum(counts[:stage]) for stage in range(layout.stages + 1))
+
+
+def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: int) -> Layout:
+    speeds, ranks = _speeds(work, cards), len(chosen) // stages
+    workers = tuple(tuple(chosen[stage * ranks : (stage + 1) * ranks]) for stage in range(stages))
+    # A token stays with the same rank through all stages, so a rank's share follows its cards in all of them.
+    shares = tuple(round(sum(speeds[s[rank]] / speeds[s[0]] for s in workers) / stages, 2) for rank in range(ranks))
+    decoder = max(reversed(chosen), key=lambda worker: cards[worker].memory >> 31)
+    if work.decoding and work.decoding.worker in chosen:
+        decoder = work.decoding.worker
+    layout = Layout(workers=workers, cuts=(), speeds=shares, decoder=decoder)
+    return dataclasses.replace(layout, cuts=_split_layers(work, cards, speeds, layout))
+
+
+def _shortened(work: Work) -> Work:
+    """The same job on a video that is short enough to simulate quickly."""
+    windows = max(24, _SIMULATED_PASSES // len(work.jobs))
+    if len(work.plan.windows) <= windows:
+        return work
+    latents = windows * work.plan.settings.block_latents + work.plan.settings.context_latents
+    return dataclasses.replace(work, plan=plan_windows(work.plan.settings, latents))
+
+
+def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str) -> Layout:
+    tokens, stage = work.longest * work.area, [cards[worker] for worker in layout.workers[0]]
+
+    def best(sparse: bool) -> str:
+        options = ("routed", "ulysses") if wish == "auto" else (wish,)
+        return min(options, key=lambda x: cost.layer_seconds(work, stage, layout.speeds, x, tokens, tokens, sparse))
+
+    return dataclasses.replace(layout, exchange=best(work.sparsity is not None), dense_exchange=best(False))
+
+
+def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = "auto") -> Estimate:
+    net, sparsity, short = work.network, work.sparsity, _shortened(work)
+    layout = _with_exchanges(work, cards, layout, exchange)
+    room: dict[int, int] = {}
+    memory: dict[int, int] = {}
+    streaming, swap = [0.0] * layout.stages, 0.0
+    for stage, workers in enumerate(layout.workers):
+        layers = layout.layers(stage)
+        weights = net.other_bytes + sum(net.layer_bytes[layers.start : layers.stop])
+        room |= _room(work, cards, layout, stage, len(layers))
+        for worker in workers:
+            card = cards[worker]
+            if room[worker] < max(net.layer_bytes):
+                raise NoRoomError(
+                    f"This job needs {(card.memory - room[worker] + max(net.layer_bytes)) / 1e9:.2f} GB on {card.name} "
+                    f"even with the weights offloaded, and it has {card.memory / 1e9:.2f} GB free. Lower the width and "
+                    "height, block_latents or lookahead_latents, disconnect the vae, or add a device."
+                )
+            memory[worker] = card.memory - max(0, room[worker] - work.experts * weights)
+            streaming[stage] = max(streaming[stage], (weights - room[worker]) / card.link_bytes)
+            if work.experts == 2 and 2 * weights > room[worker]:
+                swap = max(swap, 2 * min(weights, room[worker]) / card.link_bytes)
+    layout = dataclasses.replace(layout, swap_group=SWAP_GROUP if swap else 0)
+
+    @functools.cache
+    def stage_times(tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
+        times = []
+        for stage, workers in enumerate(layout.workers):
+            own, layers = [cards[worker] for worker in workers], layout.layers(stage)
+            thin = sum(layer >= sparsity.dense_layers for layer in layers) if sparse and sparsity else 0
+            seconds = cost.entry_seconds(work, own, tokens) + streaming[stage]
+            for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
+                seconds += count * cost.layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
+            times.append((seconds, cost.hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
+        return times
+
+    def job(of: Pass) -> list[tuple[float, float]]:
+        latents = len(short.plan.windows[of.window].latents)
+        keys = latents + of.uses * short.plan.lookahead(of.window)
+        return stage_times(latents * work.area, keys * work.area, bool(sparsity and of.call >= sparsity.dense_calls))
+
+    machine = Machine(
+        stages=layout.stages,
+        job=job,
+        decode_stage=layout.stage_of(layout.decoder),
+        decode_seconds=cost.decode_seconds(work, cards[layout.decoder]),
+        swap_group=layout.swap_group,
+        swap_seconds=swap,
+    )
+    timeline = simulate(short, machine)
+    seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
+    return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=memory)
+
+
+def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layout]:
+    speeds = _speeds(work, cards)
+    by_speed = sorted(range(len(cards)), key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
+    for count in range(len(cards), 0 if wishes.may_drop_cards else len(cards) - 1, -1):
+        for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
+            if count % stages == 0 and wishes.stages in (0, stages):
+                yield _arrange(work, cards, by_speed[:count], stages)
+
+
+def check_stages(stages: int, workers: int, layers: int, may_drop_cards: bool) -> None:
+    """Refuse a forced number of stages that no layout has."""
+    if stages > layers:
+        raise InputError(f"stages is {stages}, but the model has only {layers} layers. Lower it, or set it to 0.")
+    if stages > workers or (stages and workers % stages and not may_drop_cards):
+        fitting = ", ".join(str(n) for n in range(1, workers + 1) if workers % n == 0)
+        raise InputError(
+            f"stages is {stages}, which does not divide the number of devices ({workers}). "
+            f"Set it to one of {fitting}, or to 0 to let the planner choose."
+        )
+
+
+def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | None = None) -> Estimate:
+    """The fastest layout. One that is `loaded` already wins a near tie, because then no weights move."""
+    check_stages(wishes.stages, len(cards), len(work.network.layer_bytes), wishes.may_drop_cards)
+    layouts = list(_layouts(work, cards, wishes))
+    if loaded and loaded.workers in [layout.workers for layout in layouts]:
+        layouts.append(loaded)
+    estimates, refusals = [], []
+    for layout in layouts:
+        try:
+            estimates.append(estimate(work, cards, layout, wishes.exchange))
+        except NoRoomError as refusal:
+            refusals.append(refusal)
+    if not estimates:
+        raise refusals[0]
+
+    def score(option: Estimate) -> float:
+        in_place = loaded and (option.layout.workers, option.layout.cuts) == (loaded.workers, loaded.cuts)
+        return option.seconds / (_KEEP_LOADED if in_place else 1)
+
+    return min(estimates, key=score)

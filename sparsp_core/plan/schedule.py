@@ -1,0 +1,119 @@
+"""Which window goes to the pool next. The real queue and the simulator both run on this."""
+
+from dataclasses import dataclass
+
+from sparsp_core.plan.windows import Plan
+
+
+def passes_in_flight(stages: int) -> int:
+    """One for each stage, and spares that hide the host's turn and a pause for decoding."""
+    return 2 if stages == 1 else stages + 3
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A window's k-th model call, which `keeps` keys for the window before it or `uses` those of the next."""
+
+    window: int
+    call: int
+    keeps: bool
+    uses: bool
+
+
+class Schedule:
+    """Serves the oldest window whose inputs exist.
+
+    It does not know how often a sampler calls the model; it is told of each call. With a `swap_group`, the two
+    experts do not fit together, and each is used for that many windows before the other gets its turn.
+    """
+
+    def __init__(self, plan: Plan, stages: int, swap_group: int = 0) -> None:
+        self.plan, self.depth, self.swap_group = plan, passes_in_flight(stages), swap_group
+        self.asked = [1] * len(plan.blocks)  # a sampler's first call waits for nothing
+        self.finished = [block < plan.given for block in range(len(plan.blocks))]
+        self.launched = [0] * len(plan.windows)
+        self.switch: int | None = None  # the first call that goes to the second expert
+        self.in_flight = 0
+        self._candidates = {0}
+        self._begun = 0  # windows past this one are not looked at until it has begun
+        self._expert, self._allowance = 0, swap_group
+
+    def resume(self, launched: list[int]) -> None:
+        self.launched = launched
+        self._begun = max((window + 1 for window, calls in enumerate(launched) if calls), default=0)
+        self._candidates = set(range(min(self._begun + 1, len(launched))))
+
+    def ask(self, block: int, call: int, expert: int) -> None:
+        self.asked[block] = call + 1
+        if expert and self.switch is None:
+            self.switch = call
+        self._touch(block)
+
+    def finish(self, block: int) -> None:
+        self.finished[block] = True
+        self._touch(block)
+
+    def land(self) -> None:
+        self.in_flight -= 1
+
+    def expert(self, call: int) -> int:
+        return int(self.switch is not None and call >= self.switch)
+
+    def _touch(self, block: int) -> None:
+        self._candidates.update(window for window, _ in self.plan.readers[block] if window <= self._begun)
+        self._candidates.update(w + 1 for w in self.plan.feeders[block] if w < min(self._begun, len(self.launched) - 1))
+
+    def _linked(self, window: int, call: int) -> bool:
+        """Whether this pass reads the cache of the next window's previous pass."""
+        return call > 0 and self.plan.lookahead(window) > 0 and self.expert(call) == self.expert(call - 1)
+
+    def _ready(self, index: int) -> bool:
+        window, call = self.plan.windows[index], self.launched[index]
+        if all(self.finished[block] for block in window.feeds):
+            return False
+        for source in window.sources:
+            if source.lead is None or self.finished[source.block]:
+                if not self.finished[source.block]:
+                    return False
+            elif self.asked[source.block] <= call + source.lead:
+                return False
+        if self._linked(index, call) and self.launched[index + 1] < call:
+            return False
+        if index and self.plan.lookahead(index - 1):  # wait to learn whether the window before wants these keys
+            before = window.feeds.start - 1
+            return self.finished[before] or self.asked[before] > call + 1
+        return True
+
+    def _priority(self, window: int) -> tuple[bool, int, int, int]:
+        # A cache is large, so its reader goes first. The last windows advance together, or the final one would
+        # be left to take its steps alone.
+        call = self.launched[window]
+        return not self._linked(window, call), min(window, len(self.launched) - self.depth), call, window
+
+    def _for_loaded_expert(self, ready: set[int]) -> set[int]:
+        for _ in range(3):
+            fitting = {w for w in ready if self.expert(self.launched[w]) == self._expert}
+            fitting = {w for w in fitting if self.launched[w] or self._allowance > 0}
+            if fitting or self.in_flight:
+                break
+            self._expert, self._allowance = 1 - self._expert, self.swap_group
+        return fitting
+
+    def next(self) -> Pass | None:
+        """The pass to launch now, if any. Call `land` when it returns."""
+        if self.in_flight >= self.depth:
+            return None
+        ready = self._candidates = {window for window in self._candidates if self._ready(window)}
+        if self.swap_group:
+            ready = self._for_loaded_expert(ready)
+        if not ready:
+            return None
+        window = min(ready, key=self._priority)
+        call = self.launched[window]
+        self.launched[window] += 1
+        self.in_flight += 1
+        self._allowance -= call == 0
+        self._begun = max(self._begun, window + 1)
+        self._candidates.update(w for w in (window - 1, window + 1) if 0 <= w < len(self.launched))
+        wanted = window > 0 and not self.finished[self.plan.windows[window].feeds.start - 1]
+        return Pass(window, call, wanted and self._linked(window - 1, call + 1), self._linked(window, call))

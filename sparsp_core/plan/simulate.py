@@ -1,0 +1,91 @@
+"""Replays the real schedule against the cost model."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from sparsp_core.plan.schedule import Pass, Schedule
+from sparsp_core.plan.work import Work
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stage's time on one job of a pass, or on decoding if there is no pass."""
+
+    stage: int
+    start: float
+    stop: float
+    of: Pass | None
+
+
+@dataclass
+class Timeline:
+    seconds: float = 0.0
+    first_block: float = 0.0
+    spans: list[Span] = field(default_factory=list)
+
+    def draw(self, columns: int = 100) -> str:
+        """A row for each stage: the last digit of the window being worked on, d for decoding and a dot for idling."""
+        rows = [["."] * columns for _ in range(1 + max(span.stage for span in self.spans))]
+        for span in self.spans:
+            for column in range(*(round(columns * t / self.seconds) for t in (span.start, span.stop))):
+                rows[span.stage][column] = "d" if span.of is None else str(span.of.window % 10)
+        return "\n".join(f"stage {stage} {''.join(row)}" for stage, row in enumerate(rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """`job(pass)` gives, for each stage, the seconds of one job and of the hop that follows it."""
+
+    stages: int
+    job: Callable[[Pass], Sequence[tuple[float, float]]]
+    decode_stage: int = 0
+    decode_seconds: float = 0.0  # for one latent
+    swap_group: int = 0
+    swap_seconds: float = 0.0
+
+
+def simulate(work: Work, machine: Machine) -> Timeline:
+    plan, timeline = work.plan, Timeline()
+    schedule = Schedule(plan, machine.stages, machine.swap_group)
+    schedule.switch = work.switch
+    free = [0.0] * machine.stages  # workers take their commands in order
+    landing: list[tuple[float, int, int]] = []
+    arrived: Counter[tuple[int, int]] = Counter()
+    now, loaded = 0.0, 0
+
+    def occupy(stage: int, ready: float, seconds: float, of: Pass | None) -> float:
+        start = max(free[stage], ready)
+        free[stage] = start + seconds
+        timeline.spans.append(Span(stage, start, free[stage], of))
+        return free[stage]
+
+    while True:
+        while (launched := schedule.next()) is not None:
+            swap = machine.swap_seconds * (schedule.expert(launched.call) != loaded)
+            loaded = schedule.expert(launched.call)
+            for _ in range(work.jobs[launched.call]):
+                ready = now
+                for stage, (seconds, hop) in enumerate(machine.job(launched)):
+                    ready = occupy(stage, ready, seconds + swap, launched) + hop
+                swap = 0.0
+            heapq.heappush(landing, (ready, launched.window, launched.call))
+        if not landing:
+            break
+        now, window, call = heapq.heappop(landing)
+        schedule.land()
+        for block in plan.windows[window].feeds:
+            arrived[block, call] += 1
+            if arrived[block, call] < len(plan.feeders[block]):
+                continue
+            if call + 1 < len(work.jobs):
+                schedule.ask(block, call + 1, schedule.expert(call + 1))
+                continue
+            schedule.finish(block)
+            decoding = machine.decode_seconds * len(plan.blocks[block])
+            shown = occupy(machine.decode_stage, now, decoding, None) if decoding else now
+            timeline.first_block = timeline.first_block or shown
+    assert all(schedule.finished), "the schedule deadlocked"
+    timeline.seconds = max(now, *free)
+    return timeline

@@ -1,0 +1,74 @@
+"""What the planner knows: the cards, the network and the job, as plain numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sparsp_core.plan.windows import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """One worker's device. Rates are per second, and `memory` is what a job may use of it."""
+
+    name: str
+    matmul_flops: float
+    attention_flops: float
+    elementwise_bytes: float
+    link_bytes: float
+    memory: int
+    bf16: bool = True
+    copies_compete: bool = False  # on a CPU, the core that computes also moves the bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """`layer_weights` counts the weights that a layer applies to each token, and `prompt_flops` its work on text."""
+
+    width: int
+    heads: int
+    layer_weights: int
+    layer_bytes: tuple[int, ...]
+    other_bytes: int
+    value_bytes: int
+    prompt_flops: float = 0.0
+    entry_flops: float = 0.0  # embedding the prompt, which each worker does once for a job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sparsity:
+    """`traffic(ranks)` is the K/V that routing moves, as a share of a dense ring's."""
+
+    density: float
+    traffic: Callable[[int], float]
+    dense_calls: int
+    dense_layers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    flops_per_latent: float
+    elementwise_bytes_per_latent: float
+    memory: int
+    worker: int | None = None  # set when the memory must be on a given worker's card
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """`area` is the tokens in a latent. `jobs[k]` is how many jobs the k-th call makes: branches times batch."""
+
+    network: Network
+    plan: Plan
+    area: int
+    jobs: tuple[int, ...]
+    switch: int | None = None  # the first call to a second expert
+    sparsity: Sparsity | None = None
+    decoding: Decoding | None = None
+
+    @property
+    def experts(self) -> int:
+        return 1 if self.switch is None else 2
+
+    @property
+    def longest(self) -> int:
+        """Latents in the longest window."""
+        return max(len(window.latents) for window in self.plan.windows)

@@ -1,0 +1,109 @@
+"""The pipes and shared memory that join a host and its workers, and how a child process inherits them.
+
+Nothing here listens or has a name in the file system, so nothing can be left behind. It is the
+transport's only code that differs between operating systems.
+"""
+
+import itertools
+import mmap
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+if sys.platform == "win32":
+    import msvcrt
+
+HOST = -1
+SLOTS = 8
+SLOT_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """One process's ends. `memory` is a file descriptor or, on Windows, the random name of a mapping."""
+
+    me: int
+    memory: Any
+    reads: dict[int, int]
+    writes: dict[int, int]
+
+    def map_rings(self) -> mmap.mmap:
+        """Every process's ring, in worker order with the host's last."""
+        size = (len(self.reads) + 1) * SLOTS * SLOT_BYTES
+        if sys.platform == "win32":
+            return mmap.mmap(-1, size, tagname=self.memory)
+        os.ftruncate(self.memory, size)
+        rings = mmap.mmap(self.memory, size)
+        os.close(self.memory)
+        return rings
+
+    def descriptors(self) -> list[int]:
+        pipes = [*self.reads.values(), *self.writes.values()]
+        return pipes if sys.platform == "win32" else [*pipes, self.memory]
+
+
+def _memories(count: int) -> list[Any]:
+    if sys.platform == "win32":
+        return [f"sparsp-{secrets.token_hex(16)}"] * count
+    # A memfd does not count against /dev/shm, which has only 64 MB in Docker.
+    with open(os.memfd_create("sparsp"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        return [os.dup(file.fileno()) for _ in range(count)]
+
+
+def wire(workers: int) -> dict[int, Wiring]:
+    """Ends for the host and each worker, with a pipe from every process to every other."""
+    members = [*range(workers), HOST]
+    ends = {me: Wiring(me, memory, {}, {}) for me, memory in zip(members, _memories(len(members)), strict=True)}
+    for sender, reader in itertools.permutations(members, 2):
+        ends[reader].reads[sender], ends[sender].writes[reader] = os.pipe()
+    return ends
+
+
+def export(wiring: Wiring) -> dict[str, Any]:
+    """What a child started by `spawn` needs for `adopt`, as JSON values."""
+
+    def inherited(descriptor: int) -> int:
+        if sys.platform == "win32":
+            return msvcrt.get_osfhandle(descriptor)
+        return descriptor
+
+    pipes = [[peer, inherited(wiring.reads[peer]), inherited(wiring.writes[peer])] for peer in wiring.reads]
+    return {"me": wiring.me, "memory": wiring.memory, "pipes": pipes}
+
+
+def spawn(command: Sequence[str], wiring: Wiring, environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Start a child that inherits these ends and no others. They are closed here, so its death closes them."""
+    options: dict[str, Any] = {}
+    if sys.platform == "win32":
+        handles = [msvcrt.get_osfhandle(descriptor) for descriptor in wiring.descriptors()]
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        options["creationflags"] = subprocess.CREATE_NO_WINDOW
+    else:
+        options["pass_fds"] = wiring.descriptors()
+        options["start_new_session"] = True  # Ctrl+C is for ComfyUI, whose exit ends its workers
+    try:
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+        )
+    finally:
+        for descriptor in wiring.descriptors():
+            os.close(descriptor)
+
+
+def adopt(exported: Mapping[str, Any]) -> Wiring:
+    def opened(number: int, mode: int) -> int:
+        if sys.platform == "win32":
+            number = msvcrt.open_osfhandle(number, mode | os.O_BINARY)
+        os.set_inheritable(number, False)  # a compiler that Triton starts must not hold a pipe open
+        return number
+
+    reads = {peer: opened(number, os.O_RDONLY) for peer, number, _ in exported["pipes"]}
+    writes = {peer: opened(number, os.O_WRONLY) for peer, _, number in exported["pipes"]}
+    return Wiring(exported["me"], exported["memory"], reads, writes)
