@@ -11,7 +11,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 def pin(rings: torch.Tensor) -> None:
     """Let the card's copy engines reach the rings. Without it, copies are right but slower."""
-    cudart = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    cudart = torch.cuda.cudart()
     if int(cudart.cudaHostRegister(rings.data_ptr(), rings.numel(), _PORTABLE)):
         logging.warning("Could not pin the shared memory; transfers will be slower.")
         with contextlib.suppress(RuntimeError):  # the next kernel would report the failure as its own
@@ -22,7 +22,7 @@ def mark_ready(tensors: Iterable[torch.Tensor]) -> torch.cuda.Event | None:
     """An event after the work that this thread has queued so far, if any of the tensors is on a card."""
     for tensor in tensors:
         if tensor.is_cuda:
-            event: torch.cuda.Event = torch.cuda.current_stream(tensor.device).record_event()  # type: ignore[no-untyped-call]
+            event: torch.cuda.Event = torch.cuda.current_stream(tensor.device).record_event()
             return event
     return None
 
@@ -37,4 +37,4 @@ def claim(tensors: Iterable[torch.Tensor]) -> None:
 def use_side_stream(device: torch.device) -> None:
     """Give this thread a stream of its own. Its blocking copies then wait for no compute and hold up none."""
     if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        torch.cuda.set_stream(torch.cuda.Stream(device))

@@ -20,6 +20,9 @@ class Mailbox:
             self._waiting.setdefault((message.sender, message.tag), deque()).append(message)
             self._changed.notify_all()
 
+    def has(self, sender: int, tag: str) -> bool:
+        return (sender, tag) in self._waiting
+
     def take(self, sender: int, tag: str, check: Callable[[], None]) -> Message:
         """Wait for a message. `check` is called ten times a second, and gives up by raising."""
         key = (sender, tag)

@@ -42,6 +42,8 @@ class Mesh:
         device: torch.device,
         deliver: Callable[[Message], None],
         lose: Callable[[int, Exception], None],
+        *,
+        pin: bool = True,
     ) -> None:
         self.me = wiring.me
         self.carriers: dict[int, Carrier] = {}
@@ -49,7 +51,7 @@ class Mesh:
         self.heard = dict.fromkeys(wiring.reads, 0)  # notes so far from each peer
         self._wiring, self._device, self._deliver, self._lose = wiring, device, deliver, lose
         self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8).view(-1, SLOTS, SLOT_BYTES)
-        if device.type == "cuda":
+        if pin and device.type == "cuda":
             copier.pin(self._rings)
         self._writes = dict(wiring.writes)
         self._unread: list[set[int]] = [set() for _ in range(SLOTS)]

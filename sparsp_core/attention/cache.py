@@ -1,0 +1,40 @@
+"""DualParal's feature cache: keys and values that one window leaves on a worker for the window before it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparsp_core.attention.routing import Routing
+
+
+class FeatureCache:
+    """Entries are named by the host, and hold [heads, tokens, width] for each self-attention of the stage."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def keeper(self, name: str, routing: Routing, first: int, count: int) -> Callable[[Tensor, Tensor], None]:
+        """A function that stores this rank's share of `count` latents from `first`, one attention after another."""
+        latent = routing.tokens // routing.spread.grid.area
+        rows = ((latent >= first) & (latent < first + count)).nonzero()[:, 0]
+        entry = self._entries[name] = []
+        return lambda k, v: entry.append((k.index_select(1, rows), v.index_select(1, rows)))
+
+    def extender(
+        self, name: str, move: Callable[[Tensor], Tensor], last_use: bool
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """A function that appends the stored keys, `move`d to their new positions. A last use frees them as it goes."""
+        waiting = self._entries.pop(name) if last_use else list(self._entries[name])
+
+        def extend(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            ahead_k, ahead_v = waiting.pop(0)
+            return torch.cat([k, move(ahead_k)], 1), torch.cat([v, ahead_v], 1)
+
+        return extend
+
+    def drop(self, name: str) -> None:
+        del self._entries[name]
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,0 +1,90 @@
+"""Reading a `devices` input, and finding the machine's cards."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sparsp_core import limits
+from sparsp_core.errors import InputError
+
+_ENTRY = re.compile(r"cpu|(?:(?:cuda|gpu):?)?([0-9]{1,3})")
+_LISTING = """
+import json, torch
+count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+cards = [torch.cuda.get_device_properties(i) for i in range(count)]
+peers = [[j for j in range(count) if i != j and torch.cuda.can_device_access_peer(i, j)] for i in range(count)]
+print(json.dumps([[i, card.name, str(card.uuid), peers[i]] for i, card in enumerate(cards)]))
+"""
+
+
+@dataclass(frozen=True)
+class Device:
+    """`index` is a card's number in nvidia-smi, or None for the CPU. It has direct access to the cards in `peers`."""
+
+    index: int | None = None
+    model: str = ""
+    uuid: str = ""
+    peers: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.index is None else f"cuda:{self.index}"
+
+    def environment(self) -> dict[str, str]:
+        """A worker sees its own card and no other."""
+        visible = "-1" if self.index is None else str(self.index)  # Windows drops a variable that is empty
+        return {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
+
+
+def parse(text: str) -> tuple[int | None, ...]:
+    """A card's number, or None for the CPU, for each worker. Empty for `auto`."""
+    limits.at_most("The length of devices", len(text), 1000, "List each device once.")
+    entries = re.findall(r"[^\s,;+\[\]()\"'\uff0c]+", re.sub(r"(cuda|gpu)\s*(?::\s*)?", r"\1:", text.lower()))
+    if entries in ([], ["auto"]):
+        return ()
+    limits.at_most("The number of devices", len(entries), limits.WORKERS, "List fewer.")
+    found = []
+    for entry in entries:
+        if not (match := _ENTRY.fullmatch(entry)):
+            raise InputError(f"devices has the entry {entry!r}. Write auto, or a list such as 0,1 or cpu,cpu.")
+        found.append(match[1] and int(match[1]))
+    return tuple(found)
+
+
+def python() -> list[str]:
+    """This interpreter, as isolated as it was started."""
+    return [sys.executable, *(["-I"] if sys.flags.isolated else ["-s"] if sys.flags.no_user_site else [])]
+
+
+@functools.cache
+def list_cards(mask: str | None) -> tuple[Device, ...]:
+    """All cards, or those that a mask lets through. A fresh process asks, since this one may be shown only one."""
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
+    done = subprocess.run([*python(), "-c", _LISTING], env=environment, capture_output=True, timeout=300, check=False)
+    if done.returncode:
+        raise RuntimeError(f"Could not list the GPUs: {done.stderr.decode(errors='replace')[-500:]}")
+    listed = json.loads(done.stdout.splitlines()[-1])
+    return tuple(Device(index, model, uuid, tuple(peers)) for index, model, uuid, peers in listed)
+
+
+def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...]:
+    """The devices for parsed entries. `mask` is the user's own CUDA_VISIBLE_DEVICES, if they set one."""
+    if wanted and all(index is None for index in wanted):
+        return (Device(),) * len(wanted)
+    cards = list_cards(None)
+    allowed = {card.uuid for card in list_cards(mask)} if cards else set()
+    usable = {card.index: card for card in cards if card.uuid in allowed}
+    for index in wanted:
+        if index is not None and index not in usable:
+            have = ", ".join(f"{card.name} ({card.model})" for card in usable.values()) or "no GPU"
+            why = f"is hidden by CUDA_VISIBLE_DEVICES or --cuda-device ({mask})" if index < len(cards) else "does not exist"
+            raise InputError(f"devices names cuda:{index}, which {why}. This ComfyUI has {have}. Set devices to auto.")
+    if not wanted:
+        return tuple(usable.values())[: limits.WORKERS] or (Device(),)
+    return tuple(Device() if index is None else usable[index] for index in wanted)

@@ -1,0 +1,159 @@
+"""The host's side of a pool: requests to its workers, and their supervision. One thread uses it at a time."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sparsp_core.errors import WorkerError, WorkerLostError
+from sparsp_core.pool.devices import Device
+from sparsp_core.pool.process import Process
+from sparsp_core.transport import values, wiring
+from sparsp_core.transport.mesh import Mesh
+from sparsp_core.transport.message import Message
+
+SILENT_SECONDS = 20
+_START_SECONDS = 300
+_ABORT_SECONDS = 2.5
+_TICK = 0.1
+
+
+@dataclass(eq=False)
+class Request:
+    workers: list[int]
+    replies: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def done(self) -> bool:
+        return len(self.replies) == len(self.workers)
+
+
+def _carry_on() -> None:
+    pass
+
+
+class Pool:
+    """Each worker makes a `service`, named as module:class, whose methods are the requests that it serves.
+
+    `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool.
+    """
+
+    def __init__(self, devices: Sequence[Device], service: str, setup: dict[str, Any], *, pin: bool = True) -> None:
+        self.devices, self.everyone = tuple(devices), list(range(len(devices)))
+        self.check: Callable[[], None] = _carry_on
+        self.meters: dict[int, dict[str, Any]] = {}  # as of each worker's latest reply
+        self.closed = False
+        self.processes: list[Process] = []
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._open: dict[int, Request] = {}
+        self._next_id = 0
+        self._heard, self._silent = [0] * len(devices), [0.0] * len(devices)
+        self._watched = time.monotonic()
+        ends = wiring.wire(len(devices))
+        self._mesh = Mesh(ends[wiring.HOST], torch.device("cpu"), self._inbox.put, self._lose)
+        threads = max(1, torch.get_num_threads() // len(devices))
+        try:
+            for worker, device in enumerate(devices):
+                orders = {"service": service, "setup": setup, "threads": threads, "pin": pin}
+                self.processes.append(Process(device, ends[worker], orders))
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, workers: Iterable[int], op: str, *, on_cpu: bool = False, **args: Any) -> Request:
+        """Tensors in `args` arrive on the workers' devices, unless `on_cpu`. They must not be changed afterwards."""
+        if self.closed:
+            raise WorkerLostError("The pool was closed while it was in use.")
+        tensors: list[torch.Tensor] = []
+        body = {"id": self._next_id, "op": op, "args": values.pack(args, tensors)}
+        request = self._open[self._next_id] = Request(list(workers))
+        self._next_id += 1
+        self._mesh.send(request.workers, "request", body, tensors, on_cpu=on_cpu)
+        return request
+
+    def wait(self, request: Request, seconds: float = float("inf")) -> list[Any]:
+        deadline = time.monotonic() + seconds
+        while not request.done:
+            self.pump()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {seconds:g} s")
+        return [request.replies[worker] for worker in request.workers]
+
+    def call(self, workers: Iterable[int], op: str, **args: Any) -> list[Any]:
+        return self.wait(self.submit(workers, op, **args))
+
+    def pump(self) -> None:
+        """Take in one reply, or wait a moment for one."""
+        self.check()
+        self._watch()
+        with contextlib.suppress(queue.Empty):
+            self._take(self._inbox.get(timeout=_TICK))
+
+    def wake(self) -> None:
+        """End the moment that `pump` is waiting. Any thread may call this."""
+        self._inbox.put(Message(wiring.HOST, "wake"))
+
+    def abort(self) -> None:
+        """Void every open request. Workers that do not stop soon are killed, which closes the pool."""
+        if self.closed:
+            return
+        self.check = _carry_on
+        self._open.clear()
+        self._mesh.send(self.everyone, "abort", {"floor": self._next_id})
+        try:
+            self.wait(self.submit(self.everyone, "reset"), _ABORT_SECONDS)
+        except (TimeoutError, WorkerError):
+            self.close()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        for process in self.processes:
+            process.kill()
+        self._mesh.close()
+        for process in self.processes:
+            process.ending()
+        self._mesh.join(1)
+        del self._mesh  # which holds the shared memory, and refers back to this pool
+
+    def _lose(self, peer: int, error: Exception) -> None:
+        self._inbox.put(Message(peer, "lost", {"cause": "" if isinstance(error, EOFError) else repr(error)}))
+
+    def _take(self, message: Message) -> None:
+        body = message.body
+        if message.tag == "reply" and (request := self._open.get(body["id"])):
+            request.replies[message.sender] = values.unpack(body["result"], message.tensors)
+            self.meters[message.sender] = body["meter"]
+            if request.done:
+                del self._open[body["id"]]
+        if message.tag not in ("failed", "lost"):
+            return
+        self.close()
+        if message.sender == wiring.HOST:
+            raise WorkerError(f"Sending to the workers failed: {body['cause']}")
+        process = self.processes[message.sender]
+        if message.tag == "lost":
+            raise WorkerLostError(f"{process.label} died; the system may be out of RAM. {body['cause']}{process.ending()}")
+        if body["memory"]:
+            raise WorkerError(
+                f"{process.label} ran out of memory. Lower the width and height or block_latents, close other programs "
+                f"that use the card, or start ComfyUI with a larger --reserve-vram. {body['cause']}"
+            )
+        raise WorkerError(f"{process.label} failed: {body['cause']}\n{process.ending()}")
+
+    def _watch(self) -> None:
+        """Only time that the host saw pass counts as silence, so a machine that slept loses nothing."""
+        now = time.monotonic()
+        passed, self._watched = min(now - self._watched, 1.0), now
+        for worker, process in enumerate(self.processes):
+            heard = self._mesh.heard[worker]
+            self._silent[worker] = self._silent[worker] + passed if heard == self._heard[worker] else 0.0
+            self._heard[worker] = heard
+            if self._silent[worker] > (SILENT_SECONDS if heard else _START_SECONDS):
+                self.close()
+                raise WorkerLostError(f"{process.label} froze: it gave no heartbeat for {self._silent[worker]:.0f} s.")

@@ -1,0 +1,48 @@
+"""What a worker measures of its own device."""
+
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from sparsp_core.timing import clock
+
+_SPELL = 0.06  # long enough to feel another program that shares the device
+
+
+def _rate(work: Callable[[], object], device: torch.device) -> float:
+    """Runs per second, in the best of a few spells."""
+    rates = []
+    for _ in range(4):
+        start, runs = clock(device), 0
+        while not runs or clock(device) - start < _SPELL:
+            work()
+            runs += 1
+        rates.append(runs / (clock(device) - start))
+    return max(rates)
+
+
+def speeds(device: torch.device) -> dict[str, float]:
+    on_card = device.type == "cuda"
+    dtype, tokens, width = (torch.float16, 8192, 4096) if on_card else (torch.float32, 1536, 384)
+    x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, width))
+    q = x.view(1, -1, tokens, 128)
+    large = x.repeat(2, 1)
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return {
+        "matmul_flops": 2 * tokens * width**2 * _rate(lambda: x @ weight.T, device),
+        "attention_flops": 4 * tokens**2 * width * _rate(lambda: attention(q, q, q), device),
+        "elementwise_bytes": 4 * large.nbytes * _rate(lambda: torch.addcmul(large, large, large), device),
+    }
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """Bytes that are free on the device, and bytes that this worker holds there."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_allocated(device)

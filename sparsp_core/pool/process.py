@@ -1,0 +1,49 @@
+"""One worker's process, seen from the host."""
+
+import collections
+import contextlib
+import json
+import logging
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from sparsp_core.pool import devices
+from sparsp_core.transport import wiring
+
+
+class Process:
+    def __init__(self, device: devices.Device, ends: wiring.Wiring, orders: dict[str, Any]) -> None:
+        self.label = f"The worker on {device.name} (number {ends.me})"
+        self._tail: collections.deque[str] = collections.deque(maxlen=12)
+        orders = orders | {
+            "wiring": wiring.export(ends),
+            "device": "cpu" if device.index is None else "cuda:0",
+            "path": [entry for entry in sys.path if entry],
+        }
+        command = [*devices.python(), "-u", "-X", "utf8", str(Path(__file__).with_name("main.py"))]
+        self._child = wiring.spawn(command, ends, device.environment())
+        self.pid = self._child.pid
+        self._reader = threading.Thread(target=self._read, name="sparsp-log", daemon=True)
+        self._reader.start()
+        assert self._child.stdin
+        with contextlib.suppress(OSError), self._child.stdin as stdin:  # a death at once shows in the pipes too
+            stdin.write(json.dumps(orders).encode())
+
+    def _read(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as output:
+            for raw in output:
+                self._tail.append(line := raw.decode(errors="replace").rstrip())
+                level = logging.INFO if line.startswith("Sparse attention") else logging.DEBUG
+                logging.log(level, "SparSP worker %d: %s", self.pid, line)
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def ending(self) -> str:
+        """Wait for its end, and give its exit code and last output."""
+        code = self._child.wait()
+        self._reader.join(1)
+        return f"Exit code {code}." + "".join(f"\n  {line}" for line in list(self._tail))
