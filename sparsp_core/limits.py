@@ -1,5 +1,8 @@
 """Generous bounds on what a workflow may ask for, checked before anything is allocated."""
 
+import math
+from collections.abc import Sequence
+
 from sparsp_core.errors import InputError
 
 WORKERS = 16
@@ -14,3 +17,11 @@ SIDE_PIXELS = 8_192
 def at_most(what: str, value: float, limit: float, fix: str) -> None:
     if not value <= limit:
         raise InputError(f"{what} is {value:,}, over the limit of {limit:,}. {fix}")
+
+
+def check_latent(shape: Sequence[int], pixels_per_cell: int) -> None:
+    batch, _, latents, *cells = shape
+    at_most("The batch size", batch, BATCH, "Use a smaller batch.")
+    at_most("The length in latents", latents, LATENTS, "Make a shorter video.")
+    at_most("The longer side in pixels", max(cells) * pixels_per_cell, SIDE_PIXELS, "Use a smaller size.")
+    at_most("The latent's size in bytes", 4 * math.prod(shape), LATENT_BYTES, "Use a smaller size, length or batch.")

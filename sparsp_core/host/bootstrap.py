@@ -1,9 +1,14 @@
 """Make ComfyUI importable in a process that is not its server."""
 
+import contextlib
+import os
+import platform
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 # These choose a card or an allocator for the server's own process; a worker is given its card.
 _SERVER_ONLY = {"cuda_device", "default_device", "cpu", "gpu_only", "highvram"}
@@ -30,3 +35,20 @@ def import_comfy(folder: str, flags: Mapping[str, Any]) -> None:
 
     vars(comfy.cli_args.args).update(flags)
     comfy.cli_args.args.fast = {comfy.cli_args.PerformanceFeature(name) for name in flags.get("fast", ())}
+
+
+def user_mask() -> str | None:
+    """CUDA_VISIBLE_DEVICES, unless it is ComfyUI's own doing: on Windows it hides all cards but one by default."""
+    import comfy.cli_args
+
+    args, mask = comfy.cli_args.args, os.environ.get("CUDA_VISIBLE_DEVICES")
+    if args.cuda_device is not None:
+        return None if str(args.cuda_device) == "all" else mask
+    if args.default_device is not None:
+        return None  # that flag only changes the cards' order
+    if platform.system() == "Windows" and mask is not None:
+        with contextlib.suppress(psutil.Error):  # a user's mask was already there in whatever started ComfyUI
+            parent = psutil.Process().parent()
+            if parent and "CUDA_VISIBLE_DEVICES" not in parent.environ():
+                return None
+    return mask

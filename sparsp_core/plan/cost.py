@@ -19,7 +19,8 @@ def _compute(work: Work, card: Card, tokens: float, pairs: float) -> tuple[float
     net = work.network
     linear = (2 * net.layer_weights * tokens + net.prompt_flops) / card.matmul_flops
     elementwise = _ELEMENTWISE_PASSES * tokens * net.width * net.value_bytes / card.elementwise_bytes
-    return linear + elementwise, 4 * pairs * net.width / card.attention_flops
+    crossing = 4 * tokens * net.prompt_tokens * net.width / card.attention_flops
+    return linear + elementwise + crossing, 4 * pairs * net.width / card.attention_flops
 
 
 def speed(work: Work, card: Card) -> float:

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
-from sparsp_core.plan.blocks import Blocks
+from sparsp_core.plan.blocks import Blocks, BlockSettings
 
 
 @dataclass(frozen=True)
@@ -119,3 +119,8 @@ def plan_windows(settings: Blocks, latents: int, given: int = 0) -> Plan:
         weights = tuple(min(i - start + 1, stop - i) if blend else 1 for i in kept)
         windows.append(Window((*before, *sources(kept, 0)), kept, weights, owners(kept)))
     return Plan(settings, blocks, len(fixed), tuple(windows))
+
+
+def whole_clip(latents: int) -> Plan:
+    """One block in one window."""
+    return plan_windows(BlockSettings().resolve(latents=latents, trained=latents, from_image=False, can_cache=False), latents)

@@ -30,6 +30,7 @@ class Network:
     layer_bytes: tuple[int, ...]
     other_bytes: int
     value_bytes: int
+    prompt_tokens: int = 0
     prompt_flops: float = 0.0
     entry_flops: float = 0.0  # embedding the prompt, which each worker does once for a job
 

@@ -15,16 +15,20 @@ class Aborted(BaseException):
 
 
 class Link:
-    """Every worker in a request knows it by one number, which keeps its messages apart. Those below `floor` are void."""
+    """Every worker in a request knows it by one number, which keeps its messages apart.
+
+    Requests below `floor` are void, except the `spared` ones.
+    """
 
     mesh: Mesh
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.mailbox, self.meter = device, Mailbox(), Meter(device)
         self.request = self.floor = 0
+        self.spared: list[int] = []
 
     def check(self) -> None:
-        if self.request < self.floor:
+        if self.request < self.floor and self.request not in self.spared:
             raise Aborted
 
     def send(self, workers: Iterable[int], tag: str, tensors: Sequence[Tensor]) -> None:

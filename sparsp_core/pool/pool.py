@@ -24,6 +24,7 @@ _TICK = 0.1
 
 @dataclass(eq=False)
 class Request:
+    op: str
     workers: list[int]
     replies: dict[int, Any] = field(default_factory=dict)
 
@@ -70,7 +71,7 @@ class Pool:
             raise WorkerLostError("The pool was closed while it was in use.")
         tensors: list[torch.Tensor] = []
         body = {"id": self._next_id, "op": op, "args": values.pack(args, tensors)}
-        request = self._open[self._next_id] = Request(list(workers))
+        request = self._open[self._next_id] = Request(op, list(workers))
         self._next_id += 1
         self._mesh.send(request.workers, "request", body, tensors, on_cpu=on_cpu)
         return request
@@ -97,13 +98,17 @@ class Pool:
         """End the moment that `pump` is waiting. Any thread may call this."""
         self._inbox.put(Message(wiring.HOST, "wake"))
 
+    def void(self, spare: str | None = None) -> None:
+        """Withdraw the open requests, except those for the `spare` operation, which must involve no peers."""
+        self._open = {number: request for number, request in self._open.items() if request.op == spare}
+        self._mesh.send(self.everyone, "abort", {"floor": self._next_id, "spared": list(self._open)})
+
     def abort(self) -> None:
         """Void every open request. Workers that do not stop soon are killed, which closes the pool."""
         if self.closed:
             return
         self.check = _carry_on
-        self._open.clear()
-        self._mesh.send(self.everyone, "abort", {"floor": self._next_id})
+        self.void()
         try:
             self.wait(self.submit(self.everyone, "reset"), _ABORT_SECONDS)
         except (TimeoutError, WorkerError):

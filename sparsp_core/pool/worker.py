@@ -39,6 +39,7 @@ class Worker:
         if message.tag == "request":
             self._requests.put(message)
         elif message.tag == "abort":
+            self._link.spared = message.body["spared"]
             self._link.floor = message.body["floor"]
         elif int(message.tag.partition("/")[0]) >= self._link.floor:
             self._link.mailbox.put(message)

@@ -1,0 +1,71 @@
+"""A digest of everything that decides a video, stable from one process to the next."""
+
+import functools
+import hashlib
+import types
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from sparsp_core.transport.message import as_bytes
+
+_PIECE = 64 << 20
+
+
+def _tensor_digest(tensor: torch.Tensor) -> bytes:
+    if hasattr(tensor, "dequantize") and type(tensor).__name__ == "QuantizedTensor":
+        tensor = tensor.dequantize()
+    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    for piece in as_bytes(tensor).split(_PIECE):
+        digest.update(piece.cpu().numpy().data)
+    return digest.digest()
+
+
+def _contents(thing: Any) -> Any:
+    """What an object that is no container is made of."""
+    if isinstance(thing, types.CodeType):
+        return thing.co_code, thing.co_consts, thing.co_names
+    if isinstance(thing, types.FunctionType):
+        cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != types.CellType()]
+        return thing.__qualname__, thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells
+    if isinstance(thing, types.MethodType):
+        return thing.__func__, thing.__self__
+    if isinstance(thing, functools.partial):
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, type):
+        return [base.__qualname__ for base in thing.__mro__]
+    if isinstance(thing, types.ModuleType):
+        return thing.__name__
+    return type(thing), vars(thing) if hasattr(thing, "__dict__") else repr(thing)
+
+
+def _walk(thing: Any, opaque: tuple[type, ...], path: tuple[int, ...]) -> Iterator[bytes | torch.Tensor]:
+    if isinstance(thing, torch.Tensor):
+        yield thing
+    elif thing is None or isinstance(thing, bool | int | float | str | bytes | torch.dtype):
+        yield f"{thing!r},".encode()
+    elif isinstance(thing, opaque) or id(thing) in path:
+        yield b"?,"
+    else:
+        if isinstance(thing, Mapping):
+            parts = sorted(thing.items(), key=lambda item: repr(item[0]))
+        elif isinstance(thing, set | frozenset):
+            parts = sorted(thing, key=repr)
+        else:
+            parts = list(thing) if isinstance(thing, list | tuple) else [_contents(thing)]
+        yield b"("
+        for part in parts:
+            yield from _walk(part, opaque, (*path, id(thing)))
+        yield b")"
+
+
+def fingerprint(thing: Any, opaque: tuple[type, ...] = ()) -> str:
+    """It looks inside tensors, containers, objects and closures, but not inside instances of `opaque`."""
+    digest = hashlib.sha256()
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        parts = [p if isinstance(p, bytes) else threads.submit(_tensor_digest, p) for p in _walk(thing, opaque, ())]
+        for part in parts:
+            digest.update(part if isinstance(part, bytes) else part.result())
+    return digest.hexdigest()

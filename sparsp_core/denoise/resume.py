@@ -1,0 +1,61 @@
+"""Where a journal lets a run start again.
+
+A sampler cannot be saved, so the blocks in flight are replayed: fresh samplers are fed the journal's predictions.
+So are the few finished blocks whose earlier states the remaining windows read.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sparsp_core.denoise.journal import Journal
+from sparsp_core.plan.windows import Plan
+
+_MARGIN = 2  # finished blocks that can be done again if the newest files are torn
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Blocks before `done` are finished, and the `replayed` ones among them run again. Windows have made `calls`."""
+
+    done: int
+    replayed: set[int]
+    calls: list[int]
+
+
+def _read_by_the_rest(plan: Plan, done: int) -> set[int]:
+    """Finished blocks whose states along the way are read by windows that feed the blocks from `done` on."""
+    windows = {window for feeders in plan.feeders[done : done + 3] for window in feeders}
+    sources = (source for window in windows for source in plan.windows[window].sources)
+    return {source.block for source in sources if source.lead is not None and source.block < done}
+
+
+def forget_old_passes(journal: Journal, plan: Plan, done: int) -> None:
+    first = max(plan.given, done - _MARGIN)
+    needed = {window for block in _read_by_the_rest(plan, first) for window in plan.feeders[block]}
+    journal.forget_passes(lambda window: window < plan.feeders[first][0] and window not in needed)
+
+
+def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
+    """Also put the finished blocks into `latents`."""
+    done, total = plan.given, 0
+    while done < len(plan.blocks) and (found := journal.block(done)):
+        span = plan.blocks[done]
+        latents[:, :, span.start : span.stop], total = found
+        done += 1
+    calls = [0] * len(plan.windows)
+    for window in range(len(calls)):
+        while journal.prediction(window, calls[window]) is not None:
+            calls[window] += 1
+
+    def broken() -> list[int]:
+        return [b for b in _read_by_the_rest(plan, done) if any(calls[w] < total for w in plan.feeders[b])]
+
+    while broken():
+        done = min(broken())
+    for index, window in enumerate(plan.windows):
+        if window.feeds.stop <= done:
+            calls[index] = total
+        elif plan.lookahead(index):  # the feature cache is gone, so the passes that filled it run again
+            calls[index + 1] = min(calls[index + 1], max(0, calls[index] - 1))
+    return Restart(done, _read_by_the_rest(plan, done), calls)

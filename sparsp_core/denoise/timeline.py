@@ -1,0 +1,42 @@
+"""Prompts that take over from each other along a video."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sparsp_core.errors import InputError
+
+KEY = "sparsp_timeline"
+FPS_KEY = "sparsp_fps"  # in a LATENT that was made for a number of seconds
+_FROM_THE_START = (0.0, 0.0)
+
+Conditioning = list[list[Any]]  # ComfyUI's: pairs of a text embedding and a dict of values
+
+
+def cue(values: dict[str, Any]) -> tuple[float, float]:
+    """When an entry's prompt starts to take over, and how long that takes, in seconds."""
+    return values.get(KEY, _FROM_THE_START)
+
+
+def extend(previous: Conditioning | None, conditioning: Conditioning, start: float, fade: float) -> Conditioning:
+    for name, value in (("start_seconds", start), ("fade_seconds", fade)):
+        if not 0 <= value < float("inf"):
+            raise InputError(f"{name} is {value}. Set it to 0 or more.")
+    if any(KEY in values for _, values in conditioning):
+        raise InputError("conditioning is already a timeline. Connect it to previous, and the new prompt here.")
+    if not previous and start:
+        raise InputError(f"start_seconds is {start:g}, but nothing comes before it. Set it to 0, or connect previous.")
+    if previous and start <= (latest := max(cue(values)[0] for _, values in previous)):
+        raise InputError(
+            f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. Chain the entries in time order."
+        )
+    return [*(previous or []), *([text, {**values, KEY: (start, fade if previous else 0.0)}] for text, values in conditioning)]
+
+
+def shares(cues: Sequence[tuple[float, float]], seconds: float) -> dict[tuple[float, float], float]:
+    """Each cue's share of the prediction at this moment. They add up to 1."""
+    left, found = 1.0, {}
+    for start, fade in sorted(set(cues), reverse=True):
+        risen = float(seconds >= start) if not fade else min(1.0, max(0.0, (seconds - start) / fade))
+        found[start, fade] = left * risen
+        left -= found[start, fade]
+    return found

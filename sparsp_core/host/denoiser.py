@@ -1,0 +1,130 @@
+"""The queue's model: stock samplers for blocks, and stock conditioning for windows that run on the pool."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sampler_helpers
+import comfy.samplers
+import torch
+from torch import Tensor
+
+from sparsp_core.denoise.block_queue import Question
+from sparsp_core.denoise.coroutine import Coroutine
+from sparsp_core.denoise.noise import Noise, block_seed
+from sparsp_core.host import samplers
+from sparsp_core.host.conditioning import Cutter
+from sparsp_core.host.families.base import Args
+from sparsp_core.host.model import joined
+from sparsp_core.host.recipe import Recipe
+from sparsp_core.plan.schedule import Pass
+from sparsp_core.plan.windows import Plan
+from sparsp_core.pool.dispatch import Caching, Dispatcher
+from sparsp_core.pool.pool import Request
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Flight:
+    requests: list[Request]
+    prediction: Callable[[], Tensor]
+
+    @property
+    def done(self) -> bool:
+        return all(request.done for request in self.requests)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """`random_state` is torch's, as drawing the noise left it. Calls at `sparse_from` or below are sparse."""
+
+    recipe: Recipe
+    plan: Plan
+    noise: Noise
+    random_state: Tensor
+    cutter: Cutter
+    sparse_from: float
+
+
+class PoolDenoiser:
+    def __init__(self, inputs: Inputs, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor], None]) -> None:
+        self._inputs, self._recipe, self._plan = inputs, inputs.recipe, inputs.plan
+        self._dispatcher, self._stepped = dispatcher, stepped
+        self._network: Callable[[Args], Tensor] | None = None
+        self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
+        for patcher in self._patchers:
+            patcher.pre_run()
+
+    def _forward(self, inputs: Args) -> Tensor:
+        assert self._network
+        return self._network(inputs)
+
+    def sampler(self, block: int) -> Coroutine:
+        inputs, span, whole = self._inputs, self._plan.blocks[block], self._plan.whole
+        seed = self._recipe.sampling.seed if whole else block_seed(self._recipe.sampling.seed, block)
+        mask = inputs.cutter.mask
+        task = samplers.Block(
+            noise=inputs.noise.at(span),
+            latents=self._recipe.samples[:, :, span.start : span.stop],
+            mask=None if mask is None else mask[:, :, span.start : span.stop],
+            seed=seed,
+            random_state=inputs.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
+            device=self._recipe.experts[0].model.patcher.load_device if whole else _CPU,
+            stepped=lambda steps, estimate: self._stepped(block, steps, estimate),
+        )
+        return samplers.block_sampler(self._recipe, task)
+
+    def settled(self, finished: Tensor, latents: range, at: Question | None) -> Tensor:
+        model = self._patchers[at.expert if at else -1].model
+        clean = model.process_latent_in(finished)
+        if at is None:
+            return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
+        return model.scale_latent_inpaint(x=clean, sigma=at.sigma, noise=self._inputs.noise.at(latents), latent_image=clean)
+
+    def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
+        recipe, cutter, window = self._recipe, self._inputs.cutter, self._plan.windows[of.window]
+        sides = {"positive": recipe.positive, "negative": recipe.negative}
+        conds = {name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()}
+        mask = cutter.denoise_mask(window)
+        mask = None if mask is None else mask.expand(x.shape)
+        conds = comfy.samplers.process_conds(self._patchers[question.expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed)
+        return [conds[name] for name, wanted in zip(sides, question.branches, strict=True) if wanted]
+
+    def launch(self, of: Pass, x: Tensor, question: Question) -> _Flight:
+        """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""
+        plan, window = self._plan, self._plan.windows[of.window]
+        model, stand_in = self._recipe.experts[question.expert].model, self._patchers[question.expert].model
+        conds = self._conds(of, x, question)
+        calls: list[Args] = []
+
+        def evaluate(network: Callable[[Args], Tensor]) -> list[Tensor]:
+            self._network = network
+            try:
+                options = {"transformer_options": question.options}
+                return comfy.samplers.calc_cond_batch(stand_in, conds, x, question.sigma, options)
+            finally:
+                self._network = None
+
+        def record(inputs: Args) -> Tensor:
+            calls.append(inputs)
+            return x.new_zeros(()).expand(len(inputs["x"]), x.shape[1], *inputs["x"].shape[2:])
+
+        evaluate(record)
+        groups = [model.items(call) for call in calls]
+        keeps = (window.dropped, plan.lookahead(of.window - 1)) if of.keeps else None
+        requests = self._dispatcher.submit(
+            model.key,
+            [item for group in groups for item in group],
+            float(question.sigma[0]) <= self._inputs.sparse_from,
+            f"window {of.window}, step {question.step + 1}",
+            Caching(of.window, keeps, of.uses),
+        )
+        counts = [len(group) for group in groups]
+
+        def prediction() -> Tensor:
+            outputs = map(self._dispatcher.output, requests)
+            answers = (joined([next(outputs) for _ in range(count)], _CPU) for count in counts)
+            return torch.stack(evaluate(lambda _: next(answers)))
+
+        return _Flight(requests, prediction)

@@ -1,0 +1,72 @@
+"""HunyuanVideo. Attention is joint: [text, reference, video], or with the text last on older hosts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core.attention.settings import Published
+from sparsp_core.host.families.base import Args, Family, Forward, Layer
+
+
+class HunyuanForward(Forward):
+    """The hidden state is the joint sequence. The double layers get it in two pieces."""
+
+    def _joined(self, picture: Tensor, text: Tensor) -> Tensor:
+        return torch.cat([picture, text] if self.network.text_last else [text, picture], 1)
+
+    def _spans(self, spans: Any, positions: Tensor) -> Any:
+        """Runs of tokens that share a timestep, for the tokens at these positions."""
+        if spans is None or self.rank.uncut:
+            return spans
+        rows = torch.zeros_like(positions)
+        for start, stop, row in spans:
+            rows[(positions >= start) & (stop is None or positions < stop)] = row
+        values, counts = rows.unique_consecutive(return_counts=True)
+        return list(zip((counts.cumsum(0) - counts).tolist(), counts.cumsum(0).tolist(), values.tolist(), strict=True))
+
+    def enter(self, args: Args) -> list[Tensor]:
+        rank, picture, text = self.rank, args["img"], args["txt"]
+        references, self._text = picture.shape[1] - rank.grid.tokens, text.shape[1]
+        self.before = references + (0 if self.network.text_last else self._text)
+        whole, spans, mask = self._joined(picture, text), args["modulation_dims_img"], args["attention_mask"]
+        self.own = {
+            "pe": rank.cut(args["pe"], 2, self.before),
+            "attention_mask": None if mask is None else rank.cut(mask, 2, self.before),
+            "modulation_dims_img": self._spans(spans, rank.positions(picture.shape[1], references)),
+            "modulation_dims": self._spans(spans, rank.positions(whole.shape[1], self.before)),
+        }
+        return [rank.cut(whole, 1, self.before)]
+
+    def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
+        if "txt" not in args:
+            return super().layer(index, hidden, args, block)
+        if self.network.text_last:
+            picture, text = hidden[0].tensor_split([-self._text], 1)
+        else:
+            text, picture = hidden[0].tensor_split([self._text], 1)
+        out = block({**args, **self.own, "img": picture, "txt": text})
+        return [self._joined(out["img"], out["txt"])]
+
+
+class Hunyuan(Family):
+    classes = ("HunyuanVideo", "HunyuanVideoI2V")
+    forward = HunyuanForward
+    prompt_side = r"txt_|mod"
+
+    def layers(self, network: Any) -> list[Layer]:
+        return [
+            Layer((f"{kind}_block", i), (f"{kind}_blocks.{i}",), (f"{kind}_blocks.{i}",))
+            for kind in ("double", "single")
+            for i in range(len(getattr(network, f"{kind}_blocks")))
+        ]
+
+    def attention_shape(self, network: Any) -> tuple[int, int]:
+        return network.num_heads, network.hidden_size // network.num_heads
+
+    def published(self, experts: int) -> Published:
+        return Published(patterns=("radial",), radial_decay=0.95, dense_layers=0)
+
+    def adopt(self, network: Any) -> None:
+        network.text_last = getattr(network.double_blocks[0], "flipped_img_txt", False)

@@ -1,0 +1,51 @@
+"""The Wan VAEs, which are causal: with their cache carried on, a video decodes piece by piece."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MODULES = ("comfy.ldm.wan.vae", "comfy.ldm.wan.vae2_2")
+_GROWTH = {"upsample2d": 4, "upsample3d": 8}
+
+
+def is_causal(network: Any) -> bool:
+    return type(network).__module__ in _MODULES
+
+
+def work_per_cell(network: Any) -> tuple[float, float]:
+    """The decoder's operations, and the values that its convolutions write, for one cell of one latent."""
+    flops, values, positions = 0.0, 0.0, 1
+    for module in network.decoder.modules():
+        positions *= _GROWTH.get(getattr(module, "mode", ""), 1)
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+            flops += 2 * module.weight.numel() * positions
+            values += module.out_channels * positions
+    return flops, values
+
+
+class CausalSteps:
+    """One video's way through the decoder."""
+
+    def __init__(self, network: Any) -> None:
+        self._network, self._source = network, sys.modules[type(network).__module__]
+        # The newer 2.1 decoder is wrong for one later latent at a time, unless it is the video's last.
+        self._step = 2 if hasattr(self._source, "count_cache_layers") else 1
+        self._cache: list[Any] = [None] * sum(1 for _ in network.decoder.modules())
+        self._held: list[Tensor] = []
+        self._first = True
+
+    def feed(self, latents: Tensor, last: bool) -> Iterator[Tensor]:
+        self._held += self._network.conv2(latents).split(1, 2)
+        while self._held and (self._first or last or len(self._held) >= self._step):
+            count = 1 if self._first else 3 if self._step == 2 and len(self._held) == 3 else self._step
+            x, self._held = torch.cat(self._held[:count], 2), self._held[count:]
+            if hasattr(self._source, "unpatchify"):
+                out = self._network.decoder(x, feat_cache=self._cache, feat_idx=[0], first_chunk=self._first)
+                out = self._source.unpatchify(out, patch_size=2)
+            else:
+                out = self._network.decoder(x, feat_cache=self._cache, feat_idx=[0])
+            self._first = False
+            yield from out if isinstance(out, list) else [out]

@@ -1,0 +1,73 @@
+"""Weights that the ComfyUI-GGUF pack loaded. They stay quantised, and it applies LoRAs to them at each use."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparsp_core.errors import InputError
+
+_PACKAGE = "sparsp_gguf_pack"
+
+
+def describe(operations: Any) -> dict[str, Any] | None:
+    """What a worker needs for a `Pack`, if these are its operations."""
+    if type(operations).__name__ != "GGMLOps":
+        return None
+    source = sys.modules[type(operations).__module__].__file__
+    linear = operations.Linear
+    return {"folder": str(Path(str(source)).parent), "dequant": linear.dequant_dtype, "patch": linear.patch_dtype}
+
+
+def is_quantised(tensor: Any) -> bool:
+    return getattr(getattr(tensor, "tensor_type", None), "name", "F32") not in ("F32", "F16")
+
+
+def raw(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
+
+
+def export(tensor: Any, key: str, patches: list[Any]) -> Any:
+    if not is_quantised(tensor):
+        return raw(tensor)
+    plain = []
+    for strength, change, base_strength, offset, function in patches:
+        if function is not None or not (isinstance(change, tuple) or hasattr(change, "weights")):
+            raise InputError(f"model has a patch on {key} that cannot go with GGUF weights. Use a safetensors model.")
+        adapter = None if isinstance(change, tuple) else (type(change).__module__, type(change).__name__)
+        plain.append((strength, adapter, change.weights if adapter else change, base_strength, offset))
+    return {"data": raw(tensor), "type": int(tensor.tensor_type), "shape": tensor.shape, "key": key, "patches": plain}
+
+
+class Pack:
+    """The pack's operations, imported in a worker without its nodes."""
+
+    def __init__(self, folder: str, dequant: Any, patch: Any) -> None:
+        sys.modules.setdefault(_PACKAGE, types.ModuleType(_PACKAGE)).__path__ = [folder]
+        self._ops = importlib.import_module(f"{_PACKAGE}.ops")
+        self._dequant, self._patch = dequant, patch
+
+    def operations(self) -> Any:
+        return self._ops.GGMLOps()
+
+    def _tensor(self, sent: Any) -> Any:
+        if isinstance(sent, torch.Tensor):
+            return sent
+        patches = []
+        for strength, adapter, change, base_strength, offset in sent["patches"]:
+            if adapter:
+                change = getattr(importlib.import_module(adapter[0]), adapter[1])(set(), change)
+            patches.append((strength, change, base_strength, offset, None))
+        kind = self._ops.gguf.GGMLQuantizationType(sent["type"])
+        attached = [(patches, sent["key"])] if patches else []
+        return self._ops.GGMLTensor(sent["data"], tensor_type=kind, tensor_shape=sent["shape"], patches=attached)
+
+    def load(self, module: Any, state: dict[str, Any]) -> None:
+        if isinstance(module, torch.nn.Linear):
+            module.dequant_dtype, module.patch_dtype = self._dequant, self._patch
+        for name, sent in state.items():
+            tensor = self._tensor(sent)
+            setattr(module, name, tensor if name in module._buffers else torch.nn.Parameter(tensor, requires_grad=False))

@@ -1,0 +1,87 @@
+"""Where a run's segments and videos go, in ComfyUI's folders."""
+
+import re
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+
+from sparsp_core import limits
+from sparsp_core.errors import InputError
+from sparsp_core.video import mp4
+from sparsp_core.video.stream import Segment
+
+_KEPT_RUNS = 8  # whose segments a client may still be fetching
+_NOT_IN_A_NAME = re.compile(r'[\x00-\x1f<>:"|?*]')
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    trim_latents: int = 0
+    fps: float = 0
+    filename_prefix: str = "video/SparSP"
+    save_output: bool = True
+    crf: int = 19
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.fps and not 1 <= self.fps <= 240:
+            raise InputError(f"fps is {self.fps}. Set it between 1 and 240, or to 0 for the model's own.")
+        if not 0 <= self.crf <= 51:
+            raise InputError(f"crf is {self.crf}. Set it between 0 (best) and 51.")
+        limits.at_most("The length of filename_prefix", len(self.filename_prefix.encode(errors="replace")), 200, "Shorten it.")
+        parts = self.prefix.split("/")
+        if not parts[0] or any(part.strip(". ") == "" and part not in ("", ".") for part in parts) or _NOT_IN_A_NAME.search(self.prefix):
+            raise InputError(
+                f"filename_prefix is {self.filename_prefix!r}. It must stay inside the output folder and have none "
+                'of < > : " | ? * in it. Write something like video/clip.'
+            )
+
+    @property
+    def prefix(self) -> str:
+        prefix = self.filename_prefix.strip().replace("\\", "/")
+        return f"{prefix}SparSP" if prefix.rpartition("/")[2] in ("", ".") and not prefix.startswith("/") else prefix
+
+
+def entry(path: Path, kind: str) -> dict[str, str]:
+    """A file as ComfyUI's /view names it."""
+    subfolder = path.parent.relative_to(Path(folder_paths.get_directory_by_type(kind))).as_posix()
+    return {"filename": path.name, "subfolder": "" if subfolder == "." else subfolder, "type": kind}
+
+
+def journal_root() -> Path:
+    return Path(folder_paths.get_user_directory(), "__sparsp", "journals")
+
+
+class Output:
+    def __init__(self, settings: OutputSettings, width: int, height: int) -> None:
+        self.settings, self._size = settings, (width, height)
+        self.kind = "output" if settings.save_output else "temp"
+        try:
+            self._next_path()
+        except Exception as error:  # ComfyUI raises a bare Exception
+            raise InputError(f"filename_prefix {settings.filename_prefix!r} cannot be used: {error}") from error
+        root = Path(folder_paths.get_temp_directory(), "sparsp_blocks")
+        for old in sorted(root.glob("*"), key=lambda path: -path.stat().st_mtime)[_KEPT_RUNS - 1 :]:
+            shutil.rmtree(old, ignore_errors=True)
+        self.segment_folder = root / uuid.uuid4().hex[:12]
+
+    def _next_path(self) -> Path:
+        root = folder_paths.get_directory_by_type(self.kind)
+        folder, name, counter, *_ = folder_paths.get_save_image_path(self.settings.prefix, root, *self._size)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        while (path := Path(folder, f"{name}_{counter:05}_.mp4")).exists():
+            counter += 1
+        return path
+
+    def save(self, segments: Sequence[Segment], fps: float) -> list[Path]:
+        """One video for each batch item."""
+        paths = []
+        for batch in sorted({segment.batch for segment in segments}):
+            paths.append(self._next_path())
+            mp4.join([s.path for s in segments if s.batch == batch], paths[-1], fps, self.settings.metadata)
+        return paths

@@ -1,0 +1,60 @@
+"""H.264 segments that play by themselves, and the whole video made of them without encoding again."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+
+# Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
+_FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
+_X264 = {"preset": "fast", "profile": "high", "x264-params": "bframes=0:stitchable=1"}
+_BT709 = 1
+
+
+def frame_rate(fps: float) -> Fraction:
+    return Fraction(fps).limit_denominator(1001)
+
+
+def write_segment(path: Path, frames: Iterable[Any], fps: float, crf: int, check: Callable[[], None]) -> None:
+    """`frames` are RGB arrays of bytes."""
+    with av.open(str(path), "w", format="mp4", options=_FRAGMENTED) as file:
+        # At a crf of 0, x264 leaves the profiles that browsers play.
+        stream = file.add_stream("libx264", rate=frame_rate(fps), options={**_X264, "crf": str(max(1, crf))})
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range, stream.pix_fmt = ColorRange.MPEG, "yuv420p"
+        for index, pixels in enumerate(frames):
+            check()
+            if not index:
+                stream.height, stream.width = pixels.shape[:2]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+            frame.pts = index
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+
+
+def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
+    partial, frame = path.with_name(f"{path.name}.partial"), 0
+    try:
+        with av.open(str(partial), "w", format="mp4", options={"movflags": "use_metadata_tags+faststart"}) as whole:
+            whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
+            stream = None
+            for segment in segments:
+                with av.open(str(segment)) as piece:
+                    stream = stream or whole.add_stream_from_template(piece.streams.video[0])
+                    for packet in piece.demux(video=0):
+                        if packet.size:
+                            packet.stream, packet.time_base = stream, 1 / frame_rate(fps)
+                            packet.pts = packet.dts = frame
+                            packet.duration = 1
+                            whole.mux(packet)
+                            frame += 1
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
