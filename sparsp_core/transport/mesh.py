@@ -50,7 +50,8 @@ class Mesh:
         self.bytes_per_second: float | None = None  # a throttle, with which benchmarks emulate a slow link
         self.heard = dict.fromkeys(wiring.reads, 0)  # notes so far from each peer
         self._wiring, self._device, self._deliver, self._lose = wiring, device, deliver, lose
-        self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8).view(-1, SLOTS, SLOT_BYTES)
+        with torch.inference_mode(False):  # the threads below write to it, and that mode is per thread
+            self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8).view(-1, SLOTS, SLOT_BYTES)
         if pin and device.type == "cuda":
             copier.pin(self._rings)
         self._writes = dict(wiring.writes)

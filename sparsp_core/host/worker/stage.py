@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.host import seams
 from sparsp_core.host.families.base import Args, Family
 from sparsp_core.pool.job import Job
 from sparsp_core.pool.link import Link
@@ -25,6 +26,7 @@ class Stage:
         self.network, self.family, self.own = network, family, own
         self.layers = family.layers(network)
         self.inside: str | None = None  # the kind of attention module that is running
+        self.overridden = False  # whether the attention override has been seen to work
         family.adopt(network)
         for index, layer in enumerate(self.layers):
             if index not in own:
@@ -53,6 +55,8 @@ class Stage:
             output = self.network(**{**inputs, "transformer_options": options | steering})
         except _Finished:
             output = None
+        if run.layer != self.own[-1] or not (rank.stock or self.overridden):
+            raise RuntimeError(seams.lacking("a layer hook or the attention override for this model"))
         return {"output": output, "demand": rank.demand}
 
 
@@ -61,7 +65,7 @@ class _Run:
         self.stage, self.rank = stage, rank
         self.forward = stage.family.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
-        self.layer = 0
+        self.layer = -1
 
     def hook(self, index: int, args: Args, extra: Args) -> Args:
         """The model sees its tokens pass unchanged until the last layer, which hands it the real result."""
@@ -86,6 +90,7 @@ class _Run:
     def attention(self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Tensor:
         if self.stage.inside is None:
             return stock(q, k, v, *args, **kw)
+        self.stage.overridden = True
         heads, mask, split = args[0] if args else kw.pop("heads"), kw.pop("mask", None), kw.pop("skip_reshape", False)
         stay_split = kw.pop("skip_output_reshape", False)
         qkv = [x[0] if split else x[0].unflatten(1, (heads, -1)).transpose(0, 1) for x in (q, k, v)]

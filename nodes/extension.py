@@ -1,0 +1,48 @@
+"""What ComfyUI loads: the nodes, the routes of the player and the folders of the toy model."""
+
+import logging
+import sys
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import ComfyExtension
+
+from sparsp_core import toy
+from sparsp_core.host import seams
+
+from .attention import SparSPAttention
+from .blocks import SparSPBlocks
+from .doctor import SparSPDoctor
+from .model import SparSPModel
+from .pool import SparSPPool
+from .prompt_timeline import SparSPPromptTimeline
+from .sampler import SparSPSampler
+from .sampler_custom import SparSPSamplerCustom
+from .toy_prompt import SparSPToyPrompt
+from .wan_long_video import SparSPWanLongVideo
+
+
+class SparSP(ComfyExtension):
+    async def on_load(self) -> None:
+        for file in (toy.MODEL_FILE, toy.VAE_FILE):
+            folder_paths.add_model_folder_path(file.parent.name, str(file.parent))
+        if complaint := seams.complaint():
+            logging.error(complaint)
+        elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
+            from sparsp_core.host.live import add_routes
+
+            add_routes(server.routes)
+
+    async def get_node_list(self) -> list[Any]:
+        return [
+            SparSPSampler,
+            SparSPSamplerCustom,
+            SparSPModel,
+            SparSPPool,
+            SparSPBlocks,
+            SparSPAttention,
+            SparSPWanLongVideo,
+            SparSPPromptTimeline,
+            SparSPDoctor,
+            SparSPToyPrompt,
+        ]

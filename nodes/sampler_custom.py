@@ -1,0 +1,34 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from sparsp_core.host import seams
+
+from . import sampler_base
+
+
+class SparSPSamplerCustom(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return sampler_base.schema(
+            "SparSPSamplerCustom",
+            "SparSP Sampler Custom",
+            "SparSP Sampler with the noise, sampler and sigmas of ComfyUI's custom sampling nodes.",
+            [
+                io.Noise.Input("noise", tooltip="From RandomNoise or DisableNoise."),
+                io.Sampler.Input("sampler", tooltip="Each block runs its own copy."),
+                io.Sigmas.Input("sigmas", tooltip="The whole schedule. If it stops above zero, nothing is decoded."),
+                sampler_base.cfg_input(),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return sampler_base.stops_so_far()
+
+    @classmethod
+    def execute(cls, noise: Any, sampler: Any, sigmas: Any, **inputs: Any) -> io.NodeOutput:
+        seams.require()
+        from sparsp_core.host.recipe import Sampling
+
+        return sampler_base.sample(Sampling.custom(noise, sampler, sigmas), cls.hidden, inputs)

@@ -1,0 +1,16 @@
+"""The pack's own socket types, and the inputs that several nodes have."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+CATEGORY = "SparSP"
+Pool, Blocks, Attention = (io.Custom(f"SPARSP_{name}") for name in ("POOL", "BLOCKS", "ATTENTION"))
+
+
+def pool_input() -> Any:
+    return Pool.Input("pool", optional=True, tooltip="Which devices to use. Unconnected: every GPU that helps.")
+
+
+def attention_input() -> Any:
+    return Attention.Input("attention", optional=True, tooltip="Sparse attention. Unconnected: dense, which is exact.")

@@ -1,0 +1,34 @@
+"""Make a video with the toy model, on two CPU workers of a real ComfyUI."""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from scripts import comfyui
+from scripts.server import Server
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ui", action="store_true", help="leave ComfyUI running, and print its address")
+    args = parser.parse_args()
+    host, base = comfyui.find(), comfyui.cache() / "demo"
+    print("Starting ComfyUI", file=sys.stderr)
+    with Server(host, base) as server:
+        command = [host.python, comfyui.ROOT / "sparsp_core" / "__main__.py", "run", "--server", server.address]
+        command += [comfyui.ROOT / "workflows" / "api" / "toy_demo.json", "--output", base / "videos"]
+        code = subprocess.run([str(part) for part in command], check=False).returncode
+        if args.ui and not code:
+            print("Open Templates > comfyui-sparsp > toy_demo and press Run. Ctrl+C ends ComfyUI, which is at", flush=True)
+            print(server.address, flush=True)
+            with contextlib.suppress(KeyboardInterrupt):
+                server.process.wait()
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""ComfyUI's nodes and this pack's, called as functions in this process."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from scripts.comfyui import ROOT
+from sparsp_core.host.bootstrap import import_comfy
+
+_EXTRAS = (
+    "apg cfg context_windows custom_sampler easycache hunyuan latent lt mask model_advanced rope slg video wan torch_compile"
+)
+
+
+def start(base: Path, cpu: bool = True) -> None:
+    """Import the ComfyUI in COMFYUI_DIR, with its files under `base`."""
+    folder = Path(os.environ["COMFYUI_DIR"])
+    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
+    import_comfy(str(folder), {"cpu": cpu, "use_pytorch_cross_attention": True, "base_directory": str(base)})
+    import comfy.utils
+
+    comfy.utils.set_progress_bar_enabled(False)
+    for name in _EXTRAS.split():
+        load(folder / "comfy_extras" / f"nodes_{name}.py")
+    load(ROOT)
+
+
+def load(pack: Path) -> None:
+    nodes: Any = __import__("nodes")
+    if not asyncio.run(nodes.load_custom_node(str(pack))):
+        raise RuntimeError(f"ComfyUI could not load {pack}")
+
+
+def node(name: str, /, **inputs: Any) -> Any:
+    """A node's outputs, or its only one. Widgets that are left out have their defaults."""
+    import torch
+
+    kind = sys.modules["nodes"].NODE_CLASS_MAPPINGS[name]
+    for key, (choices, *rest) in kind.INPUT_TYPES()["required"].items():
+        options = rest[0] if rest else {}
+        choices = choices if isinstance(choices, list) else options.get("options")
+        if key not in inputs and ("default" in options or choices):
+            inputs[key] = options["default"] if "default" in options else choices[0]
+    with torch.inference_mode():
+        outputs = getattr(kind(), kind.FUNCTION)(**inputs)
+    outputs = getattr(outputs, "args", outputs)
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -1,0 +1,83 @@
+"""A ComfyUI server on loopback, with this pack and with its files in a folder of its own."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from scripts.comfyui import ROOT, ComfyUI
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_START_SECONDS = 300
+
+
+def link(path: Path, folder: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()
+    if sys.platform == "win32":  # a symbolic link would need an administrator
+        import _winapi
+
+        _winapi.CreateJunction(str(folder), str(path))
+    else:
+        path.symlink_to(folder, target_is_directory=True)
+
+
+class Server:
+    def __init__(
+        self,
+        comfyui: ComfyUI,
+        base: Path,
+        *,
+        pack: Path | None = ROOT,
+        flags: Sequence[str] = ("--cpu",),
+        python_flags: Sequence[str] = (),
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self.base, self.log = base, base / "server.log"
+        for name in ("custom_nodes", "input", "output", "user", "models"):
+            (base / name).mkdir(parents=True, exist_ok=True)
+        if pack:
+            link(base / "custom_nodes" / "comfyui-sparsp", pack)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.address = f"http://127.0.0.1:{port}"
+        start = "import runpy, sys; sys.path.insert(0, '.'); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+        command = [str(comfyui.python), *python_flags, "-c", start, str(comfyui.folder / "main.py"), *flags]
+        command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(base), "--disable-api-nodes"]
+        command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", "--disable-auto-launch"]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command, cwd=comfyui.folder, env={**os.environ, **environment}, stdout=log, stderr=subprocess.STDOUT
+            )
+
+    def __enter__(self) -> "Server":
+        deadline = time.monotonic() + _START_SECONDS
+        try:
+            while self.process.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(OSError):
+                    self.request("/queue")
+                    return self
+                time.sleep(0.2)
+            raise RuntimeError(f"ComfyUI did not start:\n{self.log.read_text(errors='replace')[-3000:]}")
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, route: str, body: Any = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.address + route, data, {"Content-Type": "application/json"})
+        with _DIRECT.open(request, timeout=60) as response:
+            content = response.read()
+            return json.loads(content) if response.headers.get_content_type() == "application/json" else content

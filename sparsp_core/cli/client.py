@@ -1,0 +1,79 @@
+"""A client for ComfyUI's API that follows one prompt and fetches its files."""
+
+import json
+import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from sparsp_core.cli.workflow import Graph, title
+
+
+class ServerError(OSError):
+    """The server refused a request or failed to run it."""
+
+
+def _refusal(answer: dict[str, Any], graph: Graph) -> str:
+    error = answer.get("error", {})
+    lines = [f"{error['message']} {error.get('details', '')}".strip()] if isinstance(error, dict) and error else []
+    for node, found in answer.get("node_errors", {}).items():
+        lines += [f"  {title(graph[node])} ({node}): {e['message']}: {e['details']}" for e in found["errors"]]
+    return "\n".join(lines) or str(answer)
+
+
+class Client:
+    def __init__(self, http: aiohttp.ClientSession, address: str) -> None:
+        self._http, self.prompt_id = http, ""
+        self.address = (address.strip() if "://" in address else f"http://{address.strip()}").rstrip("/")
+
+    async def upload(self, path: Path) -> str:
+        """The name under which a loader finds the file."""
+        form = aiohttp.FormData(quote_fields=False)
+        form.add_field("image", path.read_bytes(), filename=path.name)
+        async with self._http.post(f"{self.address}/upload/image", data=form, raise_for_status=True) as response:
+            return str((await response.json())["name"])
+
+    async def download(self, file: dict[str, str], path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")
+        query = {key: file[key] for key in ("filename", "subfolder", "type")}
+        async with self._http.get(f"{self.address}/view", params=query, raise_for_status=True) as response:
+            with partial.open("wb") as out:
+                async for chunk in response.content.iter_chunked(1 << 20):
+                    out.write(chunk)
+        partial.replace(path)
+
+    async def cancel(self) -> None:
+        for route, body in (("queue", {"delete": [self.prompt_id]}), ("interrupt", {"prompt_id": self.prompt_id})):
+            (await self._http.post(f"{self.address}/{route}", json=body)).release()
+
+    async def outputs(self) -> dict[str, Any]:
+        async with self._http.get(f"{self.address}/history/{self.prompt_id}", raise_for_status=True) as response:
+            return dict((await response.json())[self.prompt_id]["outputs"])
+
+    async def run(self, graph: Graph) -> AsyncIterator[tuple[str, dict[str, Any]]]:
+        """Queue the graph and give its events, until it is in the history."""
+        me = uuid.uuid4().hex
+        async with self._http.ws_connect(f"{self.address}/ws", params={"clientId": me}, max_msg_size=0) as socket:
+            async with self._http.post(f"{self.address}/prompt", json={"prompt": graph, "client_id": me}) as response:
+                answer = await response.json()
+            self.prompt_id = answer.get("prompt_id", "")
+            if not self.prompt_id or answer.get("node_errors"):  # ComfyUI would run the valid outputs alone
+                if self.prompt_id:
+                    await self.cancel()
+                raise ServerError(f"ComfyUI refused the workflow. {_refusal(answer, graph)}")
+            async for message in socket:
+                event = json.loads(message.data) if message.type == aiohttp.WSMsgType.TEXT else {}
+                kind, data = event.get("type", ""), event.get("data")
+                if not isinstance(data, dict) or data.get("prompt_id") != self.prompt_id:
+                    continue
+                if kind == "execution_error":
+                    raise ServerError(f"{data['node_type']} ({data['node_id']}) failed: {data['exception_message'].strip()}")
+                if kind == "execution_interrupted":
+                    raise ServerError("The run was cancelled.")
+                if kind == "executing" and data["node"] is None:
+                    return
+                yield kind, data
+        raise ServerError("ComfyUI closed the connection. Start it again and repeat this command to resume.")

@@ -1,0 +1,25 @@
+"""The command line. Each command imports what it needs when it runs, so `run` works without torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from sparsp_core.cli import doctor, plan, run
+from sparsp_core.errors import InputError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m sparsp_core", description="SparSP for ComfyUI")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("run", run), ("plan", plan), ("doctor", doctor)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    args = parser.parse_args(arguments)
+    try:
+        return int(args.command(args))
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,73 @@
+"""Reading a workflow in API format, and setting its inputs by name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sparsp_core.errors import InputError
+
+Graph = dict[str, dict[str, Any]]
+
+
+def read(path: Path) -> Graph:
+    try:
+        graph = json.loads(path.read_bytes())  # from bytes, json takes UTF-8 and UTF-16, with a byte-order mark too
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from error
+    if isinstance(graph, dict) and isinstance(graph.get("nodes"), list):
+        raise InputError(
+            f"{path} is in the editor's format. Open it in ComfyUI and choose File > Export (API), "
+            "or use its twin under workflows/api."
+        )
+    if isinstance(graph, dict) and isinstance(graph.get("prompt"), dict) and "class_type" not in graph["prompt"]:
+        graph = graph["prompt"]
+    nodes = graph.values() if isinstance(graph, dict) else ()
+    if not nodes or not all(isinstance(n, dict) and "class_type" in n and isinstance(n.get("inputs"), dict) for n in nodes):
+        raise InputError(f"{path} is not a workflow in API format: each entry needs class_type and inputs.")
+    return dict(graph)
+
+
+def title(node: dict[str, Any]) -> str:
+    return str((node.get("_meta") or {}).get("title", node["class_type"]))
+
+
+def _plain(name: str) -> str:
+    return "".join(letter for letter in name.casefold() if letter not in " _-")
+
+
+def locate(graph: Graph, assignment: str) -> tuple[dict[str, Any], str, str]:
+    """The node, the input's name and the text of the value in NODE.INPUT=VALUE."""
+    target, equals, value = assignment.partition("=")
+    name, dot, wanted = (part.strip() for part in target.rpartition("."))
+    if not equals or not dot:
+        raise InputError(f"{assignment!r} is not of the form NODE.INPUT=VALUE, where NODE is a title or an id.")
+    ids = (
+        [key for key in graph if key == name]
+        or [key for key, node in graph.items() if _plain(title(node)) == _plain(name)]
+        or [key for key, node in graph.items() if _plain(str(node["class_type"])) == _plain(name)]
+    )
+    if len(ids) != 1:
+        listed = ", ".join(f"{key} ({title(graph[key])})" for key in ids or graph)
+        raise InputError(f"{len(ids) or 'No'} nodes are called {name!r}. Use one of these ids: {listed}.")
+    node = graph[ids[0]]
+    for key in node["inputs"]:
+        if _plain(key) == _plain(wanted):
+            return node, key, value
+    raise InputError(f"{title(node)} has no input {wanted!r}. It has: {', '.join(node['inputs'])}.")
+
+
+def assign(graph: Graph, assignment: str) -> None:
+    """The value is read as the kind that the input has now."""
+    node, key, text = locate(graph, assignment)
+    now, word = node["inputs"][key], text.strip().lower()
+    try:
+        if isinstance(now, bool):
+            value: Any = ["false", "true", "off", "on", "no", "yes", "0", "1"].index(word) % 2 == 1
+        elif isinstance(now, int | float):
+            value = int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
+        else:
+            value = text if isinstance(now, str) else json.loads(text)
+    except ValueError:
+        kind = "on or off" if isinstance(now, bool) else "a number" if isinstance(now, int | float) else "a link, as JSON"
+        raise InputError(f"{title(node)}.{key} takes {kind}, not {text!r}.") from None
+    node["inputs"][key] = value

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.host import kit
+
+
+@pytest.fixture(autouse=True)
+def _in_comfy(comfy_base):
+    pass
+
+
+@pytest.fixture(scope="session")
+def wan(comfy_base):
+    return kit.load_wan("wan")
+
+
+@pytest.fixture(scope="session")
+def small(comfy_base):
+    """For tests of the queue, where the model's size does not matter."""
+    return kit.load_wan("small", heads=1, layers=2)
+
+
+@pytest.fixture(scope="session")
+def small_i2v(comfy_base):
+    return kit.load_wan("small_i2v", heads=1, layers=2, in_dim=36)
+
+
+@pytest.fixture(scope="session")
+def vae(comfy_base):
+    return kit.node("VAELoader", vae_name="sparsp_toy_vae.safetensors")
