@@ -23,7 +23,7 @@ from .wan_long_video import SparSPWanLongVideo
 
 
 class SparSP(ComfyExtension):
-    async def on_load(self) -> None:
+    def __init__(self) -> None:  # 0.3.75 never calls on_load
         for file in (toy.MODEL_FILE, toy.VAE_FILE):
             folder_paths.add_model_folder_path(file.parent.name, str(file.parent))
         if complaint := seams.complaint():
