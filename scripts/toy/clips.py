@@ -4,13 +4,13 @@ import random
 from dataclasses import dataclass
 
 import torch
-from einops import rearrange, reduce
+from einops import rearrange
 
 from sparsp_core import toy
 
 SIZE = 64
 RADIUS = 13.0
-PIXELS_PER_FRAME = 2
+PIXELS_PER_FRAME = 4  # one token for each latent; a model with one head cannot follow half a token
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Scene:
 
 def render(scene: Scene, latents: int) -> torch.Tensor:
     """A clip [3, frames, SIZE, SIZE] in -1..1, with a random start and background."""
-    travelled = torch.arange(4 * latents - 3)[:, None] * PIXELS_PER_FRAME
+    moments = torch.arange(4.0 * latents - 3)
+    moments[0] = -1.5  # the first latent's single frame lies a whole token before the middle of the second's four
+    travelled = moments[:, None] * PIXELS_PER_FRAME
     dx, dy = (
         ((torch.arange(SIZE) - random.uniform(0, SIZE) - sign * travelled) % SIZE - SIZE / 2).abs()
         for sign in toy.DIRECTIONS[scene.direction]
@@ -52,7 +54,7 @@ def to_latents(clip: torch.Tensor) -> torch.Tensor:
     """
     small = torch.nn.functional.avg_pool2d(clip, 4)
     small = torch.cat([small[:, :1].expand(-1, 3, -1, -1), small], 1)
-    halves = reduce(small, "c (t half f) h w -> half c t h w", "mean", half=2, f=2)
-    colour = (halves.mean(0) + 0.55) * 2.5
-    change = (halves[1] - halves[0]).mean(0, keepdim=True) * 3
+    middle = rearrange(small, "c (t f) h w -> f c t h w", f=4)[1:3]
+    colour = (middle.mean(0) + 0.55) * 2.5
+    change = (middle[1] - middle[0]).mean(0, keepdim=True) * 3
     return rearrange(torch.cat([colour, change]), "c t (h a) (w b) -> (c a b) t h w", a=2, b=2)

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import l1_loss, mse_loss
 
 from scripts.toy.clips import SIZE, Scene, render, to_latents
+from scripts.toy.guide import Guide
 from scripts.toy.optimiser import train
 from sparsp_core import toy
 
@@ -68,7 +69,7 @@ def _transformer(channels: int) -> torch.nn.Module:
 def _fit(model: torch.nn.Module, minutes: float, path: Path, *, pictures: bool, shortest: int, rate: float) -> None:
     def loss_at(progress: float) -> torch.Tensor:
         # Motion is found far sooner in short clips; the full length comes later.
-        latents = random.randint(3, min(21, shortest + int(45 * progress)))
+        latents = random.randint(3, min(21, shortest + int(28 * progress)))
         scenes = [Scene.draw() for _ in range(round(84 / latents))]
         clips = [render(scene, latents) for scene in scenes]
         clean = torch.stack([to_latents(clip) for clip in clips])
@@ -79,13 +80,17 @@ def _fit(model: torch.nn.Module, minutes: float, path: Path, *, pictures: bool, 
         if pictures:
             noisy = torch.cat([noisy, torch.stack([_pictures(clip) for clip in clips])], 1)
         prompts = torch.cat([_prompt(scene, looks=not pictures or random.random() < 0.3) for scene in scenes])
-        return mse_loss(model(noisy, sigma * 1000, prompts, transformer_options={}), noise - clean)
+        if pictures or progress > 0.25:
+            return mse_loss(model(noisy, sigma * 1000, prompts, transformer_options={}), noise - clean)
+        guide = Guide(latents, [toy.WORDS[word] for word in prompts[:, 2].argmax(1)])
+        predicted = model(noisy, sigma * 1000, prompts, transformer_options={"optimized_attention_override": guide})
+        return mse_loss(predicted, noise - clean) + 0.05 * (1 - progress / 0.25) * guide.loss
 
     matrices = [p for name, p in model.named_parameters() if name.startswith("blocks") and p.ndim == 2]
     train(model, matrices, loss_at, minutes, rate, lambda: _save(model, path))
 
 
-def train_text_to_video(minutes: float, path: Path) -> None:
+def train_text_to_video(minutes: float, path: Path, resume: bool) -> None:
     model = _transformer(16)
     _initialise(model, ("head.head.weight", "time_projection.1.weight", "cross_attn.o.weight"))
     for name, weight in model.state_dict().items():
@@ -95,22 +100,26 @@ def train_text_to_video(minutes: float, path: Path) -> None:
             weight.mul_(0.2)
         elif name.startswith("blocks") and name.endswith("modulation"):
             weight[:, (2, 5)] = 0.3  # the gates of attention and of the feed-forward network
+    if resume:
+        model.load_state_dict(safetensors.torch.load_file(path))
     _fit(model, minutes, path, pictures=False, shortest=5, rate=2.5e-3)
 
 
-def train_image_to_video(minutes: float, path: Path) -> None:
+def train_image_to_video(minutes: float, path: Path, resume: bool) -> None:
     """Fine-tune the text-to-video toy, as Wan's image-to-video models were made."""
     weights = safetensors.torch.load_file(toy.MODEL_FILE)
     first = "patch_embedding.weight"
     weights[first] = torch.nn.functional.pad(weights[first], (0, 0, 0, 0, 0, 0, 0, 20))
     model = _transformer(36)
-    model.load_state_dict(weights)
+    model.load_state_dict(safetensors.torch.load_file(path) if resume else weights)
     _fit(model, minutes, path, pictures=True, shortest=9, rate=1.8e-3)
 
 
-def train_vae(minutes: float, path: Path) -> None:
+def train_vae(minutes: float, path: Path, resume: bool) -> None:
     vae = comfy.ldm.wan.vae.WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True])
     _initialise(vae, ("residual.6.weight", "proj.weight", "head.2.weight"))
+    if resume:
+        vae.load_state_dict(safetensors.torch.load_file(path))
     latent_format = comfy.latent_formats.Wan21()
 
     def loss_at(progress: float) -> torch.Tensor:
