@@ -29,9 +29,9 @@ class SparSP(ComfyExtension):
         if complaint := seams.complaint():
             logging.error(complaint)
         elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
-            from sparsp_core.host.live import add_routes
+            from sparsp_core.host.routes import add_routes
 
-            add_routes(server.routes)
+            add_routes(server)
 
     async def get_node_list(self) -> list[Any]:
         return [

@@ -69,6 +69,16 @@ def ltx(audio: bool = False, heads: int = 32, layers: int = 5) -> tuple[Weights,
     return randomised(lambda **common: kind(**shape, **common)), {"transformer": shape}
 
 
+def ltx_vae(causal: bool = False, layers: int = 1) -> tuple[Weights, dict[str, Any]]:
+    """LTX-Video's strides, with `layers` at each scale."""
+    from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+
+    scales = [["res_x", {"num_layers": layers}], ["compress_all", {}]] * 3 + [["res_x", {"num_layers": layers}]]
+    config = {"dims": 3, "latent_channels": 128, "blocks": scales, "patch_size": 4, "causal_decoder": causal}
+    config |= {"norm_layer": "pixel_norm", "latent_log_var": "uniform"}
+    return randomised(lambda **_: VideoVAE(config=config)), {"vae": config}
+
+
 def minimax(heads: int = 3, layers: int = 5) -> Weights:
     from comfy.ldm.minimax.model import MiniMaxH3Model
 

@@ -1,21 +1,19 @@
-"""What a run tells its client while it lasts, and the two routes through which the client answers."""
+"""What a run tells its client while it lasts."""
 
 import collections
-import json
 import logging
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from aiohttp import web
 from comfy_execution.utils import get_executing_context
 
 from sparsp_core.host.output import entry
 from sparsp_core.video.stream import Segment
 
 _REMEMBERED = 16
-_runs: dict[str, "Live"] = {}  # the latest run of each node, for a page that is loaded afresh
+runs: dict[str, "Live"] = {}  # the latest run of each node, for a page that is loaded afresh
 stops: collections.Counter[str] = collections.Counter()  # by node; a new count keeps a partial result out of the cache
 
 
@@ -31,21 +29,21 @@ def current_node() -> str:
 class Live:
     """`state` is the body of the `sparsp.status` event. Sending only queues a message, so no client can slow a run."""
 
-    def __init__(self, interrupt: Callable[[], None], stoppable: bool = False) -> None:
+    def __init__(self, interrupt: Callable[[], None], stoppable: bool = False, workflow: str | None = None) -> None:
         context = get_executing_context()
         self._address = {"prompt_id": context.prompt_id if context else "", "node": current_node()}
         self._server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
         self._interrupt, self._said = interrupt, 0.0
         self.stop_wanted = False
-        self.state: dict[str, Any] = {**self._address, "phase": "starting", "text": "", "stoppable": stoppable}
+        self.state: dict[str, Any] = {**self._address, "phase": "starting", "text": "", "stoppable": stoppable, "workflow": workflow}
         self.blocks: list[dict[str, Any]] = []
         self.previews: dict[int, str] = {}
 
     def __enter__(self) -> "Live":
-        _runs.pop(self._address["node"], None)
-        _runs[self._address["node"]] = self
-        if len(_runs) > _REMEMBERED:
-            del _runs[next(iter(_runs))]
+        runs.pop(self._address["node"], None)
+        runs[self._address["node"]] = self
+        if len(runs) > _REMEMBERED:
+            del runs[next(iter(runs))]
         self.say("Checking the inputs")
         return self
 
@@ -68,6 +66,8 @@ class Live:
     def update(self, **changes: Any) -> None:
         self.state = {**self.state, **changes}
         self._send("sparsp.status", self.state)
+        if self._server is not None and not self.state["stoppable"]:  # a stock sampler has no panel of ours
+            self._server.send_progress_text(self.state["text"], self._address["node"], self._server.client_id)
 
     def say(self, text: str) -> None:
         if time.monotonic() - self._said > 2:
@@ -89,26 +89,3 @@ class Live:
         text = f"{phase.capitalize()} in {report['seconds']:.1f} s on {layout['stages']} x {layout['ranks']} workers"
         logging.info("SparSP: %s (stages x ranks). %s", text, " ".join(report["notes"]))
         self.update(phase=phase, text=text, workers=report["workers"], seconds_left=0, report=report)
-
-
-async def _list_runs(request: web.Request) -> web.Response:
-    runs = [{"status": run.state, "blocks": run.blocks, "previews": dict(run.previews)} for run in list(_runs.values())]
-    return web.json_response(runs)
-
-
-async def _stop(request: web.Request) -> web.Response:
-    try:
-        body = await request.json()
-        run = _runs.get(body["node"])
-        found = run and run.state["prompt_id"] == body["prompt_id"]
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        return web.json_response({"error": "Send JSON with prompt_id and node."}, status=400)
-    if not run or not found or not run.state["stoppable"] or run.state["phase"] != "sampling":
-        return web.json_response({"error": "That node is not sampling."}, status=404)
-    run.stop_wanted = True
-    return web.json_response({})
-
-
-def add_routes(routes: web.RouteTableDef) -> None:
-    routes.get("/sparsp/runs")(_list_runs)
-    routes.post("/sparsp/stop")(_stop)

@@ -42,6 +42,11 @@ class OutputSettings:
             )
 
     @property
+    def workflow_id(self) -> str | None:
+        workflow = self.metadata.get("workflow")
+        return workflow.get("id") if isinstance(workflow, dict) else None
+
+    @property
     def prefix(self) -> str:
         prefix = self.filename_prefix.strip().replace("\\", "/")
         return f"{prefix}SparSP" if prefix.rpartition("/")[2] in ("", ".") and not prefix.startswith("/") else prefix

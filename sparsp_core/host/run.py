@@ -227,7 +227,7 @@ class Run:
     def finish(self) -> Result:
         recipe, interrupt = self.recipe, memory.throw_exception_if_processing_interrupted
         self.done = self.passes = self.resumed = 0
-        with live.Live(interrupt, stoppable=True) as self.live:
+        with live.Live(interrupt, stoppable=True, workflow=self.output.settings.workflow_id) as self.live:
             self._prepare()
             frames = recipe.video.frames(recipe.samples.shape[2] - self.output.settings.trim_latents)
             self.progress = Progress(self.live, self.plan, max(1, recipe.steps), frames, self.models[0].patcher)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Work
 
 # A group of heads should have this many queries in all, or a kernel call leaves much of a card idle.
@@ -99,3 +100,19 @@ def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
     cached = work.plan.settings.lookahead_latents * work.area * share if len(work.plan.windows) > 1 else 0
     cache = 2 * cached * row * (layers + 1) * max(work.jobs)
     return int(activations + cache + _RUNTIME_BYTES) + (work.decoding.memory if decodes and work.decoding else 0)
+
+
+def traffic_bytes(work: Work, layout: Layout) -> tuple[float, float]:
+    """Bytes received in the whole job: for attention between ranks, and between stages."""
+    net, ranks, sparsity = work.network, layout.ranks, work.sparsity
+    hidden = sum(len(window.latents) for window in work.plan.windows) * work.area * net.width * net.value_bytes
+
+    def copies(exchange: str, share: float) -> float:
+        return 2 * (ranks - 1) * share if exchange == "routed" else 4 * (ranks - 1) / ranks
+
+    total, layers = 0.0, len(net.layer_bytes)
+    for call, jobs in enumerate(work.jobs):
+        thin = max(0, layers - sparsity.dense_layers) if sparsity and call >= sparsity.dense_calls else 0
+        total += jobs * (layers - thin) * copies(layout.dense_exchange, 1)
+        total += jobs * thin * copies(layout.exchange, sparsity.traffic(ranks) if sparsity else 1)
+    return hidden * total, hidden * sum(work.jobs) * (layout.stages - 1)

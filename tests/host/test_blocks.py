@@ -75,7 +75,7 @@ def test_image_conditioning_is_cut_to_each_window(small_i2v, vae, mode, anchor):
 
 @pytest.mark.parametrize(("latents", "block", "context"), [(7, 4, 2), (13, 3, 3), (12, 5, 0), (17, 5, 4)])
 def test_blend_equals_stock_context_windows_at_any_length(small, latents, block, context):
-    inputs = job(small, empty(latents, batch=2), sampler_name="uni_pc" if context else "euler")
+    inputs = job(small, empty(latents), sampler_name="uni_pc" if context else "euler")
     expected = stock(inputs, model=context_windows(small, block + context, context))
     assert error(ours(inputs, blocks=blocks("blend", block, context, **INDEPENDENT)).samples, expected) < 1e-4
 

@@ -1,0 +1,25 @@
+"""Write the shipped workflows and their API twins. It needs ComfyUI 0.33 or newer: python -m scripts.workflows"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from scripts import comfyui
+from scripts.server import Server
+from scripts.workflows import catalogue
+from scripts.workflows.sheet import Sheet
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as base, Server(comfyui.find(), Path(base)) as server:
+        info = server.request("/object_info")
+    for build in catalogue.WORKFLOWS:
+        sheet = Sheet(info, build.__name__, catalogue.DOWNLOADS)
+        build(sheet)
+        for folder, content, indent in (("workflows", sheet.for_editor(), None), ("workflows/api", sheet.nodes, 1)):
+            text = json.dumps(content, indent=indent) + "\n"
+            (comfyui.ROOT / folder / f"{sheet.name}.json").write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

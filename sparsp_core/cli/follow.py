@@ -1,0 +1,71 @@
+"""Follows a submitted workflow with a progress bar, and saves its files."""
+
+import argparse
+import asyncio
+import itertools
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from tqdm import tqdm
+
+from sparsp_core.cli import workflow
+from sparsp_core.cli.client import Client, ServerError
+
+
+def _safe(name: object) -> str:
+    """The server's text as one file name."""
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(name)).strip(". ") or "_"
+
+
+def _unused(path: Path) -> Path:
+    names = itertools.chain([path], (path.with_stem(f"{path.stem}{n}") for n in itertools.count(2)))
+    return next(name for name in names if not name.exists())
+
+
+async def _follow(client: Client, graph: workflow.Graph, folder: Path) -> None:
+    with tqdm(total=1, desc="Queued", bar_format="{percentage:3.0f}%|{bar:30}| {elapsed} {desc}") as bar:
+        async for kind, data in client.run(graph):
+            if kind == "progress":
+                bar.total, bar.n = data["max"], data["value"]
+                bar.refresh()
+            elif kind == "sparsp.status":
+                left = f", {data['seconds_left']:.0f} s left" if data["phase"] == "sampling" else ""
+                bar.set_description_str(data["text"].partition("\n")[0][:100] + left)
+            elif kind == "sparsp.block":
+                name = _safe(f"node{data['node']}_{data['batch']}_{data['index']:05}.mp4")
+                await client.download(data["file"], folder / "blocks" / _safe(client.prompt_id[:8]) / name)
+
+
+async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
+    for node, output in outputs.items():
+        for text in output.get("text", []):
+            print(text)
+        for report in output.get("report", []):
+            folder.mkdir(parents=True, exist_ok=True)
+            _unused(folder / _safe(f"report_node{node}.json")).write_text(report, encoding="utf-8")
+    files = [item for output in outputs.values() for items in output.values() if isinstance(items, list) for item in items]
+    for file in files:
+        if isinstance(file, dict) and "filename" in file and file.get("type") != "input":
+            path = _unused(folder / _safe(file["filename"]))
+            await client.download(file, path)
+            print(path.resolve())
+
+
+async def submit(args: argparse.Namespace, graph: workflow.Graph) -> None:
+    uploads = [workflow.locate(graph, assignment) for assignment in args.upload]
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None, sock_connect=10)) as http:
+        client = Client(http, args.server)
+        try:
+            for node, key, file in uploads:
+                node["inputs"][key] = await client.upload(Path(file.strip()).expanduser())
+            await _follow(client, graph, args.output)
+            await _save(client, await client.outputs(), args.output)
+        except aiohttp.ClientError as error:
+            raise ServerError(f"No ComfyUI answers properly at {client.address} ({error}). Check --server.") from error
+        except asyncio.CancelledError:  # Ctrl+C
+            await client.cancel()
+            print("Cancelled. The same command resumes the run.", file=sys.stderr)
+            raise

@@ -1,0 +1,150 @@
+"""Checks a machine: its devices, links and kernels, and a toy run on the pool against one process."""
+
+import functools
+import importlib.metadata
+import platform
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management as memory
+import comfy.sample
+import comfy.sd
+import comfy.utils
+import psutil
+import torch
+
+from sparsp_core import toy
+from sparsp_core.attention.settings import AttentionSettings
+from sparsp_core.errors import InputError
+from sparsp_core.host import bootstrap, pooled_model, pools, seams
+from sparsp_core.host.output import OutputSettings
+from sparsp_core.host.recipe import Sampling, make_recipe
+from sparsp_core.host.run import Run
+from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.pool.settings import PoolSettings
+
+_TOLERANCE = 2e-3  # in fp32, with room for a card's TF32 convolutions
+_LATENTS, _CELLS = 9, 16
+
+
+def _version(*packages: str) -> str:
+    for package in packages:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "none"
+
+
+def _machine() -> Iterator[str]:
+    import comfyui_version
+
+    yield f"{platform.platform()}, Python {platform.python_version()}, {psutil.virtual_memory().total / 1e9:.0f} GB of RAM"
+    yield f"ComfyUI {comfyui_version.__version__} on {memory.get_torch_device()} (SparSP is tested on {seams.TESTED})"
+    nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    triton = _version("triton", "triton-windows")
+    yield f"torch {torch.__version__}, CUDA {torch.version.cuda}, NCCL {nccl}, Triton {triton}, PyAV {_version('av')}"
+    yield f"GPU mask set by the user: {bootstrap.user_mask()}"
+    seams.require()
+
+
+def _workers(settings: PoolSettings) -> Iterator[str]:
+    with pools.borrow(settings, lambda _: None, memory.throw_exception_if_processing_interrupted) as warm:
+        pool = warm.started.pool
+        yield f"transport: {warm.started.transport}; every link's content was checked"
+        yield from warm.started.notes
+        for worker, (device, card) in enumerate(zip(pool.devices, warm.started.cards(), strict=True)):
+            link = f", link {card.link_bytes / 1e9:.1f} GB/s" if len(pool.devices) > 1 else ""
+            yield (
+                f"{device.name} {device.model}: {card.memory / 1e9:.1f} GB usable, {card.matmul_flops / 1e12:.2f} TFLOP/s, "
+                f"attention {card.attention_flops / 1e12:.2f} TFLOP/s{link}, bf16 {card.bf16}, peers {list(device.peers)}"
+            )
+            halves = [torch.float16, torch.bfloat16][: 1 + card.bf16] if device.index is not None else []
+            for dtype in (torch.float32, *halves):
+                ((name, reason),) = pool.call([worker], "kernel", dtype=dtype, width=128)
+                yield f"  {dtype} kernel: {name} ({reason})"
+
+
+class _Toy:
+    def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._model = comfy.sd.load_diffusion_model(str(toy.MODEL_FILE), model_options={"dtype": torch.float32})
+        self._prompts = [[[toy.embed(*words), {}]] for words in (("red", "circle", "right"), (toy.ANY,) * 3)]
+        self._empty = torch.zeros(1, 16, _LATENTS, _CELLS, _CELLS)
+
+    def _sample(self, model: Any) -> torch.Tensor:
+        noise = comfy.sample.prepare_noise(self._empty, 1)
+        return comfy.sample.sample(model, noise, 2, 2.0, "euler", "simple", *self._prompts, self._empty, disable_pbar=True)
+
+    def _on_pool(self, stages: int, exchange: str, pattern: str = "dense") -> torch.Tensor:
+        settings = PoolSettings(**{**vars(self._settings), "stages": stages, "exchange": exchange})
+        return self._sample(pooled_model.on_pool(self._model, settings, AttentionSettings(pattern=pattern, dense_steps=0)))
+
+    def against_one_process(self) -> Iterator[str]:
+        workers, expected = len(pools.find_devices(self._settings)), self._sample(self._model)
+        stages = max(count for count in range(1, 6) if workers % count == 0)
+        yield _compared(f"{stages} stage(s)", self._on_pool(stages, "auto"), expected)
+        if workers > 1:
+            for exchange in ("routed", "ulysses"):
+                yield _compared(f"{workers} ranks, {exchange}", self._on_pool(1, exchange), expected)
+        routed, blocking = self._on_pool(1, "routed", "radial"), self._on_pool(stages, "ulysses", "radial")
+        yield _compared("radial as ranks against radial as stages", routed, blocking)
+
+    def streaming(self) -> Iterator[str]:
+        import av
+
+        vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(toy.VAE_FILE)))
+        recipe = make_recipe(
+            Sampling.stock(1, 3, "euler", "simple", 1.0),
+            model=self._model,
+            positive=self._prompts[0],
+            negative=self._prompts[1],
+            latent_image={"samples": self._empty[..., :8, :8]},
+            cfg=1.0,
+        )
+        blocks = BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2)
+        result = Run(recipe, OutputSettings(save_output=False), vae, self._settings, blocks).finish()
+        with av.open(str(result.videos[0])) as file:
+            frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)]
+        result.videos[0].unlink()
+        expected = vae.decode(result.latent["samples"])[0].float()
+        yield _compared(f"{len(frames)} frames in H.264 against ComfyUI's decode", torch.stack(frames) / 255, expected, 0.2)
+
+
+def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> str:
+    error = float((got.cpu() - expected.cpu()).norm() / expected.cpu().norm())
+    if not error < tolerance:
+        raise RuntimeError(f"{what}: relative error {error:.1e}, over {tolerance:.0e}")
+    return f"{what}: relative error {error:.1e}"
+
+
+def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda _: None) -> tuple[str, bool]:
+    """The report, whose lines go to `show` as they come, and whether all is well."""
+    names = ",".join(device.name for device in pools.find_devices(settings or PoolSettings()))
+    chosen = PoolSettings(devices=names, transport=settings.transport if settings else "auto")
+    toy_run = functools.cache(lambda: _Toy(chosen))
+    checks: dict[str, Callable[[], Iterator[str]]] = {
+        "Machine": _machine,
+        "Workers": lambda: _workers(chosen),
+        "The toy on the pool against one process": lambda: toy_run().against_one_process(),
+        "The feature cache, decoding and streaming": lambda: toy_run().streaming(),
+    }
+    lines: list[str] = []
+    failed, began = 0, time.monotonic()
+
+    def say(line: str) -> None:
+        lines.append(line)
+        show(line)
+
+    for title, check in checks.items():
+        say(title)
+        try:
+            with torch.inference_mode():
+                for line in check():
+                    say(f"  {line}")
+        except (RuntimeError, OSError, InputError) as error:
+            failed += 1
+            say(f"  FAILED: {error}")
+    say(f"{f'{failed} check(s) FAILED' if failed else 'All checks passed'} in {time.monotonic() - began:.0f} s.")
+    return "\n".join(lines), not failed

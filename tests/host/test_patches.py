@@ -1,0 +1,138 @@
+"""Patches are honoured or refused by name, and impossible inputs are refused before a worker is asked for."""
+
+import pytest
+import torch
+
+from sparsp_core.errors import InputError
+from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text
+
+HONOURED = {
+    "ModelSamplingSD3": {"shift": 2.0},
+    "RescaleCFG": {},
+    "CFGZeroStar": {},
+    "CFGNorm": {},
+    "APG": {"momentum": 0.5},
+    "ScaleROPE": {"scale_t": 2.0, "shift_x": 3.0},
+}
+
+
+@pytest.mark.parametrize("patch", HONOURED)
+def test_a_patch_is_honoured(small, patch):
+    inputs = job(node(patch, model=small, **HONOURED[patch]), empty(3), denoise=0.9)
+    got, also = ours(inputs).samples, pooled(inputs, pool=pool(1, 2))
+    assert max(error(got, stock(inputs)), error(also, stock(inputs))) < 1e-4
+    assert error(got, stock(inputs, model=small)) > 1e-3
+
+
+def test_strengths_ranges_areas_and_masks_of_conditioning_are_honoured(small):
+    prompts = [
+        *text(1, strength=0.5),
+        *text(4, tokens=5, start_percent=0.3),
+        *text(5, area=(2, 4, 6, 1, 2, 2)),
+        *text(6, mask=randn(1, 3, 6, 10).sigmoid(), end_percent=0.5),
+    ]
+    inputs = job(small, empty(3), positive=prompts)
+    assert error(ours(inputs, pool=pool(1, 2)).samples, stock(inputs)) < 1e-4
+
+
+def test_a_prompt_that_ends_midway_leaves_the_feature_cache_in_order(small):
+    inputs = job(small, empty(10), negative=text(2, end_percent=0.4), positive=text(1) + text(4, start_percent=0.3))
+    settings = blocks("paper", 3, 2, lookahead_latents=2)
+    assert error(*(ours(inputs, blocks=settings, pool=pool(*layout)).samples for layout in ((2, 1), (1, 2)))) < 1e-4
+
+
+def test_a_model_wrapper_works_through_the_model_node_and_is_refused_by_the_sampler(small):
+    def halve(apply, args):
+        return apply(args["input"], args["timestep"], **args["c"]) / 2
+
+    wrapped = small.clone()
+    wrapped.set_model_unet_function_wrapper(halve)
+    inputs = job(wrapped, empty(3))
+    assert error(pooled(inputs, pool=pool(2)), stock(inputs)) < 1e-4
+    with pytest.raises(InputError, match=r"model_function_wrapper.*SparSP Model"):
+        ours(inputs)
+
+
+@pytest.fixture
+def no_pool(monkeypatch):
+    from sparsp_core.host import pools
+
+    monkeypatch.setattr(pools, "borrow", lambda *_: pytest.fail("a pool was asked for"))
+
+
+def changed(model, method, *args):
+    clone = model.clone()
+    getattr(clone, method)(*args)
+    return clone
+
+
+REFUSED = {
+    "easycache": lambda model: node("EasyCache", model=model),
+    "SkipLayerGuidanceDiT": lambda model: node("SkipLayerGuidanceDiT", model=model),
+    "patches_replace": lambda model: changed(model, "set_model_patch_replace", print, "dit", "double_block", 0),
+    "transformer option patches": lambda model: changed(model, "set_model_attn1_patch", print),
+    "diffusion_model.head": lambda model: changed(model, "add_object_patch", "diffusion_model.head", torch.nn.Identity()),
+    "weight wrappers": lambda model: changed(model, "add_weight_wrapper", "diffusion_model.head.head.weight", print),
+    "bypass": lambda model: changed(model, "set_injections", "bypass", [print]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_patch_inside_the_network_is_refused_by_name(small, no_pool, name):
+    with pytest.raises(InputError, match=f"(?i){name}"):
+        ours(job(REFUSED[name](small), empty(3)))
+    with pytest.raises(InputError, match=f"(?i){name}"):
+        stock(job(REFUSED[name](node("SparSPModel", model=small)), empty(3)))
+
+
+def huge(*shape):
+    return {"samples": torch.zeros(()).expand(shape)}
+
+
+IMPOSSIBLE = {
+    r"switch_step is 3.*3 steps": lambda small: {"low_noise_model": small, "switch_step": 3},
+    r"low_noise_model.*num_layers 3 against 2": lambda _: {"low_noise_model": load_wan("deep", heads=1, layers=3)},
+    r"positive has concat_latent_image.*same node": lambda _: {"positive": text(1, concat_latent_image=randn(1, 16, 9, 6, 10))},
+    r"positive has area.*one block": lambda _: {"positive": text(1, area=(2, 4, 6, 1, 2, 2)), "latent_image": empty(30)},
+    r"positive has control": lambda _: {"positive": text(1, control=object())},
+    r"remembers earlier steps.*APG": lambda small: {"model": node("APG", model=small), "latent_image": empty(30)},
+    r"stages is 2.*number of devices \(3\)": lambda _: {"pool": node("SparSPPool", devices="cpu cpu cpu", stages=2)},
+    r"stages is 4.*only 2 layers": lambda _: {"pool": pool(4)},
+    r"continue_from has 3 latents": lambda _: {"continue_from": empty(3)},
+    r"continue_from has the shape": lambda _: {"continue_from": empty(1, 8, 8)},
+    r"trim_latents is 3": lambda _: {"trim_latents": 3},
+    r"has 4 channels.*takes 16": lambda _: {"latent_image": {"samples": randn(1, 4, 3, 6, 10)}},
+    r"steps is 5,000": lambda _: {"steps": 5000},
+    r"length in latents is 1,000,000": lambda _: {"latent_image": huge(1, 16, 10**6, 6, 10)},
+    r"batch size is 4,096": lambda _: {"latent_image": huge(4096, 16, 3, 6, 10)},
+    r"longer side": lambda _: {"latent_image": huge(1, 16, 3, 2048, 10)},
+    r"tokens in a window": lambda _: {"latent_image": huge(1, 16, 9000, 60, 104), "blocks": blocks("blend", 9000, 0)},
+}
+
+
+@pytest.mark.parametrize("message", IMPOSSIBLE)
+def test_an_impossible_input_is_named(small, no_pool, message):
+    with pytest.raises(InputError, match=message):
+        ours(job(small, empty(3)), **IMPOSSIBLE[message](small))
+
+
+@pytest.mark.parametrize("prefix", ["../x", "a/../../x", "/etc/x", "C:\\x", "..\\x", "\\\\host\\x", "a\0b", ".. /x", "x" * 300])
+def test_a_prefix_cannot_leave_the_output_folder(small, no_pool, prefix):
+    with pytest.raises(InputError, match="filename_prefix"):
+        ours(job(small, empty(3)), filename_prefix=prefix)
+
+
+def test_a_prefix_is_only_ever_text(small, vae, comfy_base):
+    ours(job(small, empty(1)), vae=vae, filename_prefix=" a b\\$(touch é); `x` ")
+    assert (comfy_base / "output" / "a b" / "$(touch é); `x`_00001_.mp4").is_file()
+
+
+def test_a_host_that_lacks_a_seam_is_told_which(small, monkeypatch):
+    import comfy.samplers
+
+    from sparsp_core.host import seams
+
+    monkeypatch.delattr(comfy.samplers, "process_conds")
+    monkeypatch.setattr(seams, "complaint", seams.complaint.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"lacks comfy.samplers.process_conds.*0\.3\.75 and 0\.33"):
+        node("SparSPModel", model=small)
