@@ -40,3 +40,11 @@ def comfy_base(host, tmp_path_factory):
     from sparsp_core.host import pools
 
     pools.close_idle()
+
+
+@pytest.fixture(scope="session")
+def server(host, tmp_path_factory):
+    from tests.server import kit
+
+    with kit.start(host, tmp_path_factory.mktemp("server")) as running:
+        yield running

@@ -66,10 +66,10 @@ def _transformer(channels: int) -> torch.nn.Module:
     return model
 
 
-def _fit(model: torch.nn.Module, minutes: float, path: Path, *, pictures: bool, shortest: int, rate: float) -> None:
+def _fit(model: torch.nn.Module, minutes: float, path: Path, *, pictures: bool, fresh: bool) -> None:
     def loss_at(progress: float) -> torch.Tensor:
         # Motion is found far sooner in short clips; the full length comes later.
-        latents = random.randint(3, min(21, shortest + int(28 * progress)))
+        latents = random.randint(3, min(21, (5 if fresh else 11) + int(28 * progress)))
         scenes = [Scene.draw() for _ in range(round(84 / latents))]
         clips = [render(scene, latents) for scene in scenes]
         clean = torch.stack([to_latents(clip) for clip in clips])
@@ -80,14 +80,14 @@ def _fit(model: torch.nn.Module, minutes: float, path: Path, *, pictures: bool, 
         if pictures:
             noisy = torch.cat([noisy, torch.stack([_pictures(clip) for clip in clips])], 1)
         prompts = torch.cat([_prompt(scene, looks=not pictures or random.random() < 0.3) for scene in scenes])
-        if pictures or progress > 0.25:
+        if not fresh or progress > 0.25:
             return mse_loss(model(noisy, sigma * 1000, prompts, transformer_options={}), noise - clean)
         guide = Guide(latents, [toy.WORDS[word] for word in prompts[:, 2].argmax(1)])
         predicted = model(noisy, sigma * 1000, prompts, transformer_options={"optimized_attention_override": guide})
         return mse_loss(predicted, noise - clean) + 0.05 * (1 - progress / 0.25) * guide.loss
 
     matrices = [p for name, p in model.named_parameters() if name.startswith("blocks") and p.ndim == 2]
-    train(model, matrices, loss_at, minutes, rate, lambda: _save(model, path))
+    train(model, matrices, loss_at, minutes, 2.5e-3 if fresh else 1.5e-3, lambda: _save(model, path))
 
 
 def train_text_to_video(minutes: float, path: Path, resume: bool) -> None:
@@ -102,7 +102,7 @@ def train_text_to_video(minutes: float, path: Path, resume: bool) -> None:
             weight[:, (2, 5)] = 0.3  # the gates of attention and of the feed-forward network
     if resume:
         model.load_state_dict(safetensors.torch.load_file(path))
-    _fit(model, minutes, path, pictures=False, shortest=5, rate=2.5e-3)
+    _fit(model, minutes, path, pictures=False, fresh=not resume)
 
 
 def train_image_to_video(minutes: float, path: Path, resume: bool) -> None:
@@ -112,7 +112,7 @@ def train_image_to_video(minutes: float, path: Path, resume: bool) -> None:
     weights[first] = torch.nn.functional.pad(weights[first], (0, 0, 0, 0, 0, 0, 0, 20))
     model = _transformer(36)
     model.load_state_dict(safetensors.torch.load_file(path) if resume else weights)
-    _fit(model, minutes, path, pictures=True, shortest=9, rate=1.8e-3)
+    _fit(model, minutes, path, pictures=True, fresh=False)
 
 
 def train_vae(minutes: float, path: Path, resume: bool) -> None:

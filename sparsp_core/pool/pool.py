@@ -1,6 +1,7 @@
 """The host's side of a pool: requests to its workers, and their supervision. One thread uses it at a time."""
 
 import contextlib
+import logging
 import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -149,7 +150,8 @@ class Pool:
                 f"{process.label} ran out of memory. Lower the width and height or block_latents, close other programs "
                 f"that use the card, or start ComfyUI with a larger --reserve-vram. {body['cause']}"
             )
-        raise WorkerError(f"{process.label} failed: {body['cause']}\n{process.ending()}")
+        logging.error("SparSP: %s failed.\n%s", process.label, body["traceback"])
+        raise WorkerError(f"{process.label} failed: {body['cause']}")
 
     def _watch(self) -> None:
         """Only time that the host saw pass counts as silence, so a machine that slept loses nothing."""

@@ -51,9 +51,9 @@ class Worker:
             os._exit(0)
 
     def _fail(self, error: BaseException) -> None:
-        traceback.print_exception(error)
         memory = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-        self._link.mesh.send([HOST], "failed", {"cause": f"{type(error).__name__}: {error}", "memory": memory})
+        body = {"cause": f"{type(error).__name__}: {error}", "traceback": "".join(traceback.format_exception(error))}
+        self._link.mesh.send([HOST], "failed", {**body, "memory": memory})
         threading.Event().wait()  # the host ends the pool; leaving first would look like a crash
 
     def _serve(self, service: Any, request: Message) -> None:

@@ -136,7 +136,8 @@ def test_a_pattern_equals_its_plain_definition(family, pattern):
 
 
 def test_ltx_by_blocks_equals_stock_context_windows():
-    inputs = job(model_of("ltx"), empty(11, 2, 3, channels=128), positive=text(1, 64), negative=text(2, 64))
+    prompt = ltx_case("text", 1, 1)[0]
+    inputs = job(model_of("ltx"), empty(11, 2, 3, channels=128), positive=prompt, negative=prompt, cfg=1.0)
     got = ours(inputs, pool=pool(1, 3), blocks=blocks(noise_mode="independent", lead_in=False))
     assert error(got.samples, stock(inputs, model=context_windows(inputs["model"], 6, 2))) < 1e-4
 

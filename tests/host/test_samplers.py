@@ -35,15 +35,16 @@ def test_every_scheduler_gives_ksamplers_clip(small):
 def test_every_sampler_works_by_blocks_whatever_the_layout_or_is_refused(small):
     import comfy.samplers
 
-    refused = []
-    for name in comfy.samplers.KSampler.SAMPLERS:
+    def outcome(name, layout):
         inputs = job(small, empty(5, 4, 4), sampler_name=name, denoise=0.9, blocks=blocks("paper", 2, 1))
-        try:
-            assert error(ours(inputs, pool=pool(2)).samples, ours(inputs, pool=pool(1, 2)).samples) < 1e-4, name
-        except InputError as refusal:
-            refused.append(name)
-            assert name in str(refusal)
-    assert refused == ["dpm_adaptive"]
+        return ours(inputs, pool=layout).samples
+
+    names = [name for name in comfy.samplers.KSampler.SAMPLERS if name != "dpm_adaptive"]
+    as_stages = {name: outcome(name, pool(2)) for name in names}
+    for name in names:
+        assert error(outcome(name, pool(1, 2)), as_stages[name]) < 1e-4, name
+    with pytest.raises(InputError, match="dpm_adaptive chooses its steps"):
+        outcome("dpm_adaptive", pool(2))
 
 
 def test_a_stochastic_sampler_draws_other_noise_for_each_block(small):

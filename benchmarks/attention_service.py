@@ -1,0 +1,76 @@
+"""Workers that run attention alone, on made-up tensors. They need only torch. The tests use them too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.attention.partial import Partial, merge
+from sparsp_core.attention.patterns import Pattern
+from sparsp_core.attention.placement import owners_for
+from sparsp_core.attention.routing import Spread
+from sparsp_core.attention.tiles import Grid
+from sparsp_core.pool.job import Job
+from sparsp_core.pool.rank import Rank
+from sparsp_core.pool.service import Service
+from sparsp_core.timing import clock
+
+SERVICE = "benchmarks.attention_service:AttentionService"
+
+
+def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
+    sparse = None if spread.pattern.name == "dense" else 0
+    workers = (tuple(range(spread.ranks)),)
+    return Job(model="", label="", workers=workers, spread=spread, first_sparse=sparse, exchange=exchange, dense_exchange=exchange, **more)
+
+
+def even_spread(grid: Grid, pattern: Pattern, ranks: int) -> Spread:
+    return Spread(grid, pattern, ranks, owners_for(pattern, grid, (1.0,) * ranks))
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
+
+class AttentionService(Service):
+    _cache = FeatureCache()
+
+    def _rank(self, job: dict[str, Any]) -> Rank:
+        return Rank(Job.from_plain(job), self.link, self._cache, lambda keys, _: keys)
+
+    def attend(self, job: dict[str, Any], qkv: Tensor) -> Tensor | None:
+        """Attention on whole tensors [3, heads, tokens, width], answered by the first rank."""
+        rank = self._rank(job)
+        return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, _dense), 1, 0)
+
+    def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The baseline: all K/V goes round, and each part travels while the one before is attended."""
+        from sparsp_core.attention import kernels
+
+        ranks, me, parts = rank.job.spread.ranks, rank.index, list[Partial]()
+        whole, kernel = rank.routing.mask_by_rank, kernels.choose(q.device, q.dtype, q.shape[-1]).kernel
+        rows, columns = ([len(tiles) for tiles in side] for side in (rank.routing.query_tiles, rank.routing.key_tiles))
+        mine = slice(sum(rows[:me]), sum(rows[: me + 1]))
+        mask = type(whole)(whole.allowed[:, mine], whole.q_sizes[mine], whole.k_sizes)
+        for turn in range(ranks):
+            if turn + 1 < ranks:
+                self.link.send([(me + 1) % ranks], "ring", [k, v])
+            owner = (me - turn) % ranks
+            parts.append(kernel(q, k, v, mask.columns(slice(sum(columns[:owner]), sum(columns[: owner + 1])))))
+            if turn + 1 < ranks:
+                k, v = self.link.receive((me - 1) % ranks, "ring")
+        return merge(parts)
+
+    def time_attention(self, job: dict[str, Any], heads: int, ring: bool) -> float:
+        rank = self._rank(job)
+        dtype = torch.float16 if self.device.type == "cuda" else torch.float32
+        qkv: Sequence[Tensor] = torch.randn(3, heads, rank.carried, 128, device=self.device, dtype=dtype).unbind()
+        others = rank.routing.others
+        self.link.send(others, "start", [])
+        for other in others:
+            self.link.receive(other, "start")
+        start = clock(self.device)
+        self._ring(rank, *qkv) if ring else rank.attend(qkv, 0, _dense)
+        return clock(self.device) - start

@@ -1,0 +1,14 @@
+import pytest
+
+from benchmarks.attention_service import SERVICE
+from sparsp_core.pool import startup
+from sparsp_core.pool.devices import Device
+
+
+@pytest.fixture(scope="module", params=["shared", "distributed"])
+def workers(request):
+    """Five processes that need only torch."""
+    started = startup.start([Device()] * 5, request.param, SERVICE, {}, lambda: None)
+    assert started.transport == request.param
+    yield started.pool
+    started.pool.close()

@@ -1,0 +1,66 @@
+"""Attention across real processes against the plain definitions, and the bytes that it moves."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.attention_service import even_spread, job_for
+from sparsp_core.attention.patterns import Pattern, Radial, Sol, Sparge
+from sparsp_core.attention.routing import Lookahead, Spread
+from sparsp_core.attention.tiles import Grid
+from tests.core import definitions
+
+PATTERNS = [Pattern(), Radial(0.2, True), Sparge(0.3, 0.4), Sol(0.5)]
+
+
+def tensors(heads, tokens, seed=0):
+    """Runs of tokens are alike, as in a video, so that the dynamic patterns have something to choose."""
+    generator = torch.Generator().manual_seed(seed)
+    smooth = torch.randn(3, heads, tokens // 256 + 1, 16, generator=generator).repeat_interleave(256, 2)[:, :, :tokens]
+    return smooth + 0.7 * torch.randn(3, heads, tokens, 16, generator=generator)
+
+
+def attend(workers, spread, exchange, qkv, **more):
+    workers.call(workers.everyone, "begin", trace=False)
+    return workers.call(range(spread.ranks), "attend", job=job_for(spread, exchange, **more).to_plain(), qkv=qkv)[0]
+
+
+@pytest.mark.parametrize("exchange", ["routed", "ulysses"])
+@pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
+@settings(max_examples=8)
+@given(grid=st.tuples(st.integers(1, 9), st.integers(1, 13), st.integers(1, 11)), ranks=st.integers(1, 5), data=st.data())
+def test_any_placement_equals_the_definition(workers, pattern, exchange, grid, ranks, data):
+    tiles, random = len(pattern.query_tiles(Grid(*grid))), data.draw(st.randoms(use_true_random=True))
+    busy = random.sample(range(ranks), random.randint(1, ranks))  # the others have nothing to do
+    spread, qkv = Spread(Grid(*grid), pattern, ranks, tuple(random.choices(busy, k=tiles))), tensors(3, Grid(*grid).tokens)
+    torch.testing.assert_close(attend(workers, spread, exchange, qkv), definitions.attention(pattern, grid, *qkv), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("exchange", ["routed", "ulysses"])
+@pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
+def test_cached_keys_make_a_rectangular_mask(workers, pattern, exchange):
+    grid, area = (7, 10, 15), 150
+    earlier, qkv, spread = tensors(2, 1050, 1), tensors(2, 1050), even_spread(Grid(*grid), pattern, 3)
+    attend(workers, spread, exchange, earlier, keep=("next", 2, 3))
+    ahead = Spread(spread.grid, pattern, 3, spread.owners, Lookahead(spread.grid, spread.owners, 2, 3))
+    got = attend(workers, ahead, exchange, qkv, use=("next", True))
+    order = definitions.morton(grid) if pattern.name == "sol" else torch.arange(1050)
+    tiles = [tile[(tile >= 2 * area) & (tile < 5 * area)] for tile in order.split(128 if pattern.name == "radial" else 64)]
+    k, v = torch.cat([qkv[1:], earlier[1:, :, 2 * area : 5 * area]], 2)
+    expected = definitions.attention(pattern, grid, qkv[0], k, v, [tile + 5 * area for tile in tiles if len(tile)])
+    torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
+def test_each_rank_receives_exactly_the_keys_that_its_queries_need(workers, pattern):
+    grid, qkv = (16, 10, 13), tensors(2, 2080)
+    spread = even_spread(Grid(*grid), pattern, 4)
+    attend(workers, spread, "routed", qkv)
+    allowed, tiles = definitions.choose(pattern, grid, *qkv)[0], pattern.query_tiles(spread.grid)
+    owner = torch.empty(2080, dtype=torch.long).index_put_([tiles.tokens], tiles.per_token(torch.tensor(spread.owners)))
+    received = [workers.meters[rank]["kv_bytes"] for rank in range(4)]
+    assert received == [2 * 16 * 4 * int(allowed[:, owner == r][:, :, owner != r].any(1).sum()) for r in range(4)]
+    ring = sum(workers.meters[rank]["ring_bytes"] for rank in range(4))
+    assert ring == 3 * qkv[1:].nbytes
+    assert (sum(received) < ring) == (pattern.name != "dense")

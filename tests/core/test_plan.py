@@ -1,0 +1,104 @@
+"""Windows, noise, the schedule and the planner."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scripts.comfyui import ROOT
+from sparsp_core.cli.main import main
+from sparsp_core.cli.plan import MODELS, describe, parse_cards
+from sparsp_core.denoise.noise import coordinated_order
+from sparsp_core.errors import InputError
+from sparsp_core.plan import planner
+from sparsp_core.plan.blocks import MODES, BlockSettings
+from sparsp_core.plan.simulate import Machine, simulate
+from sparsp_core.plan.windows import plan_windows
+
+
+@st.composite
+def plans(draw):
+    mode, block = draw(st.sampled_from(MODES[1:])), draw(st.integers(1, 6))
+    settings = BlockSettings(
+        context_mode=mode,
+        block_latents=block,
+        context_latents=draw(st.integers(0, block)),
+        lookahead_latents=draw(st.integers(0, block)) if mode in ("paper", "matched") else 0,
+        lead_in=draw(st.booleans()),
+    )
+    latents = draw(st.integers(1, 40))
+    blocks = settings.resolve(latents=latents, trained=21, from_image=draw(st.booleans()), can_cache=True)
+    return plan_windows(blocks, latents, draw(st.just(0) | st.integers(0, latents - 1)))
+
+
+@given(plans())
+def test_every_latent_is_in_one_block_and_is_predicted(plan):
+    latents = [latent for block in plan.blocks for latent in block]
+    assert latents == list(range(len(latents)))
+    assert {latent for window in plan.windows for latent in window.kept} == set(latents[plan.blocks[plan.given].start :])
+
+
+@given(plans(), st.integers(0, 99))
+def test_no_window_repeats_a_noise_latent(plan, seed):
+    order = coordinated_order(plan, seed)
+    assert len(order) == plan.blocks[-1].stop
+    assert max(order) <= plan.settings.block_latents + plan.settings.context_latents
+    for window in plan.windows:
+        assert len({order[latent] for latent in window.latents}) == len(set(window.latents))
+
+
+@given(plans(), st.integers(1, 6), st.integers(1, 8), st.sampled_from([0, 1, 8]), st.randoms(use_true_random=True))
+def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stages, swap_group, random):
+    work = describe(MODELS["wan-1.3b"], (64, 64), 1, calls, 1, BlockSettings())
+    work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None)
+    machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages, swap_group=swap_group)
+    passes = [span.of for span in simulate(work, machine).spans if span.stage == 0]
+    assert sorted((of.window, of.call) for of in passes) == [(w, c) for w in range(len(plan.windows)) for c in range(calls)]
+    assert {(of.window + 1, of.call - 1) for of in passes if of.uses} == {(of.window, of.call) for of in passes if of.keeps}
+
+
+@given(st.sampled_from(MODES), st.sampled_from([16, 21, 31]), st.booleans(), st.integers(1, 300))
+def test_default_windows_stay_within_the_trained_length(mode, trained, from_image, latents):
+    blocks = BlockSettings(context_mode=mode).resolve(latents=latents, trained=trained, from_image=from_image, can_cache=True)
+    plan = plan_windows(blocks, latents)
+    assert plan.whole == (latents <= trained)
+    assert max(len(window.latents) + plan.lookahead(i) for i, window in enumerate(plan.windows)) <= trained
+
+
+def choice(model, cards, frames=81, lanes=16):
+    work = describe(MODELS[model], (832, 480), frames, 4, 1, BlockSettings())
+    return planner.choose(work, parse_cards(cards, lanes), planner.Wishes(may_drop_cards=True))
+
+
+def test_the_planner_takes_ranks_for_one_window_and_stages_for_a_long_video_on_slow_links():
+    assert choice("wan-1.3b", "4x4090").layout.stages == 1
+    assert choice("wan-1.3b", "4x4090", 1025, lanes=1).layout.stages == 4
+
+
+def test_the_planner_splits_two_experts_so_that_both_fit():
+    best = choice("wan-a14b", "2x4090", 1025)
+    assert (best.layout.stages, best.layout.swap_group) == (2, 0)
+
+
+@pytest.mark.parametrize("text", ["2x4090,3060", " 2 X RTX 4090 ; rtx3060", "4090 4090 3060", "2*4090+3060"])
+def test_cards_are_read_however_they_are_typed(text):
+    assert [card.name for card in parse_cards(text)] == ["4090", "4090", "3060"]
+
+
+def test_an_unknown_card_is_named():
+    with pytest.raises(InputError, match="'2x9999'"):
+        parse_cards("2x9999")
+
+
+def test_the_plan_command_prints_the_layout_and_draws_the_schedule(capsys):
+    assert main(["plan", "--model", "Wan 14B", "--cards", "4x4090", "--frames", "289", "--stages", "2", "--attention", "radial"]) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("2 stage(s) x 2 rank(s)", "layers 20 to 39", "GB between ranks", "\nstage 1 ."))
+
+
+def test_planning_and_the_command_line_need_no_torch():
+    code = "import sys; sys.modules['torch'] = None; import sparsp_core.cli.follow, sparsp_core.cli.main as m; sys.exit(m.main(['plan']))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0

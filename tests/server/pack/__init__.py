@@ -1,0 +1,74 @@
+"""Nodes for the tests: they stand in for the text encoders and the VAEs whose sizes are fixed."""
+
+import time
+import zlib
+from types import SimpleNamespace
+
+import torch
+
+
+class Clip:
+    def __init__(self, width):
+        self.width = width
+
+    def tokenize(self, text, **_):
+        return zlib.crc32(text.encode())
+
+    def encode_from_tokens_scheduled(self, tokens):
+        text = torch.randn(1, 7, self.width, generator=torch.Generator().manual_seed(tokens))
+        return [[text, {"pooled_output": torch.ones(1, 768), "attention_mask": torch.ones(1, 7, dtype=torch.long)}]]
+
+
+class Vae:
+    """It shows a latent's first channels as they are, and makes silence."""
+
+    latent_dim, vae_dtype, audio_sample_rate = 3, torch.float32, 16000
+
+    def __init__(self, channels, stride, cell):
+        from comfy.ldm.wan.vae2_2 import WanVAE
+
+        self.latent_channels, self.stride, self.cell = channels, stride, cell
+        sound = SimpleNamespace(latent_frequency_bins=16, output_sample_rate=16000, num_of_latents_from_frames=lambda *_: 5)
+        self.first_stage_model = WanVAE(dim=8, dec_dim=8) if channels == 48 else sound
+
+    def encode(self, pixels):
+        return torch.ones(1, self.latent_channels, 1, pixels.shape[1] // self.cell, pixels.shape[2] // self.cell)
+
+    def decode(self, latents):
+        if latents.ndim == 4:
+            return torch.zeros(1, 16000, 2)
+        frames = torch.nn.functional.interpolate(latents[:, :3].sigmoid(), scale_factor=(self.stride, self.cell, self.cell))
+        return frames[:, :, self.stride - 1 :].movedim(1, -1)
+
+    def model_size(self):
+        return 0
+
+    def memory_used_decode(self, *_):
+        return 0
+
+
+def _node(outputs, run, **widgets):
+    inputs = {"required": {name: (kind, {}) for name, kind in widgets.items()}}
+    members = {"RETURN_TYPES": outputs, "FUNCTION": "run", "CATEGORY": "tests", "run": staticmethod(run)}
+    return type("Node", (), {**members, "INPUT_TYPES": classmethod(lambda _: inputs)})
+
+
+def _checkpoint(unet_name):
+    import nodes
+
+    return nodes.UNETLoader().load_unet(unet_name, "default")[0], None, Vae(128, 8, 32)
+
+
+def _slowed(model, seconds):
+    """Each of a block's steps takes this much longer, so that a test can act in the middle of a run."""
+    slowed = model.clone()
+    slowed.set_model_sampler_post_cfg_function(lambda args: time.sleep(seconds) or args["denoised"])
+    return (slowed,)
+
+
+NODE_CLASS_MAPPINGS = {
+    "TestClip": _node(("CLIP",), lambda width: (Clip(width),), width="INT"),
+    "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
+    "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
+    "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
+}

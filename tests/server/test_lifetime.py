@@ -1,0 +1,83 @@
+"""Stopping, cancelling, killing and freeing a real ComfyUI."""
+
+import os
+import urllib.error
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts.submit import submit
+from sparsp_core.cli.client import ServerError
+from tests.host.kit import error
+from tests.server.kit import frames_in, gone, latents, path_of, start, toy_job, workers_of
+
+
+def at_block(index, act):
+    return lambda kind, data: kind == "sparsp.block" and data["index"] == index and act(data)
+
+
+def test_stop_keeps_the_finished_part_and_is_not_cached_as_whole(server):
+    graph = toy_job(server, pause=0.1, seed=11)
+    stopped = submit(server, graph, at_block(1, lambda data: server.request("/sparsp/stop", data)))
+    part = latents(server, stopped, graph.saved)
+    assert not stopped.report["complete"]
+    assert frames_in(path_of(server, stopped.outputs[graph.sampler.node]["images"][0])) == 4 * part.shape[2] - 3 < 193
+    whole = submit(server, graph)
+    assert whole.report["resumed_blocks"] == stopped.report["finished_blocks"] >= 2
+    assert error(latents(server, whole, graph.saved)[:, :, : part.shape[2]], part) == 0
+    assert sum(block["frames"] for block in whole.of_kind("sparsp.block")) == 193
+
+
+def test_cancel_leaves_a_playable_file(server):
+    with pytest.raises(ServerError, match="cancelled"):
+        submit(server, toy_job(server, pause=0.1, seed=12), at_block(1, lambda _: server.request("/interrupt", {})))
+    status = server.request("/sparsp/runs")[-1]["status"]
+    assert status["phase"] == "cancelled"
+    assert frames_in(path_of(server, status["videos"][0])) >= 29
+
+
+@pytest.mark.parametrize("body", [{}, [], {"node": [], "prompt_id": 1}, {"node": "../x", "prompt_id": ""}])
+def test_the_stop_route_refuses_nonsense(server, body):
+    with pytest.raises(urllib.error.HTTPError, match="40[04]"):
+        server.request("/sparsp/stop", body)
+
+
+def test_a_killed_comfyui_leaves_nothing_behind_and_its_job_resumes(host, server, tmp_path):
+    expected = toy_job(server, pause=0.1, seed=13, sampler_name="uni_pc")
+    named_memory, workers = set(Path("/dev/shm").glob("*")), []
+    with start(host, tmp_path) as doomed:
+
+        def beside_another_then_kill(_):
+            workers.extend(workers_of(doomed))
+            doomed.process.kill()
+
+        whole = latents(server, submit(server, expected), expected.saved)  # its pool stays up beside the other's
+        with pytest.raises(ServerError, match="closed the connection"):
+            submit(doomed, expected, at_block(3, beside_another_then_kill))
+    assert len(workers) == 2
+    assert gone(workers)
+    assert set(Path("/dev/shm").glob("*")) <= named_memory
+    with start(host, tmp_path) as again:
+        resumed = submit(again, expected)
+        assert resumed.report["resumed_blocks"] >= 4
+        assert error(latents(again, resumed, expected.saved), whole) < 1e-4
+
+
+def test_workers_listen_nowhere_and_free_releases_them(server):
+    submit(server, toy_job(server, seconds=1, seed=14))
+    workers = workers_of(server)
+    assert len(workers) == 2
+    assert not [connection for worker in workers for connection in worker.net_connections("all")]
+    server.request("/free", {"unload_models": True})
+    assert gone(workers)
+    if os.name != "nt":
+        assert not [area for area in psutil.Process(server.process.pid).memory_maps() if "memfd:sparsp" in area.path]
+
+
+def test_idle_workers_end_by_themselves(server):
+    graph, workers = toy_job(server, seconds=1, seed=15), []
+    next(node for node in graph.nodes.values() if node["class_type"] == "SparSPPool")["inputs"]["idle_minutes"] = 0.02
+    submit(server, graph, at_block(0, lambda _: workers.extend(workers_of(server))))
+    assert workers
+    assert gone(workers)
