@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from sparsp_core.attention import call, kernels
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.partial import Partial, merge
 from sparsp_core.attention.patterns import Pattern
@@ -47,8 +49,6 @@ class AttentionService(Service):
 
     def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The baseline: all K/V goes round, and each part travels while the one before is attended."""
-        from sparsp_core.attention import kernels
-
         ranks, me, parts = rank.job.spread.ranks, rank.index, list[Partial]()
         whole, kernel = rank.routing.mask_by_rank, kernels.choose(q.device, q.dtype, q.shape[-1]).kernel
         rows, columns = ([len(tiles) for tiles in side] for side in (rank.routing.query_tiles, rank.routing.key_tiles))
@@ -63,14 +63,16 @@ class AttentionService(Service):
                 k, v = self.link.receive((me - 1) % ranks, "ring")
         return merge(parts)
 
-    def time_attention(self, job: dict[str, Any], heads: int, ring: bool) -> float:
+    def time_attention(self, job: dict[str, Any], shape: tuple[int, int], way: str) -> float:
+        """Besides the exchanges, `way` may be the baselines: ring and blocking ulysses."""
         rank = self._rank(job)
         dtype = torch.float16 if self.device.type == "cuda" else torch.float32
-        qkv: Sequence[Tensor] = torch.randn(3, heads, rank.carried, 128, device=self.device, dtype=dtype).unbind()
+        qkv: Sequence[Tensor] = torch.randn(3, shape[0], rank.carried, shape[1], device=self.device, dtype=dtype).unbind()
         others = rank.routing.others
         self.link.send(others, "start", [])
         for other in others:
             self.link.receive(other, "start")
         start = clock(self.device)
-        self._ring(rank, *qkv) if ring else rank.attend(qkv, 0, _dense)
+        with mock.patch.object(call, "QUERIES_PER_GROUP", 1 << 40 if "blocking" in way else call.QUERIES_PER_GROUP):
+            self._ring(rank, *qkv) if way == "ring" else rank.attend(qkv, 0, _dense)
         return clock(self.device) - start

@@ -41,6 +41,12 @@ def wan(heads: int = 3, layers: int = 5, seed: int = 0, dtype: torch.dtype = tor
     return randomised(lambda **common: kind(**shape, **common), seed, dtype)
 
 
+def wan_vae(width: int) -> Weights:
+    from comfy.ldm.wan.vae import WanVAE
+
+    return randomised(lambda **_: WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True]))
+
+
 def hunyuan(heads: int = 3, layers: tuple[int, int] = (2, 3), in_channels: int = 16) -> Weights:
     import dataclasses
 

@@ -42,7 +42,7 @@ class Server:
         environment: Mapping[str, str] = {},
     ) -> None:
         self.base, self.log = base, base / "server.log"
-        for name in ("custom_nodes", "input", "output", "user", "models"):
+        for name in ("custom_nodes", "input", "output", "user"):
             (base / name).mkdir(parents=True, exist_ok=True)
         if pack:
             link(base / "custom_nodes" / "comfyui-sparsp", pack)

@@ -47,20 +47,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--cfg", type=float, default=1)
     parser.add_argument("--cards", default="2x4090", help=f"such as 4x4090 or 4090,3060; one of {', '.join(profiles.CARDS)}")
-    parser.add_argument("--lanes", type=int, default=16, choices=(1, 4, 8, 16), help="PCIe 4.0 lanes for each card")
+    parser.add_argument("--link", type=float, help="GB/s from each card, as the doctor measures it (default: 5.3)")
     parser.add_argument("--stages", type=int, default=0, help="0 lets the planner choose")
     parser.add_argument("--mode", default="auto", type=str.lower, choices=MODES)
     parser.add_argument("--attention", default="dense", type=str.lower, choices=("dense", "radial", "sparge", "sol"))
 
 
-def parse_cards(text: str, lanes: int = 16) -> list[Card]:
+def parse_cards(text: str, link: float | None = None) -> list[Card]:
+    if link is not None and not link > 0:
+        raise InputError(f"--link is {link}. Give it in GB/s, above 0.")
     cards = []
     for entry in re.split(r"[,;+]|(?<=[0-9i])\s+(?=[0-9r])", text.lower().strip()):
         count, _, name = re.sub(r"\s|rtx", "", entry).replace("*", "x").replace("\u00d7", "x").rpartition("x")
         if name not in profiles.CARDS or not re.fullmatch(r"([1-9][0-9]?)?", count):
             raise InputError(f"--cards has {entry.strip()!r}. Write 2x4090 or 4090,3060, from: {', '.join(profiles.CARDS)}.")
         card = profiles.CARDS[name]
-        cards += [dataclasses.replace(card, link_bytes=min(card.link_bytes, lanes * 1.625e9))] * int(count or 1)
+        cards += [dataclasses.replace(card, link_bytes=1e9 * link) if link else card] * int(count or 1)
     limits.at_most("The number of cards", len(cards), limits.WORKERS, "List fewer.")
     return cards
 
@@ -96,7 +98,7 @@ def main(args: argparse.Namespace) -> int:
     size = [int(number) for number in re.findall(r"[0-9]{1,9}", args.size)]
     if len(size) != 2:
         raise InputError(f"--size is {args.size!r}. Write it as 832x480.")
-    cards = parse_cards(args.cards, args.lanes)
+    cards = parse_cards(args.cards, args.link)
     blocks = BlockSettings(context_mode=args.mode)
     work = describe(MODELS[args.model], size, args.frames, args.steps, args.cfg, blocks, args.attention)
     best = planner.choose(work, cards, planner.Wishes(stages=max(0, args.stages), may_drop_cards=True))

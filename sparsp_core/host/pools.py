@@ -49,6 +49,10 @@ _pools: dict[tuple[tuple[Device, ...], str], Warm] = {}
 _lock = threading.RLock()  # the idle timers run on threads of their own
 
 
+def warm_pools() -> list[Warm]:
+    return list(_pools.values())
+
+
 def close_idle(chosen: Callable[[Warm], bool] = lambda _: True) -> None:
     with _lock:
         for key, warm in list(_pools.items()):

@@ -26,22 +26,21 @@ def network(width: int, heads: int, feed_forward: int, layers: int, weight_bytes
 # Calibrated in docs/performance.md. The other cards are scaled from it by their makers' peak figures.
 _RTX_4090 = Card(
     name="4090",
-    matmul_flops=165e12,
-    attention_flops=165e12,
+    matmul_flops=183e12,
+    attention_flops=183e12,
     elementwise_bytes=900e9,
-    link_bytes=25e9,
+    link_bytes=5.3e9,
     memory=23 << 30,
 )
 
 
-def _like_4090(name: str, teraflops: float, gigabytes_per_second: float, gigabytes: int, link: float = 25e9) -> Card:
+def _like_4090(name: str, teraflops: float, gigabytes_per_second: float, gigabytes: int) -> Card:
     return dataclasses.replace(
         _RTX_4090,
         name=name,
         matmul_flops=_RTX_4090.matmul_flops * teraflops / 165,
         attention_flops=_RTX_4090.attention_flops * teraflops / 165,
         elementwise_bytes=_RTX_4090.elementwise_bytes * gigabytes_per_second / 1008,
-        link_bytes=link,
         memory=(gigabytes - 1) << 30,
     )
 
@@ -51,7 +50,7 @@ CARDS = {
     for card in (
         _like_4090("3060", 25.5, 360, 12),
         _like_4090("3090", 71, 936, 24),
-        _like_4090("4060ti", 44, 288, 16, link=12.5e9),
+        _like_4090("4060ti", 44, 288, 16),
         _like_4090("4080", 97.5, 717, 16),
         _RTX_4090,
         _like_4090("5090", 209.5, 1792, 32),

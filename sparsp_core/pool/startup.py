@@ -40,7 +40,7 @@ class Started:
             held = [bytes_ for other, (_, bytes_) in zip(pool.devices, memories, strict=True) if other == device]
             on_cpu = device.index is None
             memory = (free + sum(held) - (0 if on_cpu else reserve)) // len(held)
-            cards.append(Card(name=device.name, memory=memory, copies_compete=on_cpu, **measured))
+            cards.append(Card(name=device.name, memory=memory, **{"copies_compete": on_cpu, **measured}))
         return cards
 
 

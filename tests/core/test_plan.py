@@ -68,14 +68,14 @@ def test_default_windows_stay_within_the_trained_length(mode, trained, from_imag
     assert max(len(window.latents) + plan.lookahead(i) for i, window in enumerate(plan.windows)) <= trained
 
 
-def choice(model, cards, frames=81, lanes=16):
+def choice(model, cards, frames=81, link=25):
     work = describe(MODELS[model], (832, 480), frames, 4, 1, BlockSettings())
-    return planner.choose(work, parse_cards(cards, lanes), planner.Wishes(may_drop_cards=True))
+    return planner.choose(work, parse_cards(cards, link), planner.Wishes(may_drop_cards=True))
 
 
 def test_the_planner_takes_ranks_for_one_window_and_stages_for_a_long_video_on_slow_links():
     assert choice("wan-1.3b", "4x4090").layout.stages == 1
-    assert choice("wan-1.3b", "4x4090", 1025, lanes=1).layout.stages == 4
+    assert choice("wan-1.3b", "4x4090", 1025, link=1.5).layout.stages == 4
 
 
 def test_the_planner_splits_two_experts_so_that_both_fit():

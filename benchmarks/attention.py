@@ -1,0 +1,102 @@
+"""The portable kernel, the link and the exchanges. It needs only torch."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import itertools
+import statistics
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.attention_service import SERVICE, even_spread, job_for
+from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
+from sparsp_core.attention.mask import TileMask
+from sparsp_core.attention.patterns import Radial
+from sparsp_core.attention.portable import gathered
+from sparsp_core.attention.settings import Attention
+from sparsp_core.attention.tiles import Grid
+from sparsp_core.plan import cost, profiles
+from sparsp_core.plan.windows import whole_clip
+from sparsp_core.plan.work import Work
+from sparsp_core.pool import startup
+from sparsp_core.pool.devices import Device
+from sparsp_core.pool.pool import Pool
+
+GRIDS = (Grid(21, 30, 52), Grid(21, 45, 80))
+RADIAL = Radial(0.2, True)
+HEADS, WIDTH = 8, 16  # narrow heads keep the run short; the throttle is set from the speed at this width
+CARD_FLOPS, CARD_LINKS = 165e12, {"x16": 25e9, "x4": 6.5e9}
+_sdpa = torch.nn.functional.scaled_dot_product_attention
+
+
+def kernel(results: Results) -> None:
+    q, k, v = torch.randn(3, 2, 128 * 64, 128)
+    sizes = torch.full((64,), 128)
+    for density in (0.25, 0.5):
+        mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, sizes, sizes)
+        runs = {"dense": lambda: _sdpa(q[None], k[None], v[None]), "sparse": functools.partial(gathered, q, k, v, mask)}
+        seconds = interleaved({name: functools.partial(timed, run) for name, run in runs.items()}, 5)
+        results.add(f"kernel at density {density}", share_of_ideal=speed_up([density * s for s in seconds["dense"]], seconds["sparse"]))
+    rss, build = lambda: psutil.Process().memory_info().rss, lambda: RADIAL.mask(GRIDS[1], RADIAL.key_tiles(GRIDS[1]))
+    before = rss()
+    results.add("720p mask", megabytes=round((peak_during(build, rss, 0.001) - before) / 1e6), seconds=round(timed(build), 3))
+
+
+def _start(transport: str) -> "contextlib.closing[Pool]":
+    return contextlib.closing(startup.start([Device()] * 2, transport, SERVICE, {}, lambda: None).pool)
+
+
+def link(results: Results) -> None:
+    def seconds(pool: Pool, size: int) -> float:
+        return size / pool.call([0, 1], "test_link", sender=0, readers=[1], size=size, repeats=3)[0]
+
+    with _start("shared") as shared, _start("distributed") as gloo:
+        for size in (1 << 20, 16 << 20, 128 << 20):
+            runs = {name: functools.partial(seconds, pool, size) for name, pool in (("shared", shared), ("gloo", gloo))}
+            found = interleaved(dict(runs), 7)
+            rate = round(size / statistics.median(found["shared"]) / 1e9, 1)
+            results.add(f"link at {size >> 20} MB", over_gloo=speed_up(found["gloo"], found["shared"]), gigabytes_per_second=rate)
+
+
+def _auto(grid: Grid, link_bytes: float) -> str:
+    """What the cost model chooses for the emulated cards."""
+    network = dataclasses.replace(profiles.network(128 * HEADS, HEADS, 0, 1, 2), prompt_tokens=0)
+    sparsity = Attention(pattern=RADIAL, dense_steps=0).sparsity(grid, 1)
+    work = Work(network=network, plan=whole_clip(grid.latents), area=grid.area, jobs=(1,), sparsity=sparsity)
+    cards = [dataclasses.replace(profiles.CARDS["4090"], attention_flops=CARD_FLOPS, link_bytes=link_bytes)] * 2
+    return min(("routed", "ulysses"), key=lambda way: cost.layer_seconds(work, cards, (1, 1), way, grid.tokens, grid.tokens, True))
+
+
+def exchanges(results: Results) -> None:
+    with _start("shared") as pool:
+
+        def run(grid: Grid, way: str) -> float:
+            job = job_for(even_spread(grid, RADIAL, 2), "ulysses" if "ulysses" in way else "routed").to_plain()
+            pool.call([0, 1], "begin", trace=False)
+            return max(pool.call([0, 1], "time_attention", job=job, shape=(HEADS, WIDTH), way=way))
+
+        for grid in GRIDS:
+            pool.call([0, 1], "throttle", bytes_per_second=None)
+            compute = run(grid, "routed")
+            moved = max(pool.meters[rank]["kv_bytes"] for rank in (0, 1))
+            pairs = float(RADIAL.mask(grid, RADIAL.key_tiles(grid)).float().mean()) * grid.tokens**2
+            flops = 4 * pairs * WIDTH * HEADS / 2 / compute
+            for name, link_bytes in CARD_LINKS.items():
+                rate = 2 * link_bytes * flops / CARD_FLOPS  # twice, since values here have four bytes
+                pool.call([0, 1], "throttle", bytes_per_second=rate)
+                ways = {way: run(grid, way) for way in ("routed", "ulysses", "blocking ulysses", "ring")}
+                figures: dict[str, Any] = {f"{way} over routed": round(ways[way] / ways["routed"], 2) for way in itertools.islice(ways, 1, None)}
+                figures["routed over its bound"] = round(ways["routed"] / max(compute, moved / rate), 2)
+                figures["auto over the best"] = round(ways[choice := _auto(grid, link_bytes)] / min(ways.values()), 2)
+                results.add(f"exchange at {grid.latents}x{grid.height}x{grid.width}, {name}", **figures, auto=choice)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (kernel, link, exchanges)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=parts, default=list(parts))
+    for row in parser.parse_args().rows:
+        parts[row](Results("attention"))

@@ -1,0 +1,78 @@
+"""The same video job as a stock workflow and as ours, on a real server."""
+
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scripts.comfyui import ComfyUI
+from scripts.graph import Graph, Output
+from scripts.server import Server, link
+from scripts.submit import Outcome, submit
+
+WINDOW, OVERLAP = 21, 7
+_seeds = itertools.count()  # a new one for every run, so nothing comes from ComfyUI's cache
+
+
+def serve(base: Path, models: Path, flags: Sequence[str] = ("--cpu",), **environment: str) -> Server:
+    link(base / "custom_nodes" / "benchmarks", Path(__file__).with_name("pack"))
+    link(base / "models", models)
+    host = ComfyUI(Path(os.environ["COMFYUI_DIR"]), Path(sys.executable))
+    return Server(host, base, flags=flags, environment=environment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: str
+    width: int
+    height: int
+    text_tokens: int
+    frames: int = 81
+    cfg: float = 1.0
+    steps: int = 4
+    vae: str | None = None
+    lora: str | None = None
+    radial_dense_layers: int | None = None
+
+    def _start(self, server: Server) -> tuple[Graph, dict[str, Any], Output | None]:
+        graph = Graph(server.request("/object_info"))
+        model = graph.add("UNETLoader", unet_name=self.model)
+        inputs: dict[str, Any] = {
+            "model": graph.add("LoraLoaderModelOnly", model=model, lora_name=self.lora) if self.lora else model,
+            "positive": graph.add("BenchText", tokens=self.text_tokens, number=1),
+            "negative": graph.add("BenchText", tokens=self.text_tokens, number=2),
+            "latent_image": graph.add("EmptyHunyuanLatentVideo", width=self.width, height=self.height, length=self.frames),
+        }
+        inputs |= {"seed": next(_seeds), "steps": self.steps, "cfg": self.cfg, "scheduler": "simple"}
+        return graph, inputs, graph.add("VAELoader", vae_name=self.vae) if self.vae else None
+
+    def load(self, server: Server, link: float = 0) -> None:
+        graph, inputs, _ = self._start(server)
+        graph.add("BenchEnd", model=inputs["model"], link=link)
+        submit(server, graph)
+
+    def stock(self, server: Server) -> Outcome:
+        graph, inputs, vae = self._start(server)
+        if self.frames > 81:
+            windows = {"context_length": WINDOW, "context_overlap": OVERLAP, "context_schedule": "standard_static", "dim": 2}
+            inputs["model"] = graph.add(
+                "ContextWindowsManual", model=inputs["model"], **windows, fuse_method="pyramid", freenoise=False, causal_window_fix=False
+            )
+        latent = graph.add("KSampler", **inputs)
+        if vae:
+            graph.add("SaveVideo", video=graph.add("CreateVideo", images=graph.add("VAEDecode", samples=latent, vae=vae), fps=16))
+        else:
+            graph.add("BenchEnd", latent=latent)
+        return submit(server, graph)
+
+    def ours(self, server: Server, devices: str, stages: int = 0, watch: Any = None) -> Outcome:
+        graph, inputs, vae = self._start(server)
+        sizes = {"block_latents": WINDOW - OVERLAP, "context_latents": OVERLAP, "noise_mode": "independent", "lead_in": False}
+        inputs["blocks"] = graph.add("SparSPBlocks", context_mode="blend", **sizes)
+        if self.radial_dense_layers is not None:
+            inputs["attention"] = graph.add("SparSPAttention", dense_layers=self.radial_dense_layers)
+        graph.add("SparSPSampler", **inputs, vae=vae, pool=graph.add("SparSPPool", devices=devices, stages=stages, idle_minutes=60))
+        return submit(server, graph, watch)

@@ -1,0 +1,39 @@
+"""Nodes for the benchmarks."""
+
+from typing import Any
+
+import torch
+
+
+class BenchText:
+    RETURN_TYPES, FUNCTION, CATEGORY = ("CONDITIONING",), "run", "benchmarks"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"tokens": ("INT", {}), "number": ("INT", {"default": 0})}}
+
+    def run(self, tokens: int, number: int) -> tuple[Any]:
+        return ([[torch.randn(1, tokens, 4096, generator=torch.Generator().manual_seed(number)), {}]],)
+
+
+class BenchEnd:
+    """An output that costs nothing. It can also slow the warm pools' links."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY, OUTPUT_NODE = (), "run", "benchmarks", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"link": ("FLOAT", {"default": 0})}, "optional": {"latent": ("LATENT",), "model": ("MODEL",)}}
+
+    def run(self, link: float, **_: Any) -> tuple[()]:
+        from sparsp_core.host import pools
+
+        for warm in pools.warm_pools() if link else ():
+            pool = warm.started.pool
+            pool.call(pool.everyone, "throttle", bytes_per_second=link)
+            for measured in warm.started.measured:
+                measured |= {"link_bytes": link, "copies_compete": False}
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {"BenchText": BenchText, "BenchEnd": BenchEnd}

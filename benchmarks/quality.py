@@ -1,0 +1,117 @@
+"""Seams and drift of each mode on the trained toy. The rows with stock context windows need ComfyUI 0.33 or newer."""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+
+from benchmarks.common import IMAGES, Results
+from benchmarks.toy_measures import measures
+from scripts import in_process
+from scripts.in_process import node
+from scripts.toy import clips
+from sparsp_core import toy
+from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.plan.windows import plan_windows
+
+SEEDS = 16
+_INDEPENDENT = {"noise_mode": "independent"}
+TEXT_ROWS: dict[str, dict[str, Any]] = {
+    "blend": {"context_mode": "blend"},
+    "stock with FreeNoise": {"stock": {"freenoise": True}},
+    "stock": {"stock": {"freenoise": False}},
+    "blend, no lead-in": {"context_mode": "blend", "lead_in": False},
+    "chain": {"context_mode": "chain"},
+    "chain, independent": {"context_mode": "chain", **_INDEPENDENT},
+    "matched": {"context_mode": "matched"},
+    "matched, cache": {"context_mode": "matched", "lookahead_latents": 4},
+    "matched, independent": {"context_mode": "matched", **_INDEPENDENT},
+    "paper": {"context_mode": "paper"},
+    "paper, no cache": {"context_mode": "paper", "lookahead_latents": 0},
+    "paper, independent": {"context_mode": "paper", **_INDEPENDENT},
+    "whole clip": {"block_latents": 10_000},
+}
+IMAGE_ROWS: dict[str, dict[str, Any]] = {
+    f"image: {mode}{', anchor' * (anchor == 'on')}": {"context_mode": mode, "anchor": anchor}
+    for mode, anchor in (("blend", "on"), ("blend", "off"), ("matched", "on"), ("chain", "on"), ("chain", "off"))
+}
+
+
+class Bench:
+    """The seeds are the items of a batch, and the prompt leaves the colours open so that they can drift."""
+
+    def __init__(self) -> None:
+        self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
+        self.vae, self.pool = node("VAELoader", vae_name=toy.VAE_FILE.name), node("SparSPPool", devices="cpu,cpu", stages=2)
+        self.prompts = dict(zip(("positive", "negative"), node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY), strict=True))
+        random.seed(0)
+        self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(SEEDS)])
+
+    def _from_images(self, latents: int) -> dict[str, Any]:
+        sizes = {"vae": self.vae, "width": clips.SIZE, "height": clips.SIZE, "seconds": (latents - 1) / 4}
+        made = [node("SparSPWanLongVideo", **self.prompts, **sizes, start_image=(clip.movedim(0, -1) + 1) / 2)[0] for clip in self.starts]
+        text, values = made[0][0]
+        prompt = [[text, {**values, "concat_latent_image": torch.cat([each[0][1]["concat_latent_image"] for each in made])}]]
+        return {"model": self.models[1], "positive": prompt, "negative": prompt}
+
+    def sample(self, row: dict[str, Any], from_image: bool, latents: int, steps: int) -> tuple[torch.Tensor, list[int], int]:
+        """The latents, the borders and the cost in latents that went through the model, for each video."""
+        inputs = {"model": self.models[0], **self.prompts, "latent_image": {"samples": torch.zeros(SEEDS, 16, latents, 8, 8)}}
+        inputs |= {"steps": steps, "cfg": 1.0, "scheduler": "simple", **(self._from_images(latents) if from_image else {})}
+        chosen = BlockSettings(context_mode="blend") if "stock" in row else BlockSettings(**row)
+        plan = plan_windows(blocks := chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True), latents)
+        cost = sum(len(window.latents) for window in plan.windows)
+        if "stock" in row:
+            sizes = {"context_length": blocks.block_latents + blocks.context_latents, "context_overlap": blocks.context_latents}
+            kind = {"context_schedule": "standard_static", "fuse_method": "pyramid", "dim": 2, "causal_window_fix": True}
+            inputs["model"] = node("ContextWindowsManual", model=inputs["model"], **sizes, **kind, **row["stock"])
+            samples = node("KSampler", **inputs | {"model": node("SparSPModel", model=inputs["model"], pool=self.pool)})
+        else:
+            samples, _, report = node("SparSPSampler", **inputs, blocks=chosen, pool=self.pool)
+            assert json.loads(report)["window_passes"] == steps * len(plan.windows)
+        edges = {edge for window in plan.windows for edge in (window.kept.start, window.kept.stop)} - {0, latents}
+        return samples["samples"], sorted(edges) or list(range(20, latents, 13)), cost
+
+    def strip(self, videos: dict[str, torch.Tensor]) -> None:
+        """The first seed, at latents 16 to 27 and at the last four."""
+        picture = Image.new("RGB", (150 + 16 * 50 + 10, 50 * len(videos)), "white")
+        for row, (name, latents) in enumerate(videos.items()):
+            frames = (self.vae.decode(latents[:1])[0, ::4] * 255).byte().numpy()
+            ImageDraw.Draw(picture).text((4, 50 * row + 18), name, fill="black")
+            for column, frame in enumerate([*frames[16:28], *frames[-4:]]):
+                picture.paste(Image.fromarray(frame).resize((48, 48)), (150 + 50 * column + 10 * (column > 11), 50 * row))
+        picture.save(IMAGES / "modes.jpg", quality=90)
+
+
+@torch.inference_mode()
+def main(args: argparse.Namespace) -> None:
+    bench, results, shown = Bench(), Results("quality"), {}
+    for steps in args.steps:
+        for latents in args.latents:
+            for name in args.rows:
+                from_image = name in IMAGE_ROWS
+                samples, borders, cost = bench.sample((TEXT_ROWS | IMAGE_ROWS)[name], from_image, latents, steps)
+                start = torch.stack([clips.to_latents(clip) for clip in bench.starts]) if from_image else None
+                found = measures(bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start)
+                figures = {key: [round(float(v.mean()), 4), round(float(v.std()) / SEEDS**0.5, 4)] for key, v in found.items()}
+                results.add(f"{name} | {steps} | {latents}", **figures, passes=round(steps * cost / 21))
+                if (steps, latents) == (4, 257) and "independent" not in name and "no " not in name:
+                    shown[name] = samples[:1]
+    if len(shown) > 3:
+        bench.strip(shown)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=[*TEXT_ROWS, *IMAGE_ROWS], default=[*TEXT_ROWS, *IMAGE_ROWS], metavar="ROW")
+    parser.add_argument("--steps", nargs="+", type=int, default=[4, 30])
+    parser.add_argument("--latents", nargs="+", type=int, default=[137, 257], help="137 is ten windows of blend")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as base:
+        in_process.start(Path(base))
+        main(arguments)

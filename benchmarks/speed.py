@@ -1,0 +1,174 @@
+"""Speed beside stock ComfyUI, through real servers, and how well the planner predicts and chooses."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.common import IMAGES, Results, interleaved, speed_up, spread, timed
+from benchmarks.jobs import Job, serve
+from scripts import random_models
+from scripts.server import Server
+from sparsp_core.host.bootstrap import import_comfy
+
+ROWS = ("81", "81-cfg", "289", "1025", "decode", "radial", "layouts", "throttled", "half-speed")
+
+
+class Bench:
+    """One server runs stock jobs and a pool of one worker. The other keeps the whole pool warm."""
+
+    def __init__(self, alone: Server, pooled: Server, devices: str, repeats: int) -> None:
+        self.alone, self.pooled, self.devices, self.repeats = alone, pooled, devices, repeats
+        self.first_device = devices.split(",")[0]
+
+    def _two_at_once(self, job: Job) -> float:
+        with ThreadPoolExecutor(2) as threads:
+            return max(outcome.seconds for outcome in threads.map(job.stock, (self.alone, self.pooled))) / 2
+
+    def compare(self, job: Job, *, one_worker: bool = False, ceiling: bool = False, repeats: int = 0) -> dict[str, Any]:
+        outcomes = []
+
+        def ours() -> float:
+            outcomes.append(job.ours(self.pooled, self.devices))
+            return outcomes[-1].seconds
+
+        runs = {"stock": lambda: job.stock(self.alone).seconds, "pool": ours}
+        short = dataclasses.replace(job, steps=1, frames=min(job.frames, 193 if job.width < 400 else 1))
+        short.stock(self.alone)
+        (job if job.frames == 81 and job.width < 400 else short).ours(self.pooled, self.devices)
+        if one_worker:
+            short.ours(self.alone, self.first_device)
+            runs["one worker"] = lambda: job.ours(self.alone, self.first_device).seconds
+        if ceiling and self.first_device == "cpu":
+            short.stock(self.pooled)
+            runs["ceiling"] = lambda: self._two_at_once(job)
+        seconds = interleaved(runs, repeats or self.repeats)
+        figures: dict[str, Any] = {name: speed_up(seconds["stock"], seconds[name]) for name in runs if name != "stock"}
+        report = outcomes[-1].report
+        figures |= {"stock_seconds": spread(seconds["stock"]), "layout": report["layout"], "workers": report["workers"]}
+        figures["predicted"] = spread([o.report["estimated_seconds"] / o.report["sampling_seconds"] for o in outcomes])
+        if job.vae:
+            firsts = [next(at for at, kind, _ in o.events if kind == "sparsp.block") / o.seconds for o in outcomes]
+            figures["first_block_at"] = spread(firsts)
+        return figures
+
+    def layouts(self, job: Job) -> dict[str, Any]:
+        """Each layout that can be forced, and the one that the planner takes when nothing is loaded."""
+        workers, figures = len(self.devices.split(",")), {}
+        for stages in [n for n in range(1, workers + 1) if workers % n == 0]:
+            reports = [job.ours(self.pooled, self.devices, stages).report for _ in range(self.repeats)]
+            measured = spread([report["sampling_seconds"] for report in reports])
+            figures[f"{stages} stage(s)"] = {"seconds": measured, "predicted": reports[-1]["estimated_seconds"]}
+        chosen = min(figures.values(), key=lambda row: row["predicted"])["seconds"]["median"]
+        return {**figures, "choice_over_best": round(chosen / min(row["seconds"]["median"] for row in figures.values()), 3)}
+
+    @contextlib.contextmanager
+    def second_worker_at_half_speed(self) -> Iterator[None]:
+        """A busy process shares its core, from before the workers measure themselves."""
+        self.pooled.request("/free", {"unload_models": True})
+        server, done = psutil.Process(self.pooled.process.pid), threading.Event()
+        psutil.wait_procs(server.children(), 30)
+        spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+        psutil.Process(spinner.pid).cpu_affinity([1])
+
+        def pin() -> None:
+            while not done.wait(0.5):
+                for core, worker in enumerate(sorted(server.children(), key=lambda child: child.pid)):
+                    for thread in worker.threads():
+                        with contextlib.suppress(psutil.Error):
+                            psutil.Process(thread.id).cpu_affinity([core])
+
+        threading.Thread(target=pin, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            spinner.kill()
+
+
+def stand_ins(models: Path) -> tuple[Job, Job]:
+    """Wan's proportions, with half of the work in attention; and one layer with 70% there at 21 x 30 x 52 tokens."""
+    import_comfy(os.environ["COMFYUI_DIR"], {"cpu": True})
+    random_models.save(random_models.wan(2, 8, ffn_dim=704), models / "diffusion_models" / "half.safetensors")
+    random_models.save(random_models.wan(1, 1, ffn_dim=13000), models / "diffusion_models" / "wide.safetensors")
+    random_models.save(random_models.wan_vae(2), models / "vae" / "thin.safetensors")
+    usual = Job(model="half.safetensors", width=144, height=128, text_tokens=24, vae="thin.safetensors")
+    return usual, Job(model="wide.safetensors", width=832, height=480, text_tokens=24, radial_dense_layers=0)
+
+
+def plot(rows: dict[str, Any]) -> None:
+    from matplotlib.figure import Figure
+
+    shown = {name: row["pool"] for name, row in reversed(rows.items()) if "pool" in row}
+    figure = Figure(figsize=(7, 0.9 + 0.34 * len(shown)), layout="constrained")
+    axes, medians = figure.subplots(), [row["median"] for row in shown.values()]
+    ranges = [[abs(row[end] - row["median"]) for row in shown.values()] for end in ("low", "high")]
+    axes.barh(list(shown), medians, xerr=ranges, color="#3c9a5f")
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_xlabel("speed of the pool over stock ComfyUI on one device (median and range)")
+    figure.savefig(IMAGES / "speed.png", dpi=110)
+
+
+def run_rows(bench: Bench, usual: Job, large: Job, wanted: list[str], results: Results) -> None:
+    def job(frames: int, **changes: Any) -> Job:
+        return dataclasses.replace(usual, **{"frames": frames, "vae": None, **changes})
+
+    few = max(1, bench.repeats // 2)
+    rows = {
+        "81": ("81 frames, CFG 1", job(81), {"one_worker": True, "ceiling": True}),
+        "81-cfg": ("81 frames, CFG 5", job(81, cfg=5.0), {"one_worker": True}),
+        "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few + 1}),
+        "1025": ("1,025 frames", job(1025), {"repeats": few}),
+        "decode": ("1,025 frames, decoded", job(1025, vae=usual.vae), {"repeats": few}),
+        "radial": ("81 frames at 480p, radial", large, {"repeats": few}),
+    }
+    for key, (name, which, options) in rows.items():
+        if key in wanted:
+            results.add(name, **bench.compare(which, **options))  # type: ignore[arg-type]
+    if "layouts" in wanted:
+        for frames in (81, 193):
+            results.add(f"layouts, {frames} frames", **bench.layouts(job(frames)))
+    if "throttled" in wanted:
+        job(81).ours(bench.pooled, bench.devices)
+        job(81).load(bench.pooled, link=4e7)
+        for frames in (81, 193):
+            results.add(f"layouts, {frames} frames, 40 MB/s", **bench.layouts(job(frames)))
+    if "half-speed" in wanted and bench.first_device == "cpu":
+        with bench.second_worker_at_half_speed():
+            results.add("289 frames, one worker at half speed", **bench.compare(job(289), repeats=few))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--repeats", type=int, default=5, help="for the short jobs; the long ones get half")
+    parser.add_argument("--devices", help="default: every GPU, else cpu,cpu")
+    parser.add_argument("--models", type=Path, help="ComfyUI's models folder, to use real weights at 832x480")
+    parser.add_argument("--model", default="wan2.1_t2v_1.3B_fp16.safetensors")
+    parser.add_argument("--vae", default="wan_2.1_vae.safetensors")
+    args, results = parser.parse_args(), Results("speed")
+    devices = args.devices or ",".join(map(str, range(torch.cuda.device_count()))) or "cpu,cpu"
+    with tempfile.TemporaryDirectory() as scratch:
+        models = args.models.resolve() if args.models else Path(scratch, "models")
+        real = Job(model=args.model, width=832, height=480, text_tokens=512, vae=args.vae)
+        usual, large = (real, dataclasses.replace(real, vae=None, radial_dense_layers=-1)) if args.models else stand_ins(models)
+        flags = ["--cpu"] * devices.startswith("cpu")
+        with serve(Path(scratch, "a"), models, flags) as alone, serve(Path(scratch, "b"), models, flags) as pooled:
+            seconds = timed(lambda: run_rows(Bench(alone, pooled, devices, args.repeats), usual, large, args.rows, results))
+    plot(results.rows)
+    print(f"Done in {seconds:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
