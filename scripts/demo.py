@@ -18,7 +18,7 @@ def main() -> int:
     args = parser.parse_args()
     host, base = comfyui.find(), comfyui.cache() / "demo"
     print("Starting ComfyUI", file=sys.stderr)
-    with Server(host, base) as server:
+    with Server(host, base, flags=["--cpu"]) as server:
         command = [host.python, comfyui.ROOT / "sparsp_core" / "__main__.py", "run", "--server", server.address]
         command += [comfyui.ROOT / "workflows" / "api" / "toy_demo.json", "--output", base / "videos"]
         code = subprocess.run([str(part) for part in command], check=False).returncode

@@ -37,7 +37,7 @@ class Server:
         base: Path,
         *,
         pack: Path | None = ROOT,
-        flags: Sequence[str] = ("--cpu",),
+        flags: Sequence[str] = ("--cpu", "--disable-api-nodes"),
         python_flags: Sequence[str] = (),
         environment: Mapping[str, str] = {},
     ) -> None:
@@ -51,7 +51,7 @@ class Server:
         self.address = f"http://127.0.0.1:{port}"
         start = "import runpy, sys; sys.path.insert(0, '.'); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
         command = [str(comfyui.python), *python_flags, "-c", start, str(comfyui.folder / "main.py"), *flags]
-        command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(base), "--disable-api-nodes"]
+        command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(base)]
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", "--disable-auto-launch"]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(

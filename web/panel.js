@@ -31,7 +31,7 @@ export class Panel {
     this.stop = this.button("Stop and keep", "End now, with the finished blocks as the result", "stop");
     this.resume = this.button("Resume", "Queue the same job again, to go on where it ended", "resume");
     const loop = element("input", { type: "checkbox", checked: true });
-    loop.onchange = () => (this.player.video.loop = loop.checked);
+    loop.onchange = () => (this.player.loop = loop.checked);
     const row = element("div", { className: "row" }, this.numbers, element("label", {}, loop, "loop"));
     row.append(this.stop, this.resume);
     this.root = element("div", { className: "sparsp" }, this.player.video, this.timeline, this.text, row, this.workers);
@@ -52,7 +52,7 @@ export class Panel {
     if (status.prompt_id !== this.status?.prompt_id) {
       this.player.clear();
       this.timeline.replaceChildren();
-      this.segments = 0;
+      this.starts = [];
     }
     this.status = status;
     const running = RUNNING.includes(status.phase);
@@ -64,12 +64,16 @@ export class Panel {
     this.numbers.textContent = [left, rate].filter(Boolean).join(", ");
     this.workers.replaceChildren(...(status.workers ?? []).map(workerRow));
     this.showSteps(status.block_steps ?? [], status.steps);
-    if (!running) this.player.finish();
+    if (!running) this.player.finish(status.videos?.[0] && this.server.fileUrl(status.videos[0]));
   }
 
   showSteps(blocks, steps) {
     const cells = this.timeline.children;
-    while (cells.length < blocks.length) this.timeline.append(element("div"));
+    while (cells.length < blocks.length) {
+      const block = cells.length;
+      const seek = () => block < this.starts.length && this.player.seek(this.starts[block]);
+      this.timeline.append(element("div", { onclick: seek }));
+    }
     blocks.forEach((done, block) => {
       const state = done === 0 ? "waiting" : done < steps ? "active" : "finished";
       const label = state === "active" ? `${done}/${steps}` : "";
@@ -88,20 +92,20 @@ export class Panel {
   }
 
   block({ batch, index, first_frame: first, frames, file }) {
-    if (batch !== 0 || index !== this.segments) return;
-    this.segments += 1;
+    if (batch !== 0 || index !== this.starts.length) return;
     const fps = this.status.fps;
+    this.starts.push(first / fps);
     this.player.add({ url: this.server.fileUrl(file), start: first / fps, stop: (first + frames) / fps });
   }
 
   // A result that came with no blocks, such as one from ComfyUI's cache.
   result(file) {
-    if (!this.player.stream) this.player.playFile(this.server.fileUrl(file));
+    const url = this.server.fileUrl(file);
+    if (url !== this.player.file) this.player.playFile(url);
   }
 
   fallBack(error) {
-    const file = this.status?.videos?.[0];
-    if (file) return this.player.playFile(this.server.fileUrl(file));
+    if (this.player.file) return this.player.playFile(this.player.file);
     this.player.clear();
     this.text.textContent = `The live player stopped: ${error.message}. The run goes on.`;
   }

@@ -1,5 +1,6 @@
 // Plays a growing list of MP4 segments as one video, holding only those near the playhead.
 import { element } from "./dom.js";
+import { Relay } from "./relay.js";
 
 const BEHIND = 10; // seconds
 const AHEAD = 20;
@@ -18,40 +19,75 @@ function updated(buffer, change) {
   });
 }
 
+// Asking for a blob that the page's policy forbids would log an error, so the policy is read first.
+const mayUseMediaSource = fetch(import.meta.url, { method: "HEAD", cache: "no-store" }).then((response) => {
+  const policy = response.headers.get("Content-Security-Policy") ?? "";
+  const rule = /media-src[^;]*/.exec(policy) ?? /default-src[^;]*/.exec(policy);
+  return "MediaSource" in window && (!rule || rule[0].includes("blob:"));
+});
+
 export class Player {
   constructor(onError) {
-    this.video = element("video", { controls: true, muted: true, autoplay: true, loop: true, playsInline: true });
-    this.onError = onError;
-    for (const event of ["timeupdate", "seeking", "waiting"]) this.video.addEventListener(event, () => this.feed());
-    this.clear();
+    Object.assign(this, { onError, looping: true, segments: [] });
+    this.video = this.makeVideo();
+  }
+
+  makeVideo() {
+    const video = element("video", { controls: true, muted: true, autoplay: true, playsInline: true });
+    for (const event of ["timeupdate", "seeking", "waiting"]) video.addEventListener(event, () => this.feed());
+    return video;
+  }
+
+  set loop(on) {
+    this.looping = on;
+    this.video.loop = on && !this.relay;
   }
 
   clear() {
     if (this.video.src.startsWith("blob:")) URL.revokeObjectURL(this.video.src);
+    this.relay?.close();
+    Object.assign(this, { stream: null, relay: null, segments: [], complete: false, file: null });
+    Object.assign(this.video, { autoplay: true, loop: this.looping });
     this.video.removeAttribute("src");
     this.video.load();
-    this.stream = null;
   }
 
-  playFile(url) {
+  playFile(url, from = 0) {
     this.clear();
-    this.video.src = url;
+    Object.assign(this, { complete: true, file: url });
+    Object.assign(this.video, { src: url, currentTime: from });
   }
 
   // A segment is { url, start, stop }, in seconds.
-  add(segment) {
-    if (!this.stream) {
-      const source = new MediaSource();
-      this.stream = { source, segments: [], held: new Set(), complete: false, busy: false };
-      source.addEventListener("sourceopen", () => this.feed());
-      this.video.src = URL.createObjectURL(source);
+  async add(segment) {
+    const segments = this.segments;
+    if (segments.push(segment) === 1) {
+      const allowed = await mayUseMediaSource;
+      if (segments !== this.segments) return;
+      if (allowed) this.openStream();
+      else if (this.file) this.playFile(this.file);
+      else this.relay = new Relay(this, segments);
     }
-    this.stream.segments.push(segment);
+    this.relay?.grown();
     this.feed();
   }
 
-  finish() {
-    if (this.stream) this.stream.complete = true;
+  openStream() {
+    const source = new MediaSource();
+    this.stream = { source, held: new Set(), busy: false };
+    source.addEventListener("sourceopen", () => this.feed());
+    this.video.src = URL.createObjectURL(source);
+  }
+
+  seek(seconds) {
+    if (this.relay) this.relay.seek(seconds);
+    else this.video.currentTime = seconds;
+  }
+
+  // No more segments will come. `file` is the whole video, if there is one.
+  finish(file) {
+    Object.assign(this, { complete: true, file });
+    if (this.relay && file) this.playFile(file, this.relay.time);
     this.feed();
   }
 
@@ -69,10 +105,11 @@ export class Player {
 
   // Makes one change to the buffer, and says whether there was one to make.
   async step(stream) {
-    const { source, segments, held } = stream;
+    const { source, held } = stream;
+    const segments = this.segments;
     const now = this.video.currentTime;
     const last = segments.at(-1);
-    const looping = stream.complete && this.video.loop && now + AHEAD > last.stop;
+    const looping = this.complete && this.video.loop && now + AHEAD > last.stop;
     const near = ({ start, stop }) => stop > now - BEHIND && start < now + AHEAD;
     const wanted = (segment) => near(segment) || (looping && segment === segments[0]);
     const stale = [...held].find((segment) => !wanted(segment));
@@ -95,7 +132,7 @@ export class Player {
       return true;
     }
     // Ending the stream cuts the video at what is buffered, so it waits until that includes the last segment.
-    if (stream.complete && held.has(last) && source.readyState === "open") source.endOfStream();
+    if (this.complete && held.has(last) && source.readyState === "open") source.endOfStream();
     return false;
   }
 }

@@ -14,7 +14,7 @@ async function post(route, body) {
 }
 
 const server = {
-  fileUrl: (file) => api.apiURL(`/view?${new URLSearchParams(file)}`),
+  fileUrl: ({ filename, subfolder, type }) => api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`),
   stop: ({ prompt_id, node }) => post("/sparsp/stop", { prompt_id, node }),
   // The prompt comes from the history, because the page's seeds may have moved on since.
   async resume({ prompt_id }) {
@@ -50,7 +50,6 @@ async function catchUp() {
     panel.show(status);
     for (const block of blocks) panel.block(block);
     for (const [block, image] of Object.entries(previews)) panel.preview({ block, image });
-    panel.show(status);
   }
 }
 
@@ -96,7 +95,7 @@ app.registerExtension({
     api.addEventListener("sparsp.preview", ({ detail }) => panelInRun(detail)?.preview(detail));
     api.addEventListener("sparsp.block", ({ detail }) => {
       const panel = panelInRun(detail);
-      if (panel && detail.index > panel.segments) catchUp();
+      if (panel && detail.index > panel.starts.length) catchUp();
       else panel?.block(detail);
     });
     api.addEventListener("reconnected", catchUp);

@@ -85,5 +85,5 @@ class Sheet(Graph):
             "nodes": [*nodes.values(), note],
             "links": links,
             "groups": groups,
-            "extra": {"ds": {"scale": round(min(0.8, 1450 / left), 2), "offset": [130, 130]}},
+            "extra": {"ds": {"scale": round(min(0.8, 1250 / left), 2), "offset": [130, 260]}},
         }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsp_core.host.families import wan_vae
+from sparsp_core.host.families import ltx_vae, wan_vae
 from sparsp_core.host.families.base import LongVideo
 from sparsp_core.host.session import Session
 from sparsp_core.plan.work import Decoding
@@ -18,11 +18,17 @@ OVERLAP = 4  # latents on each side of a block, for a VAE that is not causal
 _PASSES = 14  # reads and writes of a convolution's output: norms, activations, padding and the cache
 
 
+def _overlap(vae: Any) -> tuple[int, int]:
+    """Latents to decode before and after a piece."""
+    reach = ltx_vae.causal_reach(vae.first_stage_model)
+    return (OVERLAP, OVERLAP) if reach is None else (reach, 0)
+
+
 def needs(vae: Any, shape: torch.Size, block: int, session: Session) -> Decoding:
     """What the planner must allow for. `shape` is the whole latent's."""
     network, cells = vae.first_stage_model, shape[0] * shape[3] * shape[4]
     if not wan_vae.is_causal(network):
-        piece = (1, shape[1], min(shape[2], block + 2 * OVERLAP), *shape[3:])
+        piece = (1, shape[1], min(shape[2], block + sum(_overlap(vae))), *shape[3:])
         beside = session.warm.beside_host
         size = vae.model_size() + int(vae.memory_used_decode(piece, vae.vae_dtype)) if beside else 0
         return Decoding(flops_per_latent=0, elementwise_bytes_per_latent=0, memory=size, worker=next(iter(beside), None))
@@ -74,17 +80,18 @@ class OverlappedDecoder:
 
     def __init__(self, vae: Any, video: LongVideo) -> None:
         self._vae, self._video = vae, video
+        self._before, self._after = _overlap(vae)
         self._held: Tensor | None = None
         self._shown = 0  # held latents whose frames have gone out
         self._ready: list[Tensor] = []
 
     def push(self, latents: Tensor, last: bool) -> None:
         held = self._held = latents if self._held is None else torch.cat([self._held, latents], 2)
-        stop = held.shape[2] - (0 if last else OVERLAP)
+        stop = held.shape[2] - (0 if last else self._after)
         if stop > self._shown:
             frames = self._vae.decode(held)
             self._ready.append(to_bytes(frames[:, self._video.frames(self._shown) : self._video.frames(stop)].float()))
-            self._shown = min(stop, OVERLAP)
+            self._shown = min(stop, self._before)
             self._held = held[:, :, stop - self._shown :]
 
     def take(self) -> list[Tensor]:

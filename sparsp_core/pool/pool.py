@@ -66,7 +66,7 @@ class Pool:
             self.close()
             raise
 
-    def submit(self, workers: Iterable[int], op: str, *, on_cpu: bool = False, **args: Any) -> Request:
+    def submit(self, workers: Iterable[int], op: str, /, *, on_cpu: bool = False, **args: Any) -> Request:
         """Tensors in `args` arrive on the workers' devices, unless `on_cpu`. They must not be changed afterwards."""
         if self.closed:
             raise WorkerLostError("The pool was closed while it was in use.")
@@ -85,7 +85,7 @@ class Pool:
                 raise TimeoutError(f"no answer in {seconds:g} s")
         return [request.replies[worker] for worker in request.workers]
 
-    def call(self, workers: Iterable[int], op: str, **args: Any) -> list[Any]:
+    def call(self, workers: Iterable[int], op: str, /, **args: Any) -> list[Any]:
         return self.wait(self.submit(workers, op, **args))
 
     def pump(self) -> None:

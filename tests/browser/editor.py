@@ -17,14 +17,15 @@ class Editor:
         settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": palette}
         settings |= {"Comfy.Workflow.ShowMissingModelsWarning": False, "Comfy.Minimap.Visible": False}
         server.request("/settings", settings | {"Comfy.Notification.ShowVersionUpdates": False})
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._logged)
         page.goto(server.address)
         self.wait_until_ready()
 
     def _logged(self, message):
-        if message.type == "error":
+        registry = "api.comfy.org" in message.text + message.location["url"]  # the page looks every pack up there
+        if message.type == "error" and not registry:
             self.errors.append(f"{message.text} {message.location['url']}")
 
     def wait_until_ready(self):

@@ -21,13 +21,15 @@ def demo(open_editor, pause, seconds=30, **settings):
     return editor
 
 
-@pytest.mark.parametrize(("vue", "palette"), [(False, "dark"), (True, "light")])
-def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, server, vue, palette):
-    editor = demo(open_editor, pause=0.7, vue=vue, palette=palette)
+@pytest.mark.parametrize(("vue", "palette", "strict"), [(False, "dark", False), (True, "light", True)])
+def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, server, vue, palette, strict):
+    editor = demo(open_editor, pause=0.7, seconds=40, vue=vue, palette=palette, strict=strict)
     page = editor.page
     editor.press_run()
     page.locator(".sparsp .blocks .active[style*='data:image/jpeg']").first.wait_for()
     editor.wait_for_video("video.currentTime > 0.5 && video.videoWidth === 64")
+    if strict:
+        editor.wait_for_video("video.src.includes('0_00001.mp4') && video.currentTime > 0")
     assert server.request("/queue")["queue_running"]
     assert page.locator(".sparsp .workers > div").count() == 2
     assert "left" in page.locator(".sparsp .numbers").inner_text()
@@ -39,7 +41,7 @@ def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, s
     page.get_by_role("button", name="Resume").click()
     editor.wait_for_text("Done")
     assert server.request("/sparsp/runs")[-1]["status"]["report"]["resumed_blocks"] > 0
-    editor.wait_for_video("Math.abs(video.duration - 481 / 16) < 0.01")
+    editor.wait_for_video("Math.abs(video.duration - 641 / 16) < 0.01")
     page.wait_for_timeout(1000)
     editor.screenshot("done")
     assert page.locator("video").count() == 1
@@ -105,6 +107,7 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
         """async () => {
             const { Player } = await import("/extensions/comfyui-sparsp/player.js");
             const player = new Player((error) => (window.failure = error.message));
+            player.clear();
             document.body.prepend((window.video = player.video));
             for (let i = 0; i < 200; i++) player.add({ url: "/view?filename=three.mp4&type=input", start: 3 * i, stop: 3 * i + 3 });
             player.finish();

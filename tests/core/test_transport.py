@@ -5,6 +5,7 @@ import json
 import queue
 import random
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from sparsp_core.errors import WorkerError
 from sparsp_core.pool import pool as pool_module
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
-from sparsp_core.pool.service import Service
 from sparsp_core.transport import values, wiring
 from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import Header, ProtocolError
@@ -53,29 +53,14 @@ def test_the_rings_survive_random_sizes_and_delays():
         mesh.close()
 
 
-class Stalling(Service):
-    def connect(self, store, workers):
-        time.sleep(600)
-
-
-class Corrupting(Service):
-    def __init__(self, link):
-        super().__init__(link)
-        send = link.send
-        link.send = lambda workers, tag, tensors: send(workers, tag, [tensor.flip(0) for tensor in tensors])
-
-
-class Slow(Service):
-    def think(self):
-        x, end = torch.randn(500, 500), time.monotonic() + 5
-        while time.monotonic() < end:
-            x @ x
-        return "done"
+@pytest.fixture(autouse=True)
+def _services_on_the_path(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
 
 
 def test_a_link_that_stalls_falls_back(monkeypatch):
     monkeypatch.setattr(startup, "LINK_SECONDS", 4)
-    started = startup.start([Device()] * 2, "distributed", f"{__name__}:Stalling", {}, lambda: None)
+    started = startup.start([Device()] * 2, "distributed", "faulty_services:Stalling", {}, lambda: None)
     started.pool.close()
     assert started.transport == "shared"
     assert "The distributed transport failed its test" in started.notes[0]
@@ -83,12 +68,12 @@ def test_a_link_that_stalls_falls_back(monkeypatch):
 
 def test_a_link_that_changes_bytes_is_never_used():
     with pytest.raises(WorkerError, match=r"No link.*wrong bytes arrived from cpu"):
-        startup.start([Device()] * 2, "auto", f"{__name__}:Corrupting", {}, lambda: None)
+        startup.start([Device()] * 2, "auto", "faulty_services:Corrupting", {}, lambda: None)
 
 
 def test_a_slow_step_is_left_alone_and_one_that_ignores_a_cancel_is_killed(monkeypatch):
     monkeypatch.setattr(pool_module, "SILENT_SECONDS", 3)
-    with contextlib.closing(pool_module.Pool([Device()], f"{__name__}:Slow", {})) as pool:
+    with contextlib.closing(pool_module.Pool([Device()], "faulty_services:Slow", {})) as pool:
         assert pool.call([0], "think") == ["done"]
         pool.submit([0], "think")
         time.sleep(1)

@@ -17,7 +17,15 @@ def check(kernel, device, dtype, tolerance):
 
 
 if __name__ == "__main__":
+    from triton.runtime import interpreter
+
     from sparsp_core.attention.triton_kernel import fused
+
+    def patch_tensor(tensor, *scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: self.handle.data.item()  # its own int() of an array fails from NumPy 2.4 on
+
+    interpreter._patch_lang_tensor = patch_tensor
 
     check(fused, "cpu", torch.float32, 1e-5)
     check(fused, "cpu", torch.float16, 3e-3)

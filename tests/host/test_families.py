@@ -90,6 +90,7 @@ def model_of(family):
 def sample(model, prompt, latent, cfg=2.0):
     """All the streams of a latent, flattened."""
     negative = [[-prompt[0][0], prompt[0][1]]]
+    cfg = 1 if "guidance" in prompt[0][1] else cfg  # HunyuanVideo's mask takes no batch
     guider = node("CFGGuider", model=model, positive=prompt, negative=negative, cfg=cfg)
     parts = {"noise": node("RandomNoise", noise_seed=1), "sampler": node("KSamplerSelect", sampler_name="euler")}
     samples = node("SamplerCustomAdvanced", **parts, guider=guider, sigmas=torch.tensor([1, 0.6, 0]), latent_image=latent)[0]["samples"]

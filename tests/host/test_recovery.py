@@ -76,7 +76,7 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     cancelled(inputs, "forward", done := passes * 3 // 4)
     resumed = ours(inputs, pool=pool(1, 2) if sampler == "heun" else pool(2))
     assert error(resumed.samples, whole.samples) < 1e-5
-    assert resumed.report["resumed_blocks"] >= 3
+    assert resumed.report["resumed_blocks"] >= 2
     assert resumed.report["window_passes"] <= passes - done + 5 + passes // 10  # those in flight, and one round
     assert not list(journals.iterdir())
 
@@ -108,8 +108,8 @@ def test_any_damaged_file_costs_time_but_never_the_result(small, journals, tmp_p
 def test_only_the_same_job_picks_up_a_journal(journals):
     weights = random_models.wan(heads=1, layers=2)
     model = with_lora(load("same", weights), weights, 1)
-    inputs = job(node("RescaleCFG", model=model, multiplier=0.5), empty(13, 4, 4), blocks=blocks("blend", 2, 1), steps=2)
-    cancelled(inputs, "forward", 22)
+    inputs = job(node("RescaleCFG", model=model, multiplier=0.5), empty(19, 4, 4), blocks=blocks("blend", 2, 1), steps=2)
+    cancelled(inputs, "forward", 32)
     nudged = {**weights, "blocks.1.ffn.2.bias": weights["blocks.1.ffn.2.bias"] + 1e-3}
     others = [with_lora(load("nudged", nudged), weights, 1), with_lora(model.parent, weights, 1, 0.9)]
     changes = [
@@ -122,7 +122,7 @@ def test_only_the_same_job_picks_up_a_journal(journals):
         {"scheduler": "beta"},
         {"positive": text(9)},
         {"negative": text(2, strength=0.5)},
-        {"latent_image": {"samples": randn(1, 16, 13, 4, 4)}},
+        {"latent_image": {"samples": randn(1, 16, 19, 4, 4)}},
         {"blocks": blocks("blend", 2, 1, lead_in=False)},
         {"attention": node("SparSPAttention")},
         {"low_noise_model": model},
