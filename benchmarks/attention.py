@@ -39,10 +39,15 @@ def kernel(results: Results) -> None:
         mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, sizes, sizes)
         runs = {"dense": lambda: _sdpa(q[None], k[None], v[None]), "sparse": functools.partial(gathered, q, k, v, mask)}
         seconds = interleaved({name: functools.partial(timed, run) for name, run in runs.items()}, 5)
-        results.add(f"kernel at density {density}", share_of_ideal=speed_up([density * s for s in seconds["dense"]], seconds["sparse"]))
+        results.add(
+            f"kernel at density {density}",
+            share_of_ideal=speed_up([density * s for s in seconds["dense"]], seconds["sparse"]),
+        )
     rss, build = lambda: psutil.Process().memory_info().rss, lambda: RADIAL.mask(GRIDS[1], RADIAL.key_tiles(GRIDS[1]))
     before = rss()
-    results.add("720p mask", megabytes=round((peak_during(build, rss, 0.001) - before) / 1e6), seconds=round(timed(build), 3))
+    results.add(
+        "720p mask", megabytes=round((peak_during(build, rss, 0.001) - before) / 1e6), seconds=round(timed(build), 3)
+    )
 
 
 def _start(transport: str) -> "contextlib.closing[Pool]":
@@ -58,7 +63,11 @@ def link(results: Results) -> None:
             runs = {name: functools.partial(seconds, pool, size) for name, pool in (("shared", shared), ("gloo", gloo))}
             found = interleaved(dict(runs), 7)
             rate = round(size / statistics.median(found["shared"]) / 1e9, 1)
-            results.add(f"link at {size >> 20} MB", over_gloo=speed_up(found["gloo"], found["shared"]), gigabytes_per_second=rate)
+            results.add(
+                f"link at {size >> 20} MB",
+                over_gloo=speed_up(found["gloo"], found["shared"]),
+                gigabytes_per_second=rate,
+            )
 
 
 def _auto(grid: Grid, link_bytes: float) -> str:
@@ -67,7 +76,10 @@ def _auto(grid: Grid, link_bytes: float) -> str:
     sparsity = Attention(pattern=RADIAL, dense_steps=0).sparsity(grid, 1)
     work = Work(network=network, plan=whole_clip(grid.latents), area=grid.area, jobs=(1,), sparsity=sparsity)
     cards = [dataclasses.replace(profiles.CARDS["4090"], attention_flops=CARD_FLOPS, link_bytes=link_bytes)] * 2
-    return min(("routed", "ulysses"), key=lambda way: cost.layer_seconds(work, cards, (1, 1), way, grid.tokens, grid.tokens, True))
+    return min(
+        ("routed", "ulysses"),
+        key=lambda way: cost.layer_seconds(work, cards, (1, 1), way, grid.tokens, grid.tokens, True),
+    )
 
 
 def exchanges(results: Results) -> None:
@@ -88,7 +100,10 @@ def exchanges(results: Results) -> None:
                 rate = 2 * link_bytes * flops / CARD_FLOPS  # twice, since values here have four bytes
                 pool.call([0, 1], "throttle", bytes_per_second=rate)
                 ways = {way: run(grid, way) for way in ("routed", "ulysses", "blocking ulysses", "ring")}
-                figures: dict[str, Any] = {f"{way} over routed": round(ways[way] / ways["routed"], 2) for way in itertools.islice(ways, 1, None)}
+                figures: dict[str, Any] = {
+                    f"{way} over routed": round(ways[way] / ways["routed"], 2)
+                    for way in itertools.islice(ways, 1, None)
+                }
                 figures["routed over its bound"] = round(ways["routed"] / max(compute, moved / rate), 2)
                 figures["auto over the best"] = round(ways[choice := _auto(grid, link_bytes)] / min(ways.values()), 2)
                 results.add(f"exchange at {grid.latents}x{grid.height}x{grid.width}, {name}", **figures, auto=choice)

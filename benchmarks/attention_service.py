@@ -25,7 +25,16 @@ SERVICE = "benchmarks.attention_service:AttentionService"
 def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
     sparse = None if spread.pattern.name == "dense" else 0
     workers = (tuple(range(spread.ranks)),)
-    return Job(model="", label="", workers=workers, spread=spread, first_sparse=sparse, exchange=exchange, dense_exchange=exchange, **more)
+    return Job(
+        model="",
+        label="",
+        workers=workers,
+        spread=spread,
+        first_sparse=sparse,
+        exchange=exchange,
+        dense_exchange=exchange,
+        **more,
+    )
 
 
 def even_spread(grid: Grid, pattern: Pattern, ranks: int) -> Spread:
@@ -67,7 +76,9 @@ class AttentionService(Service):
         """Besides the exchanges, `way` may be the baselines: ring and blocking ulysses."""
         rank = self._rank(job)
         dtype = torch.float16 if self.device.type == "cuda" else torch.float32
-        qkv: Sequence[Tensor] = torch.randn(3, shape[0], rank.carried, shape[1], device=self.device, dtype=dtype).unbind()
+        qkv: Sequence[Tensor] = torch.randn(
+            3, shape[0], rank.carried, shape[1], device=self.device, dtype=dtype
+        ).unbind()
         others = rank.routing.others
         self.link.send(others, "start", [])
         for other in others:

@@ -44,7 +44,9 @@ class Job:
             "model": graph.add("LoraLoaderModelOnly", model=model, lora_name=self.lora) if self.lora else model,
             "positive": graph.add("BenchText", tokens=self.text_tokens, number=1),
             "negative": graph.add("BenchText", tokens=self.text_tokens, number=2),
-            "latent_image": graph.add("EmptyHunyuanLatentVideo", width=self.width, height=self.height, length=self.frames),
+            "latent_image": graph.add(
+                "EmptyHunyuanLatentVideo", width=self.width, height=self.height, length=self.frames
+            ),
         }
         inputs |= {"seed": next(_seeds), "steps": self.steps, "cfg": self.cfg, "scheduler": "simple"}
         return graph, inputs, graph.add("VAELoader", vae_name=self.vae) if self.vae else None
@@ -57,22 +59,45 @@ class Job:
     def stock(self, server: Server) -> Outcome:
         graph, inputs, vae = self._start(server)
         if self.frames > 81:
-            windows = {"context_length": WINDOW, "context_overlap": OVERLAP, "context_schedule": "standard_static", "dim": 2}
+            windows = {
+                "context_length": WINDOW,
+                "context_overlap": OVERLAP,
+                "context_schedule": "standard_static",
+                "dim": 2,
+            }
             inputs["model"] = graph.add(
-                "ContextWindowsManual", model=inputs["model"], **windows, fuse_method="pyramid", freenoise=False, causal_window_fix=False
+                "ContextWindowsManual",
+                model=inputs["model"],
+                **windows,
+                fuse_method="pyramid",
+                freenoise=False,
+                causal_window_fix=False,
             )
         latent = graph.add("KSampler", **inputs)
         if vae:
-            graph.add("SaveVideo", video=graph.add("CreateVideo", images=graph.add("VAEDecode", samples=latent, vae=vae), fps=16))
+            graph.add(
+                "SaveVideo",
+                video=graph.add("CreateVideo", images=graph.add("VAEDecode", samples=latent, vae=vae), fps=16),
+            )
         else:
             graph.add("BenchEnd", latent=latent)
         return submit(server, graph)
 
     def ours(self, server: Server, devices: str, stages: int = 0, watch: Any = None) -> Outcome:
         graph, inputs, vae = self._start(server)
-        sizes = {"block_latents": WINDOW - OVERLAP, "context_latents": OVERLAP, "noise_mode": "independent", "lead_in": False}
+        sizes = {
+            "block_latents": WINDOW - OVERLAP,
+            "context_latents": OVERLAP,
+            "noise_mode": "independent",
+            "lead_in": False,
+        }
         inputs["blocks"] = graph.add("SparSPBlocks", context_mode="blend", **sizes)
         if self.radial_dense_layers is not None:
             inputs["attention"] = graph.add("SparSPAttention", dense_layers=self.radial_dense_layers)
-        graph.add("SparSPSampler", **inputs, vae=vae, pool=graph.add("SparSPPool", devices=devices, stages=stages, idle_minutes=60))
+        graph.add(
+            "SparSPSampler",
+            **inputs,
+            vae=vae,
+            pool=graph.add("SparSPPool", devices=devices, stages=stages, idle_minutes=60),
+        )
         return submit(server, graph, watch)

@@ -31,7 +31,9 @@ def ram(scratch: Path, results: Results) -> None:
     random_models.save(weights, scratch / "models" / "diffusion_models" / "large.safetensors")
     random_models.save(random_models.lora(weights, 0), scratch / "models" / "loras" / "large.safetensors")
     del weights
-    large = Job(model="large.safetensors", lora="large.safetensors", width=32, height=32, text_tokens=8, frames=5, steps=1)
+    large = Job(
+        model="large.safetensors", lora="large.safetensors", width=32, height=32, text_tokens=8, frames=5, steps=1
+    )
     with serve(scratch / "ram", scratch / "models", ["--cpu", "--fp16-unet"], **_EAGER_FREE) as server:
         small = dataclasses.replace(large, model="half.safetensors", lora=None)
         empty = _total(server)
@@ -41,7 +43,9 @@ def ram(scratch: Path, results: Results) -> None:
             fixed = _total(server)
             large.load(server)
             run = functools.partial(large.ours, server, devices, workers)
-            peak = peak_during(lambda run=run, outcomes=outcomes: outcomes.append(run()), functools.partial(_total, server), 0.25)  # type: ignore[misc]
+            peak = peak_during(
+                lambda run=run, outcomes=outcomes: outcomes.append(run()), functools.partial(_total, server), 0.25
+            )  # type: ignore[misc]
             report = outcomes[0].report
             held = [worker["weight_bytes"] for worker in report["workers"]]
             results.add(
@@ -68,7 +72,9 @@ def activations(scratch: Path, job: Job, results: Results) -> None:
             return max(worker.memory_info().rss - before for worker, before in idles.items())
 
         ours = peak_during(lambda: job.ours(server, "cpu,cpu", 2), growth, 0.002)
-    results.add("activations, 2 stages, 1,025 frames", over_stock=round(ours / stock, 2), stock_megabytes=round(stock / 1e6))
+    results.add(
+        "activations, 2 stages, 1,025 frames", over_stock=round(ours / stock, 2), stock_megabytes=round(stock / 1e6)
+    )
 
 
 if __name__ == "__main__":

@@ -12,8 +12,18 @@ CARD = profiles.CARDS["4090"]
 COUNTS = (2, 4, 8)
 
 
-def seconds(cards: int, frames: int, steps: int, mode: str = "auto", attention: str = "dense", **wishes: object) -> float:
-    work = describe(MODELS["wan-14b"], (832, 480), frames, steps, 1 if steps == 4 else 5, BlockSettings(context_mode=mode), attention)
+def seconds(
+    cards: int, frames: int, steps: int, mode: str = "auto", attention: str = "dense", **wishes: object
+) -> float:
+    work = describe(
+        MODELS["wan-14b"],
+        (832, 480),
+        frames,
+        steps,
+        1 if steps == 4 else 5,
+        BlockSettings(context_mode=mode),
+        attention,
+    )
     roomy = dataclasses.replace(CARD, memory=1 << 40) if cards == 1 else CARD  # offloading would flatter the pool
     return planner.choose(work, [roomy] * cards, planner.Wishes(**wishes)).seconds  # type: ignore[arg-type]
 
@@ -28,16 +38,22 @@ def main() -> None:
 
     results, figure = Results("predictions"), Figure(figsize=(10, 3), layout="constrained")
     results.add("calibration", one_card=seconds(1, 81, 50) / 50, eight_cards=blocking_ulysses(8, 81, 50) / 50)
-    for axes, (frames, steps) in zip(figure.subplots(1, 4, sharey=True), [(81, 4), (81, 50), (1025, 4), (1025, 50)], strict=True):
+    for axes, (frames, steps) in zip(
+        figure.subplots(1, 4, sharey=True), [(81, 4), (81, 50), (1025, 4), (1025, 50)], strict=True
+    ):
         alone = seconds(1, frames, steps)
         lines = {
             "SparSP, dense": [alone / seconds(n, frames, steps) for n in COUNTS],
             "SparSP, radial": [alone / seconds(n, frames, steps, attention="radial") for n in COUNTS],
             "Ulysses": [alone / blocking_ulysses(n, frames, steps) for n in COUNTS],
             "ring": [alone / seconds(n, frames, steps, stages=1, exchange="routed") for n in COUNTS],
-            "DualParal alone": [seconds(1, frames, steps, "paper") / seconds(n, frames, steps, "paper", stages=n) for n in COUNTS],
+            "DualParal alone": [
+                seconds(1, frames, steps, "paper") / seconds(n, frames, steps, "paper", stages=n) for n in COUNTS
+            ],
         }
-        results.add(f"{frames} frames, {steps} steps", **{name: [round(v, 1) for v in line] for name, line in lines.items()})
+        results.add(
+            f"{frames} frames, {steps} steps", **{name: [round(v, 1) for v in line] for name, line in lines.items()}
+        )
         for name, line in lines.items():
             axes.plot(COUNTS, line, marker="o", label=name)
         axes.set(title=f"{frames:,} frames, {steps} steps", xticks=COUNTS, xlabel="cards")

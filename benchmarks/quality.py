@@ -43,32 +43,60 @@ IMAGE_ROWS: dict[str, dict[str, Any]] = {
 
 
 class Bench:
-    """The seeds are the items of a batch, and the prompt leaves the colours open so that they can drift."""
+    """The seeds are the items of a batch, and no prompt names the background, or with an image the shape."""
 
     def __init__(self) -> None:
         self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
-        self.vae, self.pool = node("VAELoader", vae_name=toy.VAE_FILE.name), node("SparSPPool", devices="cpu,cpu", stages=2)
-        self.prompts = dict(zip(("positive", "negative"), node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY), strict=True))
+        self.vae, self.pool = (
+            node("VAELoader", vae_name=toy.VAE_FILE.name),
+            node("SparSPPool", devices="cpu,cpu", stages=2),
+        )
+        self.prompts = dict(
+            zip(("positive", "negative"), node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY), strict=True)
+        )
         random.seed(0)
         self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(SEEDS)])
 
     def _from_images(self, latents: int) -> dict[str, Any]:
         sizes = {"vae": self.vae, "width": clips.SIZE, "height": clips.SIZE, "seconds": (latents - 1) / 4}
-        made = [node("SparSPWanLongVideo", **self.prompts, **sizes, start_image=(clip.movedim(0, -1) + 1) / 2)[0] for clip in self.starts]
+        made = [
+            node("SparSPWanLongVideo", **self.prompts, **sizes, start_image=(clip.movedim(0, -1) + 1) / 2)[0]
+            for clip in self.starts
+        ]
         text, values = made[0][0]
-        prompt = [[text, {**values, "concat_latent_image": torch.cat([each[0][1]["concat_latent_image"] for each in made])}]]
+        prompt = [
+            [text, {**values, "concat_latent_image": torch.cat([each[0][1]["concat_latent_image"] for each in made])}]
+        ]
         return {"model": self.models[1], "positive": prompt, "negative": prompt}
 
-    def sample(self, row: dict[str, Any], from_image: bool, latents: int, steps: int) -> tuple[torch.Tensor, list[int], int]:
+    def sample(
+        self, row: dict[str, Any], from_image: bool, latents: int, steps: int
+    ) -> tuple[torch.Tensor, list[int], int]:
         """The latents, the borders and the cost in latents that went through the model, for each video."""
-        inputs = {"model": self.models[0], **self.prompts, "latent_image": {"samples": torch.zeros(SEEDS, 16, latents, 8, 8)}}
-        inputs |= {"steps": steps, "cfg": 1.0, "scheduler": "simple", **(self._from_images(latents) if from_image else {})}
+        red = dict(zip(self.prompts, node("SparSPToyPrompt"), strict=True))
+        inputs = {"model": self.models[0], **red, "latent_image": {"samples": torch.zeros(SEEDS, 16, latents, 8, 8)}}
+        inputs |= {
+            "steps": steps,
+            "cfg": 1.0,
+            "scheduler": "simple",
+            **(self._from_images(latents) if from_image else {}),
+        }
         chosen = BlockSettings(context_mode="blend") if "stock" in row else BlockSettings(**row)
-        plan = plan_windows(blocks := chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True), latents)
+        plan = plan_windows(
+            blocks := chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True), latents
+        )
         cost = sum(len(window.latents) for window in plan.windows)
         if "stock" in row:
-            sizes = {"context_length": blocks.block_latents + blocks.context_latents, "context_overlap": blocks.context_latents}
-            kind = {"context_schedule": "standard_static", "fuse_method": "pyramid", "dim": 2, "causal_window_fix": True}
+            sizes = {
+                "context_length": blocks.block_latents + blocks.context_latents,
+                "context_overlap": blocks.context_latents,
+            }
+            kind = {
+                "context_schedule": "standard_static",
+                "fuse_method": "pyramid",
+                "dim": 2,
+                "causal_window_fix": True,
+            }
             inputs["model"] = node("ContextWindowsManual", model=inputs["model"], **sizes, **kind, **row["stock"])
             samples = node("KSampler", **inputs | {"model": node("SparSPModel", model=inputs["model"], pool=self.pool)})
         else:
@@ -84,7 +112,9 @@ class Bench:
             frames = (self.vae.decode(latents[:1])[0, ::4] * 255).byte().numpy()
             ImageDraw.Draw(picture).text((4, 50 * row + 18), name, fill="black")
             for column, frame in enumerate([*frames[16:28], *frames[-4:]]):
-                picture.paste(Image.fromarray(frame).resize((48, 48)), (150 + 50 * column + 10 * (column > 11), 50 * row))
+                picture.paste(
+                    Image.fromarray(frame).resize((48, 48)), (150 + 50 * column + 10 * (column > 11), 50 * row)
+                )
         picture.save(IMAGES / "modes.jpg", quality=90)
 
 
@@ -97,8 +127,12 @@ def main(args: argparse.Namespace) -> None:
                 from_image = name in IMAGE_ROWS
                 samples, borders, cost = bench.sample((TEXT_ROWS | IMAGE_ROWS)[name], from_image, latents, steps)
                 start = torch.stack([clips.to_latents(clip) for clip in bench.starts]) if from_image else None
-                found = measures(bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start)
-                figures = {key: [round(float(v.mean()), 4), round(float(v.std()) / SEEDS**0.5, 4)] for key, v in found.items()}
+                found = measures(
+                    bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start
+                )
+                figures = {
+                    key: [round(float(v.mean()), 4), round(float(v.std()) / SEEDS**0.5, 4)] for key, v in found.items()
+                }
                 results.add(f"{name} | {steps} | {latents}", **figures, passes=round(steps * cost / 21))
                 if (steps, latents) == (4, 257) and "independent" not in name and "no " not in name:
                     shown[name] = samples[:1]
@@ -108,7 +142,9 @@ def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*TEXT_ROWS, *IMAGE_ROWS], default=[*TEXT_ROWS, *IMAGE_ROWS], metavar="ROW")
+    parser.add_argument(
+        "--rows", nargs="+", choices=[*TEXT_ROWS, *IMAGE_ROWS], default=[*TEXT_ROWS, *IMAGE_ROWS], metavar="ROW"
+    )
     parser.add_argument("--steps", nargs="+", type=int, default=[4, 30])
     parser.add_argument("--latents", nargs="+", type=int, default=[137, 257], help="137 is ten windows of blend")
     arguments = parser.parse_args()

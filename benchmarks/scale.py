@@ -22,12 +22,20 @@ from scripts.in_process import node
 class Toy:
     def __init__(self) -> None:
         positive, negative = node("SparSPToyPrompt")
-        self.inputs = {"model": node("UNETLoader", unet_name="sparsp_toy_wan.safetensors"), "positive": positive, "negative": negative}
+        self.inputs = {
+            "model": node("UNETLoader", unet_name="sparsp_toy_wan.safetensors"),
+            "positive": positive,
+            "negative": negative,
+        }
         self.inputs |= {"vae": node("VAELoader", vae_name="sparsp_toy_vae.safetensors"), "steps": 4, "cfg": 1.0}
 
-    def run(self, latents: int, cells: int = 8, stages: int = 2, **changes: Any) -> tuple[torch.Tensor, Any, dict[str, Any]]:
+    def run(
+        self, latents: int, cells: int = 8, stages: int = 2, **changes: Any
+    ) -> tuple[torch.Tensor, Any, dict[str, Any]]:
         pool, empty = node("SparSPPool", devices="cpu,cpu", stages=stages), torch.zeros(1, 16, latents, cells, cells)
-        latent, video, report = node("SparSPSampler", **self.inputs | changes, latent_image={"samples": empty}, pool=pool)
+        latent, video, report = node(
+            "SparSPSampler", **self.inputs | changes, latent_image={"samples": empty}, pool=pool
+        )
         return latent["samples"], video, json.loads(report)
 
 
@@ -46,7 +54,12 @@ def length(toy: Toy, results: Results) -> None:
 
         peak = peak_during(run, lambda: sum(process.memory_info().rss for process in processes), 0.1)
         per_block = round(reports[0]["seconds"] / reports[0]["blocks"], 3)
-        results.add(f"{latents} latents", seconds_per_block=per_block, peak_megabytes=round(peak / 1e6), latent_megabytes=latents * 4096 / 1e6)
+        results.add(
+            f"{latents} latents",
+            seconds_per_block=per_block,
+            peak_megabytes=round(peak / 1e6),
+            latent_megabytes=latents * 4096 / 1e6,
+        )
 
 
 def leaks(toy: Toy, results: Results) -> None:
@@ -71,8 +84,13 @@ def soak(toy: Toy, results: Results) -> None:
     import comfy.model_management as memory
 
     dice = random.Random(0)
-    modes = [node("SparSPBlocks", context_mode=mode, block_latents=3, context_latents=2) for mode in ("blend", "paper", "chain")]
-    jobs = [{"blocks": blocks, "sampler_name": sampler} for blocks in modes for sampler in ("uni_pc", "euler_ancestral")]
+    modes = [
+        node("SparSPBlocks", context_mode=mode, block_latents=3, context_latents=2)
+        for mode in ("blend", "paper", "chain")
+    ]
+    jobs = [
+        {"blocks": blocks, "sampler_name": sampler} for blocks in modes for sampler in ("uni_pc", "euler_ancestral")
+    ]
     expected = [toy.run(14, 2, **job) for job in jobs]
     usual = timed(lambda: toy.run(14, 2, **jobs[0]))
     counts, slowest_cancel, faults = dict.fromkeys(("finished", "cancelled", "restarted", "wrong"), 0), 0.0, [0.0]

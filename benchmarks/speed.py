@@ -71,7 +71,10 @@ class Bench:
             measured = spread([report["sampling_seconds"] for report in reports])
             figures[f"{stages} stage(s)"] = {"seconds": measured, "predicted": reports[-1]["estimated_seconds"]}
         chosen = min(figures.values(), key=lambda row: row["predicted"])["seconds"]["median"]
-        return {**figures, "choice_over_best": round(chosen / min(row["seconds"]["median"] for row in figures.values()), 3)}
+        return {
+            **figures,
+            "choice_over_best": round(chosen / min(row["seconds"]["median"] for row in figures.values()), 3),
+        }
 
     @contextlib.contextmanager
     def second_worker_at_half_speed(self) -> Iterator[None]:
@@ -162,10 +165,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         models = args.models.resolve() if args.models else Path(scratch, "models")
         real = Job(model=args.model, width=832, height=480, text_tokens=512, vae=args.vae)
-        usual, large = (real, dataclasses.replace(real, vae=None, radial_dense_layers=-1)) if args.models else stand_ins(models)
+        usual, large = (
+            (real, dataclasses.replace(real, vae=None, radial_dense_layers=-1)) if args.models else stand_ins(models)
+        )
         flags = ["--cpu"] * devices.startswith("cpu")
         with serve(Path(scratch, "a"), models, flags) as alone, serve(Path(scratch, "b"), models, flags) as pooled:
-            seconds = timed(lambda: run_rows(Bench(alone, pooled, devices, args.repeats), usual, large, args.rows, results))
+            seconds = timed(
+                lambda: run_rows(Bench(alone, pooled, devices, args.repeats), usual, large, args.rows, results)
+            )
     plot(results.rows)
     print(f"Done in {seconds:.0f} s.")
 

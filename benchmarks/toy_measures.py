@@ -23,7 +23,9 @@ def track(latents: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([background, shape], 2), (where[:, 1:] * where[:, :-1].conj()).angle() * SIZE / (2 * math.pi)
 
 
-def measures(latents: Tensor, borders: Sequence[int], direction: Sequence[int], start: Tensor | None = None) -> dict[str, Tensor]:
+def measures(
+    latents: Tensor, borders: Sequence[int], direction: Sequence[int], start: Tensor | None = None
+) -> dict[str, Tensor]:
     """One value for each video. A border is a latent that starts a block or follows a window's end."""
     colours, steps = track(latents)
     at_border = torch.isin(torch.arange(1, latents.shape[2]), torch.tensor(borders))

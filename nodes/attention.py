@@ -23,9 +23,20 @@ class SparSPAttention(io.ComfyNode):
             category=CATEGORY,
             description="Sparse attention: faster on large clips, and it changes the result.",
             inputs=[
-                io.Combo.Input("pattern", list(PATTERNS), default="radial", tooltip="radial is a fixed mask. sparge and sol choose for each head as they go. dense is exact."),
+                io.Combo.Input(
+                    "pattern",
+                    list(PATTERNS),
+                    default="radial",
+                    tooltip="radial is a fixed mask. sparge and sol choose for each head as they go. dense is exact.",
+                ),
                 _number("dense_steps", 1, "The share of steps at the start that stay dense, rounded up."),
-                io.Int.Input("dense_layers", default=-1, min=-1, max=1000, tooltip=f"How many of the first layers stay dense. {_DEFAULT}"),
+                io.Int.Input(
+                    "dense_layers",
+                    default=-1,
+                    min=-1,
+                    max=1000,
+                    tooltip=f"How many of the first layers stay dense. {_DEFAULT}",
+                ),
                 _number("radial_decay", 1, "For radial: lower is sparser."),
                 _number("sparge_keep", 1, "For sparge: the share of key tiles kept."),
                 _number("sol_tau", 10, "For sol: higher is sparser."),

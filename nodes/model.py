@@ -15,7 +15,11 @@ class SparSPModel(io.ComfyNode):
             display_name="SparSP Model",
             category=CATEGORY,
             description="Makes any stock sampler run this model on all your GPUs.",
-            inputs=[io.Model.Input("model", tooltip="From a stock loader. LoRAs may come before or after."), pool_input(), attention_input()],
+            inputs=[
+                io.Model.Input("model", tooltip="From a stock loader. LoRAs may come before or after."),
+                pool_input(),
+                attention_input(),
+            ],
             outputs=[io.Model.Output(tooltip="For any stock sampler or guider.")],
         )
 

@@ -17,12 +17,35 @@ class SparSPSampler(io.ComfyNode):
             "SparSP Sampler",
             "KSampler, VAE Decode and Save Video in one: on all your GPUs, at any length, shown as it is made.",
             [
-                io.Int.Input("seed", default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip="Keep it fixed to resume a run that was stopped."),
-                io.Int.Input("steps", default=20, min=1, max=10000, tooltip="Denoising steps, for both experts together."),
+                io.Int.Input(
+                    "seed",
+                    default=0,
+                    min=0,
+                    max=2**64 - 1,
+                    control_after_generate=True,
+                    tooltip="Keep it fixed to resume a run that was stopped.",
+                ),
+                io.Int.Input(
+                    "steps", default=20, min=1, max=10000, tooltip="Denoising steps, for both experts together."
+                ),
                 sampler_base.cfg_input(),
-                io.Combo.Input("sampler_name", stock.SAMPLERS, default="euler", tooltip="Any of ComfyUI's. Each block has its own."),
-                io.Combo.Input("scheduler", stock.SCHEDULERS, default=stock.SCHEDULERS[0], tooltip="How the noise falls from step to step."),
-                io.Float.Input("denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1 keeps some of latent_image, for video to video."),
+                io.Combo.Input(
+                    "sampler_name", stock.SAMPLERS, default="euler", tooltip="Any of ComfyUI's. Each block has its own."
+                ),
+                io.Combo.Input(
+                    "scheduler",
+                    stock.SCHEDULERS,
+                    default=stock.SCHEDULERS[0],
+                    tooltip="How the noise falls from step to step.",
+                ),
+                io.Float.Input(
+                    "denoise",
+                    default=1.0,
+                    min=0,
+                    max=1,
+                    step=0.01,
+                    tooltip="Below 1 keeps some of latent_image, for video to video.",
+                ),
             ],
         )
 
@@ -31,7 +54,9 @@ class SparSPSampler(io.ComfyNode):
         return sampler_base.stops_so_far()
 
     @classmethod
-    def execute(cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float, **inputs: Any) -> io.NodeOutput:
+    def execute(
+        cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float, **inputs: Any
+    ) -> io.NodeOutput:
         seams.require()
         from sparsp_core.host.recipe import Sampling
 

@@ -15,7 +15,15 @@ from .sockets import CATEGORY, Blocks, attention_input, pool_input
 
 
 def cfg_input() -> Any:
-    return io.Float.Input("cfg", default=8.0, min=0, max=100, step=0.1, round=0.01, tooltip="How strongly to follow the prompt. At 1 the negative prompt costs nothing.")
+    return io.Float.Input(
+        "cfg",
+        default=8.0,
+        min=0,
+        max=100,
+        step=0.1,
+        round=0.01,
+        tooltip="How strongly to follow the prompt. At 1 the negative prompt costs nothing.",
+    )
 
 
 def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> io.Schema:
@@ -30,24 +38,68 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
             io.Conditioning.Input("negative", tooltip="What it should not."),
             io.Latent.Input("latent_image", tooltip="An empty video latent of any length, or a video to change."),
             *own_inputs,
-            io.Int.Input("switch_step", default=0, min=0, max=limits.STEPS, tooltip="The steps that model takes before low_noise_model. 0 is half."),
-            io.Float.Input("low_noise_cfg", default=-1, min=-1, max=100, step=0.1, round=0.01, tooltip="cfg for low_noise_model. -1 is the same as cfg."),
-            io.Int.Input("trim_latents", default=0, min=0, max=limits.LATENTS, tooltip="Latents at the start to leave out of the video, such as VACE's reference. The LATENT keeps them."),
-            io.Float.Input("fps", default=0, min=0, max=240, step=1, round=0.001, tooltip="Frames per second of the video. 0 is the model's own."),
-            io.String.Input("filename_prefix", default="video/SparSP", tooltip="The start of the file's name, inside the output folder."),
+            io.Int.Input(
+                "switch_step",
+                default=0,
+                min=0,
+                max=limits.STEPS,
+                tooltip="The steps that model takes before low_noise_model. 0 is half.",
+            ),
+            io.Float.Input(
+                "low_noise_cfg",
+                default=-1,
+                min=-1,
+                max=100,
+                step=0.1,
+                round=0.01,
+                tooltip="cfg for low_noise_model. -1 is the same as cfg.",
+            ),
+            io.Int.Input(
+                "trim_latents",
+                default=0,
+                min=0,
+                max=limits.LATENTS,
+                tooltip="Latents at the start to leave out of the video, such as VACE's reference. The LATENT keeps them.",
+            ),
+            io.Float.Input(
+                "fps",
+                default=0,
+                min=0,
+                max=240,
+                step=1,
+                round=0.001,
+                tooltip="Frames per second of the video. 0 is the model's own.",
+            ),
+            io.String.Input(
+                "filename_prefix",
+                default="video/SparSP",
+                tooltip="The start of the file's name, inside the output folder.",
+            ),
             io.Boolean.Input("save_output", default=True, tooltip="Off puts the video in the temp folder."),
             io.Int.Input("crf", default=19, min=0, max=51, tooltip="H.264 quality: lower is better and larger."),
-            io.Vae.Input("vae", optional=True, tooltip="Decodes and streams blocks as they finish. Unconnected: latents only."),
+            io.Vae.Input(
+                "vae", optional=True, tooltip="Decodes and streams blocks as they finish. Unconnected: latents only."
+            ),
             io.Model.Input("low_noise_model", optional=True, tooltip="Wan 2.2's second expert."),
-            io.Latent.Input("continue_from", optional=True, tooltip="A finished video's LATENT, kept as the beginning of this longer one."),
+            io.Latent.Input(
+                "continue_from",
+                optional=True,
+                tooltip="A finished video's LATENT, kept as the beginning of this longer one.",
+            ),
             pool_input(),
-            Blocks.Input("blocks", optional=True, tooltip="How to cut a long video. Unconnected: one block if the model was trained that long, else the defaults."),
+            Blocks.Input(
+                "blocks",
+                optional=True,
+                tooltip="How to cut a long video. Unconnected: one block if the model was trained that long, else the defaults.",
+            ),
             attention_input(),
         ],
         outputs=[
             io.Latent.Output(tooltip="The whole video's latents."),
             io.Video.Output(tooltip="The saved video; of a batch, the first."),
-            io.String.Output(display_name="report", tooltip="JSON: the settings used, the layout, and where the time went."),
+            io.String.Output(
+                display_name="report", tooltip="JSON: the settings used, the layout, and where the time went."
+            ),
         ],
         hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo],
         is_output_node=True,

@@ -23,7 +23,9 @@ def main() -> int:
         command += [comfyui.ROOT / "workflows" / "api" / "toy_demo.json", "--output", base / "videos"]
         code = subprocess.run([str(part) for part in command], check=False).returncode
         if args.ui and not code:
-            print("Open Templates > comfyui-sparsp > toy_demo and press Run. Ctrl+C ends ComfyUI, which is at", flush=True)
+            print(
+                "Open Templates > comfyui-sparsp > toy_demo and press Run. Ctrl+C ends ComfyUI, which is at", flush=True
+            )
             print(server.address, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
                 server.process.wait()

@@ -40,7 +40,11 @@ def inputs_of(info: Mapping[str, Any]) -> list[Input]:
     for group in ("required", "optional"):
         for name, (kind, *rest) in info["input"].get(group, {}).items():
             options = rest[0] if rest else {}
-            found.append(Input(name, "COMBO", {**options, "options": kind}) if isinstance(kind, list) else Input(name, kind, options))
+            found.append(
+                Input(name, "COMBO", {**options, "options": kind})
+                if isinstance(kind, list)
+                else Input(name, kind, options)
+            )
     return found
 
 

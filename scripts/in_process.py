@@ -9,9 +9,7 @@ from typing import Any
 from scripts.comfyui import ROOT
 from sparsp_core.host.bootstrap import import_comfy
 
-_EXTRAS = (
-    "apg cfg context_windows custom_sampler easycache hunyuan latent lt mask model_advanced rope slg video wan torch_compile"
-)
+_EXTRAS = "apg cfg context_windows custom_sampler easycache hunyuan latent lt mask model_advanced rope slg video wan torch_compile"
 
 
 def start(base: Path, cpu: bool = True) -> None:

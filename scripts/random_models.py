@@ -97,7 +97,9 @@ def lora(weights: Weights, seed: int, rank: int = 4) -> Weights:
     """It changes every matrix in the layers, and one outside them."""
     generator, found = torch.Generator().manual_seed(seed), {}
     matrices = [name for name, weight in weights.items() if weight.ndim == 2 and name.endswith(".weight")]
-    for name in [name for name in matrices if "blocks" in name] + [name for name in matrices if "blocks" not in name][:1]:
+    for name in [name for name in matrices if "blocks" in name] + [name for name in matrices if "blocks" not in name][
+        :1
+    ]:
         rows, columns = weights[name].shape
         stem = f"diffusion_model.{name.removesuffix('.weight')}"
         found[f"{stem}.lora_down.weight"] = torch.randn(rank, columns, generator=generator) * columns**-0.5

@@ -31,7 +31,9 @@ class Outcome:
         return listed[0] if listed else self.of_kind("sparsp.status")[-1]["report"]
 
 
-def submit(server: Server, graph: Graph | dict[str, Any], watch: Callable[[str, dict[str, Any]], object] | None = None) -> Outcome:
+def submit(
+    server: Server, graph: Graph | dict[str, Any], watch: Callable[[str, dict[str, Any]], object] | None = None
+) -> Outcome:
     """`watch` sees each event as it comes. A refusal, failure or cancel raises ServerError."""
 
     async def follow() -> Outcome:

@@ -14,7 +14,17 @@ _START = "import runpy, sys; sys.path += [sys.argv.pop(1), sys.argv.pop(1)]; run
 def install(host: comfyui.ComfyUI, packages: Sequence[str]) -> Path:
     folder = comfyui.cache() / f"tools-{hashlib.sha256(repr((host.python, packages)).encode()).hexdigest()[:12]}"
     if not (folder / "ready").exists():
-        comfyui.pip("--python", host.python, "install", "--quiet", "--no-warn-conflicts", "--upgrade", "--target", folder, *packages)
+        comfyui.pip(
+            "--python",
+            host.python,
+            "install",
+            "--quiet",
+            "--no-warn-conflicts",
+            "--upgrade",
+            "--target",
+            folder,
+            *packages,
+        )
         (folder / "ready").touch()
     return folder
 

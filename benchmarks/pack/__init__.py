@@ -23,7 +23,10 @@ class BenchEnd:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"link": ("FLOAT", {"default": 0})}, "optional": {"latent": ("LATENT",), "model": ("MODEL",)}}
+        return {
+            "required": {"link": ("FLOAT", {"default": 0})},
+            "optional": {"latent": ("LATENT",), "model": ("MODEL",)},
+        }
 
     def run(self, link: float, **_: Any) -> tuple[()]:
         from sparsp_core.host import pools

@@ -32,7 +32,8 @@ _FILES = [
     ("vae", f"{_H3}/vae/minimax_h3_audio_vae_fp32"),
 ]
 DOWNLOADS = {
-    f"{path.rpartition('/')[2]}.safetensors": (folder, f"https://huggingface.co/{path}.safetensors") for folder, path in _FILES
+    f"{path.rpartition('/')[2]}.safetensors": (folder, f"https://huggingface.co/{path}.safetensors")
+    for folder, path in _FILES
 }
 _PROMPT = "A small sailing boat crosses a calm lake at dawn. Mist drifts over the water as the camera follows the boat."
 _NEGATIVE = "blurry, overexposed, still picture, subtitles, watermark, distorted"
@@ -65,7 +66,13 @@ def _sampler(s: Sheet, devices: str = "auto", **inputs: Any) -> None:
     s.group("Devices")
     pool = s.add("SparSPPool", "Pool", devices=devices)
     s.group("Sample and watch")
-    s.add("SparSPSampler", "Sampler", **{"seed": 1, "scheduler": "simple", **inputs}, pool=pool, filename_prefix=f"video/{s.name}")
+    s.add(
+        "SparSPSampler",
+        "Sampler",
+        **{"seed": 1, "scheduler": "simple", **inputs},
+        pool=pool,
+        filename_prefix=f"video/{s.name}",
+    )
 
 
 def toy_demo(s: Sheet) -> None:
@@ -74,7 +81,10 @@ def toy_demo(s: Sheet) -> None:
         f"Press Run and watch the blocks arrive. {_RESUME}"
     )
     s.group("Models")
-    model, vae = _loader(s, "UNETLoader", "unet_name", "sparsp_toy_wan"), _loader(s, "VAELoader", "vae_name", "sparsp_toy_vae")
+    model, vae = (
+        _loader(s, "UNETLoader", "unet_name", "sparsp_toy_wan"),
+        _loader(s, "VAELoader", "vae_name", "sparsp_toy_vae"),
+    )
     s.group("What to make")
     prompt = s.add("SparSPToyPrompt", "Prompt")
     made = _length(s, {"positive": prompt, "negative": prompt[1]}, vae, width=64, height=64, seconds=30)
@@ -89,7 +99,9 @@ def wan21_one_minute(s: Sheet) -> None:
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=3.0)
     made = _length(s, _prompts(s, clip), vae, seconds=60)
     s.group("Devices")
-    blocks = s.add("SparSPBlocks", "Blocks", context_mode="paper", block_latents=8, context_latents=8, lookahead_latents=8)
+    blocks = s.add(
+        "SparSPBlocks", "Blocks", context_mode="paper", block_latents=8, context_latents=8, lookahead_latents=8
+    )
     attention = s.add("SparSPAttention", "Attention")
     _sampler(s, model=model, **made, steps=50, cfg=5.0, sampler_name="uni_pc", blocks=blocks, attention=attention)
 
@@ -98,8 +110,12 @@ def _wan22_i2v(s: Sheet, seconds: int) -> None:
     s.group("Experts")
     experts = []
     for noise in ("high", "low"):
-        model = _loader(s, "UNETLoader", "unet_name", f"wan2.2_i2v_{noise}_noise_14B_fp8_scaled", f"{noise.title()}-noise expert")
-        model = _loader(s, "LoraLoaderModelOnly", "lora_name", f"wan2.2_i2v_lightx2v_4steps_lora_v1_{noise}_noise", model=model)
+        model = _loader(
+            s, "UNETLoader", "unet_name", f"wan2.2_i2v_{noise}_noise_14B_fp8_scaled", f"{noise.title()}-noise expert"
+        )
+        model = _loader(
+            s, "LoraLoaderModelOnly", "lora_name", f"wan2.2_i2v_lightx2v_4steps_lora_v1_{noise}_noise", model=model
+        )
         experts.append(s.add("ModelSamplingSD3", model=model, shift=5.0))
     _, clip, vae = _wan_files(s, None, 0)
     image = s.add("LoadImage", "Start image", image="example.png")
@@ -127,13 +143,20 @@ def wan22_5b(s: Sheet) -> None:
 
 
 def prompt_timeline(s: Sheet) -> None:
-    s.note = "**Three prompts in one video.** Each timeline node says when its prompt takes over. Chain more in time order."
+    s.note = (
+        "**Three prompts in one video.** Each timeline node says when its prompt takes over. Chain more in time order."
+    )
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=8.0)
     prompts = _prompts(s, clip)
     s.group("Later prompts")
-    for start, text in ((8, "Dark clouds gather over the lake and wind fills the sail."), (16, "Heavy rain falls on the boat.")):
+    for start, text in (
+        (8, "Dark clouds gather over the lake and wind fills the sail."),
+        (16, "Heavy rain falls on the boat."),
+    ):
         later = s.add("CLIPTextEncode", f"Prompt from {start} s", clip=clip, text=text)
-        prompts["positive"] = s.add("SparSPPromptTimeline", conditioning=later, previous=prompts["positive"], start_seconds=start)
+        prompts["positive"] = s.add(
+            "SparSPPromptTimeline", conditioning=later, previous=prompts["positive"], start_seconds=start
+        )
     s.group("What to make")
     _sampler(s, model=model, **_length(s, prompts, vae, seconds=24), steps=30, cfg=6.0, sampler_name="uni_pc")
 
@@ -166,23 +189,38 @@ def _pooled(s: Sheet, model: Output) -> Output:
 
 def _custom(s: Sheet, guider: Output, sigmas: Output, latent: Output, sampler: str = "euler") -> Output:
     noise, chosen = s.add("RandomNoise", noise_seed=1), s.add("KSamplerSelect", sampler_name=sampler)
-    samples = s.add("SamplerCustomAdvanced", noise=noise, guider=guider, sampler=chosen, sigmas=sigmas, latent_image=latent)
+    samples = s.add(
+        "SamplerCustomAdvanced", noise=noise, guider=guider, sampler=chosen, sigmas=sigmas, latent_image=latent
+    )
     s.group("Decode and save")
     return samples
 
 
 def _save(s: Sheet, frames: Output, audio: Output | None = None) -> None:
-    s.add("SaveVideo", video=s.add("CreateVideo", images=frames, audio=audio, fps=24), filename_prefix=f"video/{s.name}")
+    s.add(
+        "SaveVideo", video=s.add("CreateVideo", images=frames, audio=audio, fps=24), filename_prefix=f"video/{s.name}"
+    )
 
 
 def hunyuan_video(s: Sheet) -> None:
     s.note = "**HunyuanVideo on all your GPUs.** SparSP Model goes before the stock sampler.\n\nNeeds ComfyUI 0.3.75 or newer."
     s.group("Models")
-    model = s.add("ModelSamplingSD3", model=_loader(s, "UNETLoader", "unet_name", "hunyuan_video_t2v_720p_bf16"), shift=7.0)
-    clip = _loader(s, "DualCLIPLoader", "clip_name1", "clip_l", clip_name2="llava_llama3_fp8_scaled.safetensors", type="hunyuan_video")
+    model = s.add(
+        "ModelSamplingSD3", model=_loader(s, "UNETLoader", "unet_name", "hunyuan_video_t2v_720p_bf16"), shift=7.0
+    )
+    clip = _loader(
+        s,
+        "DualCLIPLoader",
+        "clip_name1",
+        "clip_l",
+        clip_name2="llava_llama3_fp8_scaled.safetensors",
+        type="hunyuan_video",
+    )
     vae = _loader(s, "VAELoader", "vae_name", "hunyuan_video_vae_bf16")
     s.group("What to make")
-    prompt = s.add("FluxGuidance", conditioning=s.add("CLIPTextEncode", "Prompt", clip=clip, text=_PROMPT), guidance=6.0)
+    prompt = s.add(
+        "FluxGuidance", conditioning=s.add("CLIPTextEncode", "Prompt", clip=clip, text=_PROMPT), guidance=6.0
+    )
     latent = s.add("EmptyHunyuanLatentVideo", "Size and length", length=73)
     guider = s.add("BasicGuider", model=_pooled(s, model), conditioning=prompt)
     samples = _custom(s, guider, s.add("BasicScheduler", model=model, scheduler="simple"), latent)
@@ -193,14 +231,23 @@ def ltx2_with_audio(s: Sheet) -> None:
     s.note = "**LTX-2.3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds ComfyUI 0.33 or newer."
     s.group("Models")
     file = "ltx-2.3-22b-dev-fp8"
-    model, audio_vae = (_loader(s, kind, "ckpt_name", file) for kind in ("CheckpointLoaderSimple", "LTXVAudioVAELoader"))
+    model, audio_vae = (
+        _loader(s, kind, "ckpt_name", file) for kind in ("CheckpointLoaderSimple", "LTXVAudioVAELoader")
+    )
     clip = _loader(s, "LTXAVTextEncoderLoader", "ckpt_name", file, text_encoder="gemma_3_12B_it_fp4_mixed.safetensors")
     both = s.add("LTXVConditioning", **_prompts(s, clip), frame_rate=24)
-    video, audio = s.add("EmptyLTXVLatentVideo", "Size and length"), s.add("LTXVEmptyLatentAudio", audio_vae=audio_vae, frame_rate=24)
+    video, audio = (
+        s.add("EmptyLTXVLatentVideo", "Size and length"),
+        s.add("LTXVEmptyLatentAudio", audio_vae=audio_vae, frame_rate=24),
+    )
     latent = s.add("LTXVConcatAVLatent", video_latent=video, audio_latent=audio)
     guider = s.add("CFGGuider", model=_pooled(s, model), positive=both, negative=both[1], cfg=4.0)
     parts = s.add("LTXVSeparateAVLatent", av_latent=_custom(s, guider, s.add("LTXVScheduler", latent=video), latent))
-    _save(s, s.add("VAEDecode", samples=parts, vae=model[2]), s.add("LTXVAudioVAEDecode", samples=parts[1], audio_vae=audio_vae))
+    _save(
+        s,
+        s.add("VAEDecode", samples=parts, vae=model[2]),
+        s.add("LTXVAudioVAEDecode", samples=parts[1], audio_vae=audio_vae),
+    )
 
 
 def minimax_h3(s: Sheet) -> None:
@@ -208,7 +255,9 @@ def minimax_h3(s: Sheet) -> None:
     s.group("Models")
     model = _loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
     clip = _loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")
-    vae, audio_vae = (_loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32"))
+    vae, audio_vae = (
+        _loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32")
+    )
     s.group("What to make")
     made = s.add("MiniMaxH3ImageToVideo", "Size and length", clip=clip, vae=vae, prompt=_PROMPT, width=864, height=480)
     guider = s.add("BasicGuider", model=_pooled(s, model), conditioning=made)

@@ -6,7 +6,7 @@ from typing import Any
 
 from scripts.graph import Graph, Output, inputs_of
 
-_GAP, _TITLE, _ROW = 20, 30, 24
+_GAP, _TITLE, _ROW = 20, 30, 27
 _WIDTH, _SAMPLER_WIDTH = 380, 460
 _EXTRA_HEIGHT = {"SparSPSampler": 400, "LoadImage": 260, "LoadVideo": 260, "SaveVideo": 240}
 
@@ -37,9 +37,14 @@ class Sheet(Graph):
             values.append(given[entry.name])
             values += ["fixed"] * bool(entry.options.get("control_after_generate"))
             height += 70 * bool(entry.options.get("multiline"))
-        outputs = [{"name": name, "type": type_, "links": []} for name, type_ in zip(info["output_name"], info["output"], strict=True)]
+        outputs = [
+            {"name": name, "type": type_, "links": []}
+            for name, type_ in zip(info["output_name"], info["output"], strict=True)
+        ]
         files = [value for value in values if value in self._downloads]
-        models = [{"name": file, "directory": self._downloads[file][0], "url": self._downloads[file][1]} for file in files]
+        models = [
+            {"name": file, "directory": self._downloads[file][0], "url": self._downloads[file][1]} for file in files
+        ]
         height += 14 + 20 * max(len(sockets), len(outputs)) + _ROW * len(values)
         return {
             "id": int(key),
@@ -72,10 +77,18 @@ class Sheet(Graph):
             for key in keys:
                 nodes[key]["pos"] = [left + _GAP, top]
                 top += nodes[key]["size"][1] + _TITLE + _GAP
-            groups.append({"id": len(groups) + 1, "title": title, "bounding": [left, 0, width, top - _TITLE], "color": "#3f789e"})
+            groups.append(
+                {"id": len(groups) + 1, "title": title, "bounding": [left, 0, width, top - _TITLE], "color": "#3f789e"}
+            )
             left += width + _GAP
         links = self._link(nodes)
-        note = {"id": len(nodes) + 1, "type": "MarkdownNote", "title": "Read me", "pos": [0, _TITLE], "size": [340, 300]}
+        note = {
+            "id": len(nodes) + 1,
+            "type": "MarkdownNote",
+            "title": "Read me",
+            "pos": [0, _TITLE],
+            "size": [340, 300],
+        }
         note |= {"flags": {}, "order": 0, "mode": 0, "properties": {}, "widgets_values": [self.note]}
         return {
             "id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"sparsp:{self.name}")),
@@ -85,5 +98,5 @@ class Sheet(Graph):
             "nodes": [*nodes.values(), note],
             "links": links,
             "groups": groups,
-            "extra": {"ds": {"scale": round(min(0.8, 1250 / left), 2), "offset": [130, 260]}},
+            "extra": {"ds": {"scale": round(min(0.8, 1150 / left), 2), "offset": [130, 260]}},
         }

@@ -119,6 +119,8 @@ def owners_by_demand(pattern: Dynamic, grid: Grid, speeds: tuple[float, ...], de
     tiles, needs = pattern.query_tiles(grid), demand >= 0.5
     links = demand + demand.T + 1e-3
     # Tiles that attend to each other lie close together on the Laplacian's first eigenvectors, wherever they are.
-    by_links = torch.linalg.eigh(links.sum(1).diag() - links).eigenvectors[:, torch.tensor([1, 2]).clamp(max=len(links) - 1)]
+    by_links = torch.linalg.eigh(links.sum(1).diag() - links).eigenvectors[
+        :, torch.tensor([1, 2]).clamp(max=len(links) - 1)
+    ]
     found = [place(needs, tiles.sizes, centres, speeds) for centres in (_centres(grid, tiles), by_links)]
     return min(found, key=lambda owners: traffic(needs, tiles.sizes, torch.tensor(owners), len(speeds)))

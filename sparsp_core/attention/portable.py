@@ -1,7 +1,7 @@
 """Block-sparse attention from PyTorch's own operators, for CPUs and for cards without Triton.
 
-It gathers the keys that a query tile sees and attends to those alone. Rows of the mask with equal sizes go
-into one call, so nothing is padded and nothing masked is computed.
+It gathers the keys that a query tile sees and attends to those alone, so nothing is padded and nothing masked
+is computed.
 """
 
 import torch
@@ -11,11 +11,12 @@ from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.partial import Partial, attend
 from sparsp_core.attention.tiles import starts_of
 
-# Keys gathered for one call. A card needs many rows at once to be busy; a CPU wants them to stay in its cache.
-_GATHERED_BYTES = {"cuda": 128 << 20, "cpu": 1 << 20}
+_BATCH_BYTES = 128 << 20  # of keys gathered for one call: a card needs many rows at once to be busy
+_PIECE_KEYS = 2048  # gathered at a time on a CPU, which wants them to stay in its cache
 
 
-def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
+def in_batches(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
+    """For a card. Rows of the mask with equal sizes go into one call of SDPA."""
     heads, queries, width = q.shape
     keys, tiles = k.shape[1], len(mask.q_sizes)
     out, lse = Partial.nothing(q.reshape(-1, width))
@@ -29,7 +30,7 @@ def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
         if shape[1]:
             shapes.setdefault(shape, []).append(row)
     for (size, count), rows in shapes.items():
-        at_once = max(1, _GATHERED_BYTES[q.device.type] // (count * width * k.element_size()))
+        at_once = max(1, _BATCH_BYTES // (count * width * k.element_size()))
         for batch in torch.tensor(rows, device=q.device).split(at_once):
             head, tile = batch // tiles, batch % tiles
             seen = (allowed[head, tile][:, k_tile].nonzero()[:, 1].view(-1, count) + head[:, None] * keys).flatten()
@@ -37,3 +38,33 @@ def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
             k_seen, v_seen = (x.index_select(0, seen).view(-1, count, width) for x in (k, v))
             out[asking], lse[asking] = attend(q[asking], k_seen, v_seen)
     return Partial(out.view(heads, queries, width), lse.view(heads, queries))
+
+
+def _row(q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+    outs, lses = [], []
+    for piece in seen.split(_PIECE_KEYS):
+        scores = q @ k.index_select(0, piece).T
+        weights = scores.softmax(1)
+        lses.append(scores.amax(1) - weights.amax(1).log())
+        outs.append(weights @ v.index_select(0, piece))
+    if len(outs) == 1:
+        return outs[0], lses[0]
+    lse = torch.stack(lses)
+    return (torch.stack(outs) * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0)
+
+
+def row_by_row(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
+    """For a CPU, whose SDPA is slow on as few queries as a tile has."""
+    out, lse = Partial.nothing(q)
+    k_tile, sizes = torch.repeat_interleave(mask.k_sizes), mask.q_sizes.tolist()
+    for head, allowed in enumerate(mask.allowed.expand(len(q), -1, -1)):
+        keys, values = k[head].float().contiguous(), v[head].float().contiguous()
+        parts = (x.split(sizes) for x in (q[head].float() * q.shape[2] ** -0.5, out[head], lse[head]))
+        for row, queries, row_out, row_lse in zip(allowed, *parts, strict=True):
+            if len(seen := row.index_select(0, k_tile).nonzero()[:, 0]):
+                row_out[:], row_lse[:] = _row(queries, keys, values, seen)
+    return Partial(out, lse)
+
+
+def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
+    return (in_batches if q.is_cuda else row_by_row)(q, k, v, mask)

@@ -4,13 +4,13 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
+
 from sparsp_core.attention.patterns import PATTERNS, Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.placement import owners_for, traffic
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.errors import InputError
 from sparsp_core.plan.work import Sparsity
-
-import torch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,9 @@ class Attention:
             mask = pattern.mask(grid, tiles)
             density = float(mask.float().mean())
         else:  # Sol-Attn reports 0.15 at a tau of 1, which is a normal distribution's tail
-            density = pattern.keep if isinstance(pattern, Sparge) else math.erfc(getattr(pattern, "tau", 0) / 2**0.5) / 2
+            density = (
+                pattern.keep if isinstance(pattern, Sparge) else math.erfc(getattr(pattern, "tau", 0) / 2**0.5) / 2
+            )
         return Sparsity(
             density=density,
             traffic=functools.cache(share),
@@ -88,7 +90,9 @@ class AttentionSettings:
         for name, highest in (("dense_steps", 1), ("radial_decay", 1), ("sparge_keep", 1), ("sol_tau", 10)):
             value = getattr(self, name)
             if value != -1 and not 0 <= value <= highest:
-                raise InputError(f"{name} is {value}. Set it between 0 and {highest}, or to -1 for the model's default.")
+                raise InputError(
+                    f"{name} is {value}. Set it between 0 and {highest}, or to -1 for the model's default."
+                )
         if self.sparge_keep == 0:
             raise InputError("sparge_keep is 0, which would keep no keys. Set it above 0, or to -1 for the default.")
 

@@ -70,7 +70,9 @@ class Client:
                 if not isinstance(data, dict) or data.get("prompt_id") != self.prompt_id:
                     continue
                 if kind == "execution_error":
-                    raise ServerError(f"{data['node_type']} ({data['node_id']}) failed: {data['exception_message'].strip()}")
+                    raise ServerError(
+                        f"{data['node_type']} ({data['node_id']}) failed: {data['exception_message'].strip()}"
+                    )
                 if kind == "execution_interrupted":
                     raise ServerError("The run was cancelled.")
                 if kind == "executing" and data["node"] is None:

@@ -46,7 +46,9 @@ async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
         for report in output.get("report", []):
             folder.mkdir(parents=True, exist_ok=True)
             _unused(folder / _safe(f"report_node{node}.json")).write_text(report, encoding="utf-8")
-    files = [item for output in outputs.values() for items in output.values() if isinstance(items, list) for item in items]
+    files = [
+        item for output in outputs.values() for items in output.values() if isinstance(items, list) for item in items
+    ]
     for file in files:
         if isinstance(file, dict) and "filename" in file and file.get("type") != "input":
             path = _unused(folder / _safe(file["filename"]))

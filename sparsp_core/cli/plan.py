@@ -46,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--frames", type=int, default=81)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--cfg", type=float, default=1)
-    parser.add_argument("--cards", default="2x4090", help=f"such as 4x4090 or 4090,3060; one of {', '.join(profiles.CARDS)}")
+    parser.add_argument(
+        "--cards", default="2x4090", help=f"such as 4x4090 or 4090,3060; one of {', '.join(profiles.CARDS)}"
+    )
     parser.add_argument("--link", type=float, help="GB/s from each card, as the doctor measures it (default: 5.3)")
     parser.add_argument("--stages", type=int, default=0, help="0 lets the planner choose")
     parser.add_argument("--mode", default="auto", type=str.lower, choices=MODES)
@@ -60,7 +62,9 @@ def parse_cards(text: str, link: float | None = None) -> list[Card]:
     for entry in re.split(r"[,;+]|(?<=[0-9i])\s+(?=[0-9r])", text.lower().strip()):
         count, _, name = re.sub(r"\s|rtx", "", entry).replace("*", "x").replace("\u00d7", "x").rpartition("x")
         if name not in profiles.CARDS or not re.fullmatch(r"([1-9][0-9]?)?", count):
-            raise InputError(f"--cards has {entry.strip()!r}. Write 2x4090 or 4090,3060, from: {', '.join(profiles.CARDS)}.")
+            raise InputError(
+                f"--cards has {entry.strip()!r}. Write 2x4090 or 4090,3060, from: {', '.join(profiles.CARDS)}."
+            )
         card = profiles.CARDS[name]
         cards += [dataclasses.replace(card, link_bytes=1e9 * link) if link else card] * int(count or 1)
     limits.at_most("The number of cards", len(cards), limits.WORKERS, "List fewer.")
@@ -68,7 +72,13 @@ def parse_cards(text: str, link: float | None = None) -> list[Card]:
 
 
 def describe(
-    shape: Shape, size: Sequence[int], frames: int, steps: int, cfg: float, blocks: BlockSettings, attention: str = "dense"
+    shape: Shape,
+    size: Sequence[int],
+    frames: int,
+    steps: int,
+    cfg: float,
+    blocks: BlockSettings,
+    attention: str = "dense",
 ) -> Work:
     latents = math.ceil((frames - 1) / shape.frames_per_latent) + 1
     columns, rows = (math.ceil(side / shape.pixels_per_token) for side in size)
@@ -109,7 +119,9 @@ def main(args: argparse.Namespace) -> int:
     for worker, card in enumerate(cards):
         if worker in layout.members:
             layers = layout.layers(layout.stage_of(worker))
-            print(f"         {card.name}: layers {layers.start} to {layers.stop - 1}, {best.memory[worker] / 1e9:.1f} GB")
+            print(
+                f"         {card.name}: layers {layers.start} to {layers.stop - 1}, {best.memory[worker] / 1e9:.1f} GB"
+            )
         else:
             print(f"         {card.name}: left out, because the job is faster without it")
     print(f"Time     {best.seconds:.0f} s, the first block after {best.timeline.first_block:.0f} s")

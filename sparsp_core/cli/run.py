@@ -11,8 +11,12 @@ from sparsp_core.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workflow", type=Path, help="a JSON file in API format")
     parser.add_argument("--server", default="127.0.0.1:8188", help="ComfyUI's address (default: %(default)s)")
-    parser.add_argument("--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="NODE is a title or an id")
-    parser.add_argument("--upload", action="append", default=[], metavar="NODE.INPUT=FILE", help="an input image or video")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="NODE is a title or an id"
+    )
+    parser.add_argument(
+        "--upload", action="append", default=[], metavar="NODE.INPUT=FILE", help="an input image or video"
+    )
     parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for results (default: output)")
 
 

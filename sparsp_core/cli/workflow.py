@@ -22,7 +22,9 @@ def read(path: Path) -> Graph:
     if isinstance(graph, dict) and isinstance(graph.get("prompt"), dict) and "class_type" not in graph["prompt"]:
         graph = graph["prompt"]
     nodes = graph.values() if isinstance(graph, dict) else ()
-    if not nodes or not all(isinstance(n, dict) and "class_type" in n and isinstance(n.get("inputs"), dict) for n in nodes):
+    if not nodes or not all(
+        isinstance(n, dict) and "class_type" in n and isinstance(n.get("inputs"), dict) for n in nodes
+    ):
         raise InputError(f"{path} is not a workflow in API format: each entry needs class_type and inputs.")
     return dict(graph)
 
@@ -68,6 +70,8 @@ def assign(graph: Graph, assignment: str) -> None:
         else:
             value = text if isinstance(now, str) else json.loads(text)
     except ValueError:
-        kind = "on or off" if isinstance(now, bool) else "a number" if isinstance(now, int | float) else "a link, as JSON"
+        kind = (
+            "on or off" if isinstance(now, bool) else "a number" if isinstance(now, int | float) else "a link, as JSON"
+        )
         raise InputError(f"{title(node)}.{key} takes {kind}, not {text!r}.") from None
     node["inputs"][key] = value

@@ -146,7 +146,9 @@ class BlockQueue:
         self._flights.append((of, question, self._denoiser.launch(of, x, question)))
         self.passes += 1
         for block in moving - ({0} if self._plan.settings.anchor else set()):
-            needed = min(launched[w] + source.lead for w, source in self._plan.readers[block] if source.lead is not None)
+            needed = min(
+                launched[w] + source.lead for w, source in self._plan.readers[block] if source.lead is not None
+            )
             self._questions[block] = {call: asked for call, asked in self._questions[block].items() if call >= needed}
 
     def _land(self, of: Pass, question: Question, flight: Flight) -> None:
@@ -166,7 +168,9 @@ class BlockQueue:
             self._begin(block)
             if block in self._samplers:
                 self._parts.setdefault((block, call), {})[window] = prediction
-            while len(self._parts.get(key := (block, self._schedule.asked[block] - 1), ())) == len(self._plan.feeders[block]):
+            while len(self._parts.get(key := (block, self._schedule.asked[block] - 1), ())) == len(
+                self._plan.feeders[block]
+            ):
                 self._advance(block, key[1] + 1, self._blend(block, self._parts.pop(key)))
 
     def _blend(self, block: int, parts: dict[int, Tensor]) -> Tensor:

@@ -29,7 +29,10 @@ def extend(previous: Conditioning | None, conditioning: Conditioning, start: flo
         raise InputError(
             f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. Chain the entries in time order."
         )
-    return [*(previous or []), *([text, {**values, KEY: (start, fade if previous else 0.0)}] for text, values in conditioning)]
+    return [
+        *(previous or []),
+        *([text, {**values, KEY: (start, fade if previous else 0.0)}] for text, values in conditioning),
+    ]
 
 
 def shares(cues: Sequence[tuple[float, float]], seconds: float) -> dict[tuple[float, float], float]:

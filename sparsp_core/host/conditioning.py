@@ -43,7 +43,9 @@ def check(recipe: Recipe, plan: Plan) -> None:
                 for tensor in _tensors(values.get(key)):
                     short_mask = key == _UNKNOWN and tensor.shape[axis] < latents  # ComfyUI pads it
                     resized = key in (_PICTURES, _UNKNOWN)
-                    if (tensor.shape[axis] != latents and not short_mask) or not (resized or list(tensor.shape[-2:]) == cells):
+                    if (tensor.shape[axis] != latents and not short_mask) or not (
+                        resized or list(tensor.shape[-2:]) == cells
+                    ):
                         raise InputError(
                             f"{socket} has {key} of {tuple(tensor.shape[axis:])} latents, rows and columns, but latent_image "
                             f"has {(latents, *cells)}. Make both with the same node, such as SparSP Wan Long Video."
@@ -86,7 +88,9 @@ class Cutter:
         pictures, unknown = values[_PICTURES], values[_UNKNOWN]
         if not settled.any() or pictures.shape[1] != finished.shape[1]:
             return
-        pictures = comfy.utils.common_upscale(pictures.cpu(), finished.shape[-1], finished.shape[-2], "bilinear", "center")
+        pictures = comfy.utils.common_upscale(
+            pictures.cpu(), finished.shape[-1], finished.shape[-2], "bilinear", "center"
+        )
         pictures = comfy.utils.resize_to_batch_size(pictures, len(finished))
         if self._plan.settings.context_mode == "chain" and self._plan.settings.anchor:
             # Stable Video Infinity 2 Pro: the start image, the last latents unmarked, then zeros in place of grey.
@@ -108,7 +112,10 @@ class Cutter:
 
     def conditioning(self, conditioning: Conditioning, window: Window) -> Conditioning:
         cues = [timeline.cue(values) for _, values in conditioning]
-        moments = [timeline.shares(cues, max(latent, window.kept.start) * self._seconds_per_latent) for latent in window.latents]
+        moments = [
+            timeline.shares(cues, max(latent, window.kept.start) * self._seconds_per_latent)
+            for latent in window.latents
+        ]
         found = []
         for (text, values), cue in zip(conditioning, cues, strict=True):
             shares, values = torch.tensor([moment[cue] for moment in moments]), dict(values)

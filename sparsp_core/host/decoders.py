@@ -31,7 +31,9 @@ def needs(vae: Any, shape: torch.Size, block: int, session: Session) -> Decoding
         piece = (1, shape[1], min(shape[2], block + sum(_overlap(vae))), *shape[3:])
         beside = session.warm.beside_host
         size = vae.model_size() + int(vae.memory_used_decode(piece, vae.vae_dtype)) if beside else 0
-        return Decoding(flops_per_latent=0, elementwise_bytes_per_latent=0, memory=size, worker=next(iter(beside), None))
+        return Decoding(
+            flops_per_latent=0, elementwise_bytes_per_latent=0, memory=size, worker=next(iter(beside), None)
+        )
     flops, values = wan_vae.work_per_cell(network)
     # ComfyUI's figure is for the published VAEs, whose decoders are 96 and 256 wide at their narrowest.
     width = min(1, next(iter(network.decoder.head.parameters())).numel() / 96)

@@ -80,15 +80,21 @@ class PoolDenoiser:
         clean = model.process_latent_in(finished)
         if at is None:
             return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
-        return model.scale_latent_inpaint(x=clean, sigma=at.sigma, noise=self._inputs.noise.at(latents), latent_image=clean)
+        return model.scale_latent_inpaint(
+            x=clean, sigma=at.sigma, noise=self._inputs.noise.at(latents), latent_image=clean
+        )
 
     def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
         recipe, cutter, window = self._recipe, self._inputs.cutter, self._plan.windows[of.window]
         sides = {"positive": recipe.positive, "negative": recipe.negative}
-        conds = {name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()}
+        conds = {
+            name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
+        }
         mask = cutter.denoise_mask(window)
         mask = None if mask is None else mask.expand(x.shape)
-        conds = comfy.samplers.process_conds(self._patchers[question.expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed)
+        conds = comfy.samplers.process_conds(
+            self._patchers[question.expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
+        )
         return [conds[name] for name, wanted in zip(sides, question.branches, strict=True) if wanted]
 
     def launch(self, of: Pass, x: Tensor, question: Question) -> _Flight:

@@ -75,11 +75,15 @@ class _Toy:
 
     def _sample(self, model: Any) -> torch.Tensor:
         noise = comfy.sample.prepare_noise(self._empty, 1)
-        return comfy.sample.sample(model, noise, 2, 2.0, "euler", "simple", *self._prompts, self._empty, disable_pbar=True)
+        return comfy.sample.sample(
+            model, noise, 2, 2.0, "euler", "simple", *self._prompts, self._empty, disable_pbar=True
+        )
 
     def _on_pool(self, stages: int, exchange: str, pattern: str = "dense") -> torch.Tensor:
         settings = PoolSettings(**{**vars(self._settings), "stages": stages, "exchange": exchange})
-        return self._sample(pooled_model.on_pool(self._model, settings, AttentionSettings(pattern=pattern, dense_steps=0)))
+        return self._sample(
+            pooled_model.on_pool(self._model, settings, AttentionSettings(pattern=pattern, dense_steps=0))
+        )
 
     def against_one_process(self) -> Iterator[str]:
         workers, expected = len(pools.find_devices(self._settings)), self._sample(self._model)
@@ -109,7 +113,9 @@ class _Toy:
             frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)]
         result.videos[0].unlink()
         expected = vae.decode(result.latent["samples"])[0].float()
-        yield _compared(f"{len(frames)} frames in H.264 against ComfyUI's decode", torch.stack(frames) / 255, expected, 0.2)
+        yield _compared(
+            f"{len(frames)} frames in H.264 against ComfyUI's decode", torch.stack(frames) / 255, expected, 0.2
+        )
 
 
 def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> str:

@@ -70,4 +70,6 @@ class Pack:
             module.dequant_dtype, module.patch_dtype = self._dequant, self._patch
         for name, sent in state.items():
             tensor = self._tensor(sent)
-            setattr(module, name, tensor if name in module._buffers else torch.nn.Parameter(tensor, requires_grad=False))
+            setattr(
+                module, name, tensor if name in module._buffers else torch.nn.Parameter(tensor, requires_grad=False)
+            )

@@ -35,7 +35,13 @@ class Live:
         self._server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
         self._interrupt, self._said = interrupt, 0.0
         self.stop_wanted = False
-        self.state: dict[str, Any] = {**self._address, "phase": "starting", "text": "", "stoppable": stoppable, "workflow": workflow}
+        self.state: dict[str, Any] = {
+            **self._address,
+            "phase": "starting",
+            "text": "",
+            "stoppable": stoppable,
+            "workflow": workflow,
+        }
         self.blocks: list[dict[str, Any]] = []
         self.previews: dict[int, str] = {}
 

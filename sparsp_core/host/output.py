@@ -33,9 +33,15 @@ class OutputSettings:
             raise InputError(f"fps is {self.fps}. Set it between 1 and 240, or to 0 for the model's own.")
         if not 0 <= self.crf <= 51:
             raise InputError(f"crf is {self.crf}. Set it between 0 (best) and 51.")
-        limits.at_most("The length of filename_prefix", len(self.filename_prefix.encode(errors="replace")), 200, "Shorten it.")
+        limits.at_most(
+            "The length of filename_prefix", len(self.filename_prefix.encode(errors="replace")), 200, "Shorten it."
+        )
         parts = self.prefix.split("/")
-        if not parts[0] or any(part.strip(". ") == "" and part not in ("", ".") for part in parts) or _NOT_IN_A_NAME.search(self.prefix):
+        if (
+            not parts[0]
+            or any(part.strip(". ") == "" and part not in ("", ".") for part in parts)
+            or _NOT_IN_A_NAME.search(self.prefix)
+        ):
             raise InputError(
                 f"filename_prefix is {self.filename_prefix!r}. It must stay inside the output folder and have none "
                 'of < > : " | ? * in it. Write something like video/clip.'

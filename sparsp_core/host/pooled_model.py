@@ -86,7 +86,13 @@ class _Run:
         sparsity = self.attention.sparsity(grid, self._steps)
         network = self.model.facts(prompt_tokens)
         self.session.plan(
-            Work(network=network, plan=whole_clip(grid.latents), area=grid.area, jobs=(jobs,) * self._steps, sparsity=sparsity)
+            Work(
+                network=network,
+                plan=whole_clip(grid.latents),
+                area=grid.area,
+                jobs=(jobs,) * self._steps,
+                sparsity=sparsity,
+            )
         )
         self.session.load(self.attention)
         self.live.say("Sampling")
@@ -97,7 +103,9 @@ class _Run:
         if not self.ready:
             self._load(torch.empty(self._shape, device="meta"), 1, args[0].shape[1])
         workers = self.session.layout.members[:1]
-        (result,) = self.session.pool.call(workers, "call", model=self.model.key, method=method, args=args, kwargs=kwargs)
+        (result,) = self.session.pool.call(
+            workers, "call", model=self.model.key, method=method, args=args, kwargs=kwargs
+        )
         return result.to(args[0].device)
 
     def forward(self, inputs: Args) -> Any:
@@ -122,7 +130,9 @@ class _Run:
                 self._open()
 
 
-def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sample(
+    executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     guider, began = executor.class_obj, time.monotonic()
     for socket, entries in guider.original_conds.items():
         patches.check_conditioning(entries, socket)
@@ -135,7 +145,9 @@ def _sample(executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.
             samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
             if run.ready:
                 settings = {"attention": run.attention.to_json(), "dtype": str(run.model.dtype).removeprefix("torch.")}
-                live.report({"seconds": round(time.monotonic() - began, 3), "settings": settings, **run.session.finish()})
+                live.report(
+                    {"seconds": round(time.monotonic() - began, 3), "settings": settings, **run.session.finish()}
+                )
             return samples
         finally:
             run.close()

@@ -97,7 +97,9 @@ def _experts(
         return [Expert(model, sigmas, cfg)]
     low, steps = Model(low_noise, "low_noise_model"), len(sigmas) - 1
     ours, theirs = (m.blueprint["unet_config"] | {"class": type(m.patcher.model).__name__} for m in (model, low))
-    if differing := [f"{k} {theirs.get(k)} against {ours.get(k)}" for k in ours if k != "dtype" and ours[k] != theirs.get(k)]:
+    if differing := [
+        f"{k} {theirs.get(k)} against {ours.get(k)}" for k in ours if k != "dtype" and ours[k] != theirs.get(k)
+    ]:
         raise InputError(f"low_noise_model has another shape than model: {', '.join(differing)}. Use a matching pair.")
     switch = switch_step or steps // 2
     if not 0 < switch < steps:
@@ -117,7 +119,9 @@ def _latent(latent: Latent, model: Model, video: LongVideo) -> Latent:
     ratios = {key: latent[key] for key in ("downscale_ratio_spacial", "downscale_ratio_temporal") if key in latent}
     samples = comfy.sample.fix_empty_latent_channels(model.patcher, samples, **ratios)
     if samples.shape[1] != (channels := model.patcher.get_model_object("latent_format").latent_channels):
-        raise InputError(f"latent_image has {samples.shape[1]} channels, but the model takes {channels}. Use its own VAE.")
+        raise InputError(
+            f"latent_image has {samples.shape[1]} channels, but the model takes {channels}. Use its own VAE."
+        )
     return {**{key: value for key, value in latent.items() if key not in ratios}, "samples": samples}
 
 

@@ -9,7 +9,10 @@ from sparsp_core.host.live import runs
 
 async def _list_runs(request: web.Request) -> web.Response:
     return web.json_response(
-        [{"status": run.state, "blocks": list(run.blocks), "previews": dict(run.previews)} for run in list(runs.values())]
+        [
+            {"status": run.state, "blocks": list(run.blocks), "previews": dict(run.previews)}
+            for run in list(runs.values())
+        ]
     )
 
 

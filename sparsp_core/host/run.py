@@ -78,7 +78,9 @@ class Run:
         self.plan = plan_windows(settings, shape[2], given)
         longest = max(len(window.latents) for window in self.plan.windows)
         self.grid = first.family.grid({"x": torch.empty((*shape[:2], longest, *shape[3:]), device="meta")})
-        self.fps = float(output.fps or recipe.latent.get(FPS_KEY) or recipe.positive[0][1].get("frame_rate") or video.fps)
+        self.fps = float(
+            output.fps or recipe.latent.get(FPS_KEY) or recipe.positive[0][1].get("frame_rate") or video.fps
+        )
         self.no_video = ""
         if vae is None:
             self.no_video = "No vae is connected to the SparSP sampler, so it made no video."
@@ -90,16 +92,22 @@ class Run:
 
     def _check(self, output: OutputSettings) -> None:
         recipe, (_, channels, latents, *_) = self.recipe, self.recipe.samples.shape
-        limits.at_most("The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks.")
+        limits.at_most(
+            "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
+        )
         for model in self.models:
             patches.check_for_queue(model.patcher, model.socket, not self.plan.whole)
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
         if self.vae is not None and (self.vae.latent_channels, self.vae.latent_dim) != (channels, 3):
-            raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load the model's own.")
+            raise InputError(
+                f"vae is not a video VAE for this model's {channels} latent channels. Load the model's own."
+            )
         if not recipe.ends_clean and self.plan.settings.context_mode == "chain" and len(self.plan.windows) > 1:
-            raise InputError("context_mode is chain, which needs finished blocks, but sigmas stop above zero. Use blend.")
+            raise InputError(
+                "context_mode is chain, which needs finished blocks, but sigmas stop above zero. Use blend."
+            )
         pooled_model.check_layout(self.models[0], self.pool)
 
     def _prepare(self) -> None:
@@ -108,7 +116,11 @@ class Run:
         self.latents = torch.empty(samples.shape) if recipe.steps else samples.float().cpu().clone()
         if recipe.beginning is not None:
             self.latents[:, :, : recipe.beginning.shape[2]] = recipe.beginning
-        noise = Noise(self.plan, recipe.sampling.seed, lambda n: recipe.sampling.noise({**recipe.latent, "samples": samples[:, :, :n]}))
+        noise = Noise(
+            self.plan,
+            recipe.sampling.seed,
+            lambda n: recipe.sampling.noise({**recipe.latent, "samples": samples[:, :, :n]}),
+        )
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
         dense = self.attention.dense_count(recipe.steps)
         self.inputs = Inputs(
@@ -128,7 +140,9 @@ class Run:
         sampling = (recipe.sampling.sampler, recipe.sampling.seed, noise.order, noise.pool)
         content = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, self.fps)
         job = (_METHOD, experts, sampling, content, self.plan.settings, self.attention)
-        self.journal = Journal(journal_root(), fingerprint(job, (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)))
+        self.journal = Journal(
+            journal_root(), fingerprint(job, (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel))
+        )
         self.journal.trim_others()
 
     def _work(self, session: Session) -> Work:
@@ -231,7 +245,9 @@ class Run:
             self._prepare()
             frames = recipe.video.frames(recipe.samples.shape[2] - self.output.settings.trim_latents)
             self.progress = Progress(self.live, self.plan, max(1, recipe.steps), frames, self.models[0].patcher)
-            self.stream = Stream(self.output.segment_folder, self.fps, self.output.settings.crf, recipe.video.frames, self.live.segment)
+            self.stream = Stream(
+                self.output.segment_folder, self.fps, self.output.settings.crf, recipe.video.frames, self.live.segment
+            )
             try:
                 report = self._attempts()
                 if not self.done:
@@ -240,7 +256,9 @@ class Run:
                 videos = self.output.save(self.stream.segments, self.fps)
             except BaseException as error:
                 safe = self._salvage()
-                if isinstance(error, memory.InterruptProcessingException | InputError) or not isinstance(error, Exception):
+                if isinstance(error, memory.InterruptProcessingException | InputError) or not isinstance(
+                    error, Exception
+                ):
                     raise
                 kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
                 raise kind(f"{error}{safe}") from error

@@ -58,7 +58,9 @@ def _sample_with(recipe: Recipe, index: int, block: Block, ask: Callable[[Questi
         x, branches = args["input"], tuple(cond is not None for cond in args["conds"])
         options = args["model_options"]["transformer_options"]
         # Some samplers change x in place, and windows may read it later.
-        answers = iter(ask(Question(x.to("cpu", copy=True), args["sigma"].cpu(), index, step, branches, options)).to(x.device))
+        answers = iter(
+            ask(Question(x.to("cpu", copy=True), args["sigma"].cpu(), index, step, branches, options)).to(x.device)
+        )
         return [next(answers) if wanted else torch.zeros_like(x) for wanted in branches]
 
     def callback(done: int, estimate: Tensor, *_: Any) -> None:

@@ -8,7 +8,12 @@ import operator
 TESTED = "0.3.75 and 0.33"
 
 _NAMES = {
-    "comfy.model_management": ("LoadedModel.model_unload", "current_loaded_models", "free_memory", "extra_reserved_memory"),
+    "comfy.model_management": (
+        "LoadedModel.model_unload",
+        "current_loaded_models",
+        "free_memory",
+        "extra_reserved_memory",
+    ),
     "comfy.model_patcher": (
         "ModelPatcher.add_wrapper_with_key",
         "ModelPatcher.partially_load",

@@ -86,7 +86,9 @@ class Session:
         for stage, workers in enumerate(layout.workers):
             own = layout.layers(stage)
             size = model.sizes[-1] + sum(model.sizes[own.start : own.stop])
-            pool.call(workers, "build", model=model.key, blueprint=model.blueprint, layers=(own.start, own.stop), size=size)
+            pool.call(
+                workers, "build", model=model.key, blueprint=model.blueprint, layers=(own.start, own.stop), size=size
+            )
             fits |= {worker: size <= self.estimate.room[worker] for worker in workers}
         sending: collections.deque[Request] = collections.deque()
         for layer, states in weights.parts(model.patcher, model.layers):

@@ -140,7 +140,10 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
             own, layers = [cards[worker] for worker in workers], layout.layers(stage)
             thin = sum(layer >= sparsity.dense_layers for layer in layers) if sparse and sparsity else 0
             seconds = cost.entry_seconds(work, own, tokens) + streaming[stage]
-            for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
+            for count, way, masked in (
+                (thin, layout.exchange, True),
+                (len(layers) - thin, layout.dense_exchange, False),
+            ):
                 seconds += count * cost.layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
             times.append((seconds, cost.hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
         return times

@@ -123,4 +123,6 @@ def plan_windows(settings: Blocks, latents: int, given: int = 0) -> Plan:
 
 def whole_clip(latents: int) -> Plan:
     """One block in one window."""
-    return plan_windows(BlockSettings().resolve(latents=latents, trained=latents, from_image=False, can_cache=False), latents)
+    return plan_windows(
+        BlockSettings().resolve(latents=latents, trained=latents, from_image=False, can_cache=False), latents
+    )

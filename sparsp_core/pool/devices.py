@@ -83,7 +83,11 @@ def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...
     for index in wanted:
         if index is not None and index not in usable:
             have = ", ".join(f"{card.name} ({card.model})" for card in usable.values()) or "no GPU"
-            why = f"is hidden by CUDA_VISIBLE_DEVICES or --cuda-device ({mask})" if index < len(cards) else "does not exist"
+            why = (
+                f"is hidden by CUDA_VISIBLE_DEVICES or --cuda-device ({mask})"
+                if index < len(cards)
+                else "does not exist"
+            )
             raise InputError(f"devices names cuda:{index}, which {why}. This ComfyUI has {have}. Set devices to auto.")
     if not wanted:
         return tuple(usable.values())[: limits.WORKERS] or (Device(),)

@@ -144,7 +144,9 @@ class Pool:
             raise WorkerError(f"Sending to the workers failed: {body['cause']}")
         process = self.processes[message.sender]
         if message.tag == "lost":
-            raise WorkerLostError(f"{process.label} died; the system may be out of RAM. {body['cause']}{process.ending()}")
+            raise WorkerLostError(
+                f"{process.label} died; the system may be out of RAM. {body['cause']}{process.ending()}"
+            )
         if body["memory"]:
             raise WorkerError(
                 f"{process.label} ran out of memory. Lower the width and height or block_latents, close other programs "

@@ -116,7 +116,9 @@ class Rank:
 
         def call(bias: Tensor | None) -> Call:
             shared = Shared(shared_k, shared_v, bias) if shared_k.shape[1] else None
-            return Call(q, k, v, self.routing, self._peers, dense, kernel, shared, self._observe if job.observe else None)
+            return Call(
+                q, k, v, self.routing, self._peers, dense, kernel, shared, self._observe if job.observe else None
+            )
 
         exchange = _EXCHANGES[job.exchange if sparse else job.dense_exchange]
         out = exchange(call(key_bias if guide_bias is None else guide_bias))

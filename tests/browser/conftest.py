@@ -7,7 +7,13 @@ from playwright.sync_api import sync_playwright
 from tests.browser.editor import Editor
 
 PLAYER = "extensions/comfyui-sparsp/player.js"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic", "--no-first-run"]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
 
 
 @pytest.fixture(scope="package")
@@ -22,19 +28,20 @@ def browser():
 
 @pytest.fixture
 def open_editor(browser, server, tmp_path):
-    """The server's policy forbids media sources, as with --disable-api-nodes. Without `strict`, the page never sees it."""
-    context = browser.new_context(viewport={"width": 1500, "height": 1000})
-    context.route(lambda url: not url.startswith((server.address, "blob:", "data:")), lambda route: route.abort())
-
-    def without_policy(route):
-        response = route.fetch()
-        route.fulfill(response=response, headers={k: v for k, v in response.headers.items() if k != "content-security-policy"})
+    """The server's policy forbids media sources. Unless `strict`, the page is as on a server with no policy."""
 
     def open_one(strict=False, **settings):
+        page = browser.new_page(viewport={"width": 1500, "height": 1000}, bypass_csp=not strict)
+        page.route(lambda url: not url.startswith((server.address, "blob:", "data:")), lambda route: route.abort())
         if not strict:
-            context.route(lambda url: url in (f"{server.address}/", f"{server.address}/{PLAYER}"), without_policy)
-        return Editor(context.new_page(), server, tmp_path, **settings)
+            page.route(
+                f"**/{PLAYER}", lambda route: route.fulfill() if route.request.method == "HEAD" else route.fallback()
+            )
+        pages.append(page)
+        return Editor(page, server, tmp_path, **settings)
 
+    pages = []
     yield open_one
-    context.close()
+    for page in pages:
+        page.close()
     server.request("/interrupt", {})

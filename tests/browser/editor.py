@@ -60,11 +60,17 @@ class Editor:
             seconds,
         )
 
+    def fit_view(self):
+        self.page.evaluate("app.extensionManager.command.execute('Comfy.Canvas.FitView')")
+
     def press_run(self):
+        self.fit_view()
         self.page.get_by_role("button", name="Run", exact=True).first.click()
 
     def wait_for_video(self, condition, index=0):
-        self.page.wait_for_function(f"(video => video && ({condition}))(document.querySelectorAll('.sparsp video')[{index}])")
+        self.page.wait_for_function(
+            f"(video => video && ({condition}))(document.querySelectorAll('.sparsp video')[{index}])"
+        )
 
     def wait_for_text(self, text, index=0):
         self.page.locator(".sparsp .text").nth(index).filter(has_text=text).wait_for()

@@ -81,7 +81,7 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
     assert editor.page.evaluate("control") == "fixed"
     editor.press_run()
     editor.page.evaluate("app.canvas.openSubgraph(inner)")
-    editor.page.evaluate("app.extensionManager.command.execute('Comfy.Canvas.FitView')")
+    editor.fit_view()
     for index in (0, 1):
         editor.wait_for_text("Done", index)
         editor.wait_for_video("video.duration > 6", index)
@@ -117,7 +117,9 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
     page.wait_for_function("video.currentTime > 0")
     for start in (2.5, 302.5, 101.5):
         page.evaluate(f"video.currentTime = {start}")
-        page.wait_for_function(f"video.currentTime > {start + 1} && video.buffered.end(video.buffered.length - 1) > {start + 15}")
+        page.wait_for_function(
+            f"video.currentTime > {start + 1} && video.buffered.end(video.buffered.length - 1) > {start + 15}"
+        )
         (seconds,) = page.evaluate("held()")
         assert seconds <= 36
         assert page.evaluate("video.duration") == pytest.approx(600, abs=0.01)
@@ -148,6 +150,9 @@ def test_a_workflow_exports_to_its_twin(exported, server, name):
     def known(graph):
         """Without the inputs that this ComfyUI's stock nodes do not have yet."""
         names = {key: [entry.name for entry in inputs_of(info[node["class_type"]])] for key, node in graph.items()}
-        return {key: {**node, "inputs": {name: node["inputs"].get(name) for name in names[key]}} for key, node in graph.items()}
+        return {
+            key: {**node, "inputs": {name: node["inputs"].get(name) for name in names[key]}}
+            for key, node in graph.items()
+        }
 
     assert known(exported(name)) == known(twin(name))

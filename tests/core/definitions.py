@@ -62,7 +62,9 @@ def choose(pattern, grid, q, k, v, cached_tiles=()):
     elif pattern.name == "sparge":
         places = (q_means @ k_means.mT).softmax(2).argsort(2, descending=True).argsort(2)
         chosen = places < math.ceil(pattern.keep * len(key_tiles))
-        chosen |= _unlike(q, query_tiles, pattern.likeness)[:, :, None] | _unlike(k, key_tiles, pattern.likeness)[:, None]
+        chosen |= (
+            _unlike(q, query_tiles, pattern.likeness)[:, :, None] | _unlike(k, key_tiles, pattern.likeness)[:, None]
+        )
     else:
         centre = k_means.mean(1, keepdim=True)
         scores = q_means @ (k_means - centre).mT

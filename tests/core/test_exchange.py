@@ -29,12 +29,19 @@ def attend(workers, spread, exchange, qkv, **more):
 @pytest.mark.parametrize("exchange", ["routed", "ulysses"])
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
 @settings(max_examples=8)
-@given(grid=st.tuples(st.integers(1, 9), st.integers(1, 13), st.integers(1, 11)), ranks=st.integers(1, 5), data=st.data())
+@given(
+    grid=st.tuples(st.integers(1, 9), st.integers(1, 13), st.integers(1, 11)), ranks=st.integers(1, 5), data=st.data()
+)
 def test_any_placement_equals_the_definition(workers, pattern, exchange, grid, ranks, data):
     tiles, random = len(pattern.query_tiles(Grid(*grid))), data.draw(st.randoms(use_true_random=True))
     busy = random.sample(range(ranks), random.randint(1, ranks))  # the others have nothing to do
-    spread, qkv = Spread(Grid(*grid), pattern, ranks, tuple(random.choices(busy, k=tiles))), tensors(3, Grid(*grid).tokens)
-    torch.testing.assert_close(attend(workers, spread, exchange, qkv), definitions.attention(pattern, grid, *qkv), atol=2e-5, rtol=1e-4)
+    spread, qkv = (
+        Spread(Grid(*grid), pattern, ranks, tuple(random.choices(busy, k=tiles))),
+        tensors(3, Grid(*grid).tokens),
+    )
+    torch.testing.assert_close(
+        attend(workers, spread, exchange, qkv), definitions.attention(pattern, grid, *qkv), atol=2e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("exchange", ["routed", "ulysses"])
@@ -46,7 +53,9 @@ def test_cached_keys_make_a_rectangular_mask(workers, pattern, exchange):
     ahead = Spread(spread.grid, pattern, 3, spread.owners, Lookahead(spread.grid, spread.owners, 2, 3))
     got = attend(workers, ahead, exchange, qkv, use=("next", True))
     order = definitions.morton(grid) if pattern.name == "sol" else torch.arange(1050)
-    tiles = [tile[(tile >= 2 * area) & (tile < 5 * area)] for tile in order.split(128 if pattern.name == "radial" else 64)]
+    tiles = [
+        tile[(tile >= 2 * area) & (tile < 5 * area)] for tile in order.split(128 if pattern.name == "radial" else 64)
+    ]
     k, v = torch.cat([qkv[1:], earlier[1:, :, 2 * area : 5 * area]], 2)
     expected = definitions.attention(pattern, grid, qkv[0], k, v, [tile + 5 * area for tile in tiles if len(tile)])
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)

@@ -19,7 +19,9 @@ from sparsp_core.pool import devices
 from sparsp_core.pool.devices import Device
 
 
-@pytest.mark.parametrize("text", ["0,1,3", " 0, 1 ,3, ", "0 1 3", "CUDA:0;cuda: 1;GPU3", "[0, 1, 3]", "cuda 0 + cuda 1 + cuda 3"])
+@pytest.mark.parametrize(
+    "text", ["0,1,3", " 0, 1 ,3, ", "0 1 3", "CUDA:0;cuda: 1;GPU3", "[0, 1, 3]", "cuda 0 + cuda 1 + cuda 3"]
+)
 def test_devices_are_read_however_they_are_typed(text):
     assert devices.parse(text) == (0, 1, 3)
 
@@ -108,19 +110,40 @@ def test_old_journals_are_removed_oldest_first(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"new", "old", "mine"}
 
 
-GRAPH = {"3": {"class_type": "SparSPSampler", "_meta": {"title": "Wan 2.2 é"}, "inputs": {"seed": 1, "cfg": 1, "save_output": True, "filename_prefix": "a"}}}
+GRAPH = {
+    "3": {
+        "class_type": "SparSPSampler",
+        "_meta": {"title": "Wan 2.2 é"},
+        "inputs": {"seed": 1, "cfg": 1, "save_output": True, "filename_prefix": "a"},
+    }
+}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_workflow_file_from_windows_is_read(tmp_path, encoding):
-    (path := tmp_path / "w.json").write_bytes(json.dumps(GRAPH, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    (path := tmp_path / "w.json").write_bytes(
+        json.dumps(GRAPH, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
+    )
     graph = workflow.read(path)
-    for assignment in ("wan 2.2 É.Seed = 18446744073709551615", "3.cfg=2.5", "SparSP Sampler.save-output=Off", "3.filename_prefix=1=2"):
+    for assignment in (
+        "wan 2.2 É.Seed = 18446744073709551615",
+        "3.cfg=2.5",
+        "SparSP Sampler.save-output=Off",
+        "3.filename_prefix=1=2",
+    ):
         workflow.assign(graph, assignment)
     assert graph["3"]["inputs"] == {"seed": 2**64 - 1, "cfg": 2.5, "save_output": False, "filename_prefix": "1=2"}
 
 
-@pytest.mark.parametrize(("assignment", "message"), [("9.seed=1", "No nodes are called '9'"), ("3.sed=1", "no input 'sed'"), ("3.seed=x", "takes a number"), ("seed", "NODE.INPUT=VALUE")])
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("9.seed=1", "No nodes are called '9'"),
+        ("3.sed=1", "no input 'sed'"),
+        ("3.seed=x", "takes a number"),
+        ("seed", "NODE.INPUT=VALUE"),
+    ],
+)
 def test_a_bad_assignment_is_named(assignment, message):
     with pytest.raises(InputError, match=message):
         workflow.assign(json.loads(json.dumps(GRAPH)), assignment)

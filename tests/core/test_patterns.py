@@ -9,7 +9,7 @@ from sparsp_core.attention import kernels, placement
 from sparsp_core.attention.mask import TileMask, plain
 from sparsp_core.attention.partial import Partial
 from sparsp_core.attention.patterns import Radial, Sol
-from sparsp_core.attention.portable import gathered
+from sparsp_core.attention.portable import gathered, in_batches
 from sparsp_core.attention.routing import parcels_for
 from sparsp_core.attention.settings import AttentionSettings, Published
 from sparsp_core.attention.tiles import Grid
@@ -27,12 +27,19 @@ def generator(seed):
 def test_the_radial_mask_equals_its_definition(latents, height, width, decay, sink):
     grid, pattern = Grid(latents, height, width), Radial(decay, sink)
     tiles = torch.arange(grid.tokens).split(128)
-    assert torch.equal(pattern.mask(grid, pattern.key_tiles(grid)), definitions.radial(tiles, tiles, grid.area, decay, sink))
+    assert torch.equal(
+        pattern.mask(grid, pattern.key_tiles(grid)), definitions.radial(tiles, tiles, grid.area, decay, sink)
+    )
 
 
 @pytest.mark.parametrize(
     ("grid", "density", "ranks", "most"),
-    [((21, 30, 52), 0.34, 4, 0.82), ((21, 30, 52), 0.34, 8, 0.74), ((21, 45, 80), 0.26, 4, 0.78), ((21, 45, 80), 0.26, 8, 0.69)],
+    [
+        ((21, 30, 52), 0.34, 4, 0.82),
+        ((21, 30, 52), 0.34, 8, 0.74),
+        ((21, 45, 80), 0.26, 4, 0.78),
+        ((21, 45, 80), 0.26, 8, 0.69),
+    ],
 )
 def test_radial_placement_saves_traffic_in_balance(grid, density, ranks, most):
     grid, pattern = Grid(*grid), Radial(0.2, True)
@@ -46,14 +53,26 @@ def test_radial_placement_saves_traffic_in_balance(grid, density, ranks, most):
 
 
 @settings(max_examples=25)
-@given(seeds, st.integers(1, 90), st.lists(st.sampled_from([0.5, 1.0]), min_size=1, max_size=6), st.sampled_from([0, 0.05, 0.6]))
+@given(
+    seeds,
+    st.integers(1, 90),
+    st.lists(st.sampled_from([0.5, 1.0]), min_size=1, max_size=6),
+    st.sampled_from([0, 0.05, 0.6]),
+)
 def test_random_masks_are_placed_by_speed_and_routed_exactly(seed, tiles, speeds, density):
     needs = torch.rand(tiles, tiles, generator=generator(seed)) < density
-    owners = torch.tensor(placement.place(needs, torch.full((tiles,), 64), torch.rand(tiles, 3, generator=generator(seed)), speeds))
+    owners = torch.tensor(
+        placement.place(needs, torch.full((tiles,), 64), torch.rand(tiles, 3, generator=generator(seed)), speeds)
+    )
     for rank, speed in enumerate(speeds):
         assert (owners == rank).sum() <= 1.15 * tiles * speed / sum(speeds) + 2
     wanted = torch.stack([needs[owners == rank].any(0) for rank in range(len(speeds))])
-    sent = [(parcel.owner, reader, int(tile)) for parcel in parcels_for(wanted, owners) for reader in parcel.readers for tile in parcel.tiles]
+    sent = [
+        (parcel.owner, reader, int(tile))
+        for parcel in parcels_for(wanted, owners)
+        for reader in parcel.readers
+        for tile in parcel.tiles
+    ]
     assert sorted(sent) == sorted((int(owners[t]), r, t) for r, t in wanted.nonzero().tolist() if owners[t] != r)
 
 
@@ -63,13 +82,19 @@ def test_demand_brings_tiles_that_attend_to_each_other_together():
     assert torch.equal(owners, group) or torch.equal(owners, 1 - group)
 
 
-@given(seeds, st.lists(st.integers(1, 130), min_size=1, max_size=5), st.lists(st.integers(1, 130), min_size=1, max_size=5), st.booleans())
+@given(
+    seeds,
+    st.lists(st.integers(1, 130), min_size=1, max_size=5),
+    st.lists(st.integers(1, 130), min_size=1, max_size=5),
+    st.booleans(),
+)
 def test_the_portable_kernel_equals_the_plain_one(seed, q_sizes, k_sizes, by_head):
     random = generator(seed)
     q, k, v = (torch.randn(3, sum(sizes), 16, generator=random) for sizes in (q_sizes, k_sizes, k_sizes))
     allowed = torch.rand(3 if by_head else 1, len(q_sizes), len(k_sizes), generator=random) < 0.5
     mask = TileMask(allowed, torch.tensor(q_sizes), torch.tensor(k_sizes))
-    torch.testing.assert_close(gathered(q, k, v, mask), plain(q, k, v, mask), atol=1e-5, rtol=1e-5)
+    for kernel in (gathered, in_batches):
+        torch.testing.assert_close(kernel(q, k, v, mask), plain(q, k, v, mask), atol=1e-5, rtol=1e-5)
 
 
 def test_the_portable_kernel_never_reads_a_masked_key():
@@ -86,7 +111,9 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over():
     def broken(*_):
         raise ImportError("no compiler")
 
-    choice = kernels.fastest_correct({"wrong": wrong, "broken": broken, "good": gathered}, torch.device("cpu"), torch.float32, 16)
+    choice = kernels.fastest_correct(
+        {"wrong": wrong, "broken": broken, "good": gathered}, torch.device("cpu"), torch.float32, 16
+    )
     assert choice.name == "good"
     assert "wrong gives wrong results; broken does not run (ImportError: no compiler)" in choice.reason
 

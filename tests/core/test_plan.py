@@ -38,7 +38,9 @@ def plans(draw):
 def test_every_latent_is_in_one_block_and_is_predicted(plan):
     latents = [latent for block in plan.blocks for latent in block]
     assert latents == list(range(len(latents)))
-    assert {latent for window in plan.windows for latent in window.kept} == set(latents[plan.blocks[plan.given].start :])
+    assert {latent for window in plan.windows for latent in window.kept} == set(
+        latents[plan.blocks[plan.given].start :]
+    )
 
 
 @given(plans(), st.integers(0, 99))
@@ -56,13 +58,19 @@ def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stag
     work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None)
     machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages, swap_group=swap_group)
     passes = [span.of for span in simulate(work, machine).spans if span.stage == 0]
-    assert sorted((of.window, of.call) for of in passes) == [(w, c) for w in range(len(plan.windows)) for c in range(calls)]
-    assert {(of.window + 1, of.call - 1) for of in passes if of.uses} == {(of.window, of.call) for of in passes if of.keeps}
+    assert sorted((of.window, of.call) for of in passes) == [
+        (w, c) for w in range(len(plan.windows)) for c in range(calls)
+    ]
+    assert {(of.window + 1, of.call - 1) for of in passes if of.uses} == {
+        (of.window, of.call) for of in passes if of.keeps
+    }
 
 
 @given(st.sampled_from(MODES), st.sampled_from([16, 21, 31]), st.booleans(), st.integers(1, 300))
 def test_default_windows_stay_within_the_trained_length(mode, trained, from_image, latents):
-    blocks = BlockSettings(context_mode=mode).resolve(latents=latents, trained=trained, from_image=from_image, can_cache=True)
+    blocks = BlockSettings(context_mode=mode).resolve(
+        latents=latents, trained=trained, from_image=from_image, can_cache=True
+    )
     plan = plan_windows(blocks, latents)
     assert plan.whole == (latents <= trained)
     assert max(len(window.latents) + plan.lookahead(i) for i, window in enumerate(plan.windows)) <= trained
@@ -94,9 +102,28 @@ def test_an_unknown_card_is_named():
 
 
 def test_the_plan_command_prints_the_layout_and_draws_the_schedule(capsys):
-    assert main(["plan", "--model", "Wan 14B", "--cards", "4x4090", "--frames", "289", "--stages", "2", "--attention", "radial"]) == 0
+    assert (
+        main(
+            [
+                "plan",
+                "--model",
+                "Wan 14B",
+                "--cards",
+                "4x4090",
+                "--frames",
+                "289",
+                "--stages",
+                "2",
+                "--attention",
+                "radial",
+            ]
+        )
+        == 0
+    )
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("2 stage(s) x 2 rank(s)", "layers 20 to 39", "GB between ranks", "\nstage 1 ."))
+    assert all(
+        part in printed for part in ("2 stage(s) x 2 rank(s)", "layers 20 to 39", "GB between ranks", "\nstage 1 .")
+    )
 
 
 def test_planning_and_the_command_line_need_no_torch():

@@ -33,13 +33,19 @@ def test_the_rings_survive_random_sizes_and_delays():
         own = random.Random(me)
         return lambda message: (time.sleep(own.choice([0, 0, 0, 0.01])), inboxes[me].put(message))
 
-    meshes = {me: Mesh(end, torch.device("cpu"), slowly(me), lambda *loss: losses.append(loss)) for me, end in ends.items()}
+    meshes = {
+        me: Mesh(end, torch.device("cpu"), slowly(me), lambda *loss: losses.append(loss)) for me, end in ends.items()
+    }
     expected = {me: {sender: [] for sender in ends} for me in ends}
     ring = wiring.SLOTS * wiring.SLOT_BYTES
     for number in range(300):
         sender, *readers = dice.sample(list(ends), dice.randint(2, 4))
-        size = ring + 12345 if number % 50 == 0 else dice.choice([0, 1, 1000, wiring.SLOT_BYTES, dice.randrange(3 << 20)])
-        meshes[sender].send(readers, "data", {"number": number}, [content(number, size), torch.tensor(0.5, dtype=torch.bfloat16)])
+        size = (
+            ring + 12345 if number % 50 == 0 else dice.choice([0, 1, 1000, wiring.SLOT_BYTES, dice.randrange(3 << 20)])
+        )
+        meshes[sender].send(
+            readers, "data", {"number": number}, [content(number, size), torch.tensor(0.5, dtype=torch.bfloat16)]
+        )
         for reader in readers:
             expected[reader][sender].append((number, size))
     for me, inbox in inboxes.items():
@@ -83,7 +89,9 @@ def test_a_slow_step_is_left_alone_and_one_that_ignores_a_cancel_is_killed(monke
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
 words = st.sampled_from(["tensor", "dtype", "dict", "set", "size", "list", "torch.float32"])
-nested = st.recursive(leaves, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(leaves, inner), max_leaves=12)
+nested = st.recursive(
+    leaves, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(leaves, inner), max_leaves=12
+)
 json_like = st.recursive(leaves | words, lambda inner: st.lists(inner, max_size=5) | st.just({}), max_leaves=12)
 
 
@@ -95,7 +103,10 @@ def test_plain_values_arrive_as_they_were(value):
     assert (got[0], got[1].tolist(), got[2:]) == (value, [1, 1], [torch.bfloat16, torch.Size([1, 2])])
 
 
-@given(st.binary(max_size=40) | st.tuples(words, st.just({}), json_like, leaves, leaves).map(lambda parts: json.dumps(parts).encode()))
+@given(
+    st.binary(max_size=40)
+    | st.tuples(words, st.just({}), json_like, leaves, leaves).map(lambda parts: json.dumps(parts).encode())
+)
 def test_a_header_is_sound_or_refused(data):
     with contextlib.suppress(ProtocolError):
         header = Header.decode(data)

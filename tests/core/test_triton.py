@@ -11,7 +11,9 @@ from scripts.comfyui import ROOT
 
 def test_it_is_right_in_the_interpreter():
     command = [sys.executable, "-m", "tests.core.triton_cases"]
-    done = subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 

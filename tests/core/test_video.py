@@ -29,10 +29,18 @@ def test_segments_join_without_encoding_again_gaps_or_a_shift_in_colour(tmp_path
     assert [time for _, time in packets(whole)] == [index / rate for index in range(15)]
     with av.open(str(whole)) as file:
         codec = file.streams.video[0].codec_context
-        assert (codec.name, codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == ("h264", 1, 1, 1, 1)
+        assert (codec.name, codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (
+            "h264",
+            1,
+            1,
+            1,
+            1,
+        )
         assert json.loads(file.metadata["workflow"]) == {"id": "é"}
         lumas = [int(frame.to_ndarray()[0, 0]) for frame in file.decode(video=0)]
-    assert lumas == pytest.approx([16 + 219 * (0.2126 * r + 0.7152 * g + 0.0722 * b) / 255 for r, g, b in COLOURS * 3], abs=2)
+    assert lumas == pytest.approx(
+        [16 + 219 * (0.2126 * r + 0.7152 * g + 0.0722 * b) / 255 for r, g, b in COLOURS * 3], abs=2
+    )
 
 
 def test_a_lower_crf_makes_a_larger_file(tmp_path):

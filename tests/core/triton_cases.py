@@ -9,7 +9,9 @@ def check(kernel, device, dtype, tolerance):
     random = torch.Generator().manual_seed(0)
     q_sizes, k_sizes = torch.tensor([128, 75, 9]), torch.tensor([64, 128, 1, 70])
     for width, masks in ((128, 2), (64, 1)):
-        q, k, v = (torch.randn(2, int(n.sum()), width, generator=random).to(device, dtype) for n in (q_sizes, k_sizes, k_sizes))
+        q, k, v = (
+            torch.randn(2, int(n.sum()), width, generator=random).to(device, dtype) for n in (q_sizes, k_sizes, k_sizes)
+        )
         allowed = torch.rand(masks, 3, 4, generator=random) < 0.6
         allowed[0, 1] = False
         mask = TileMask(allowed.to(device), q_sizes, k_sizes)

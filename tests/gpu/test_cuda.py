@@ -45,12 +45,17 @@ def on_cards(request):
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
 def test_attention_across_cards(on_cards, pattern, exchange):
     grid, qkv = (16, 10, 13), tensors(5, 2080)
-    spread, expected = even_spread(Grid(*grid), pattern, len(on_cards.everyone)), definitions.attention(pattern, grid, *qkv)
+    spread, expected = (
+        even_spread(Grid(*grid), pattern, len(on_cards.everyone)),
+        definitions.attention(pattern, grid, *qkv),
+    )
     for _ in range(20):  # a missing wait between streams shows only now and then
         torch.testing.assert_close(attend(on_cards, spread, exchange, qkv), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_the_doctor_on_this_machines_cards(host):
     twice = ["--devices", "0,0"] if len(devices.list_cards(None)) == 1 else []
-    done = subprocess.run([sys.executable, "-m", "sparsp_core", "doctor", *twice], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "sparsp_core", "doctor", *twice], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr

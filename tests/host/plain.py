@@ -15,7 +15,9 @@ def _feature_cache(network, read, write, own):
 
     def attention(layer, module):
         def forward(x, freqs, transformer_options):
-            q, k, v = (t.unflatten(2, (-1, 128)) for t in (module.norm_q(module.q(x)), module.norm_k(module.k(x)), module.v(x)))
+            q, k, v = (
+                t.unflatten(2, (-1, 128)) for t in (module.norm_q(module.q(x)), module.norm_k(module.k(x)), module.v(x))
+            )
             write[layer] = k[:, own], v[:, own]
             if read:
                 k, v = torch.cat([k, read[layer][0]], 1), torch.cat([v, read[layer][1]], 1)
@@ -62,7 +64,11 @@ def sample(steps, texts, noise, mode, block, context, lookahead=0, anchor=False,
             write = caches[b, s, branch] = {"cells": noise.shape[3:]}
             network = model.model.diffusion_model
             with _feature_cache(network, read, write, slice(skip * area, (skip + lookahead) * area)):
-                velocities.append(network(x, 1000 * sigma.expand(len(x)), text.expand(len(x), -1, -1), transformer_options={})[:, :, skip:])
+                velocities.append(
+                    network(x, 1000 * sigma.expand(len(x)), text.expand(len(x), -1, -1), transformer_options={})[
+                        :, :, skip:
+                    ]
+                )
         velocity = velocities[1] + cfg * (velocities[0] - velocities[1])
         states[s + 1][:, :, owned[b]] = states[s][:, :, owned[b]] + (next_sigma - sigma) * velocity
 

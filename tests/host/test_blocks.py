@@ -20,13 +20,22 @@ def steps_of(model, count, cfg):
 def plainly(inputs, mode, *sizes, steps=None, noise=None, **more):
     noise = randn(*inputs["latent_image"]["samples"].shape, seed=inputs["seed"]) if noise is None else noise
     texts = [inputs[side][0][0] for side in ("positive", "negative")]
-    return plain.sample(steps or steps_of(inputs["model"], inputs["steps"], inputs["cfg"]), texts, noise, mode, *sizes, **more)
+    return plain.sample(
+        steps or steps_of(inputs["model"], inputs["steps"], inputs["cfg"]), texts, noise, mode, *sizes, **more
+    )
 
 
 @pytest.mark.parametrize("layout", [(2, 1), (1, 2)])
 @pytest.mark.parametrize(
     ("mode", "lookahead", "anchor"),
-    [("paper", 2, "off"), ("paper", 0, "on"), ("matched", 3, "on"), ("matched", 0, "off"), ("chain", 0, "off"), ("chain", 0, "on")],
+    [
+        ("paper", 2, "off"),
+        ("paper", 0, "on"),
+        ("matched", 3, "on"),
+        ("matched", 0, "off"),
+        ("chain", 0, "off"),
+        ("chain", 0, "on"),
+    ],
 )
 def test_a_mode_equals_its_plain_statement(wan, layout, mode, lookahead, anchor):
     inputs = job(wan, empty(15, 4, 6))
@@ -47,7 +56,9 @@ def test_a_batch_with_coordinated_noise_equals_the_plain_statement(small):
 def test_no_cache_crosses_from_one_expert_to_the_other(small):
     low = node("ModelSamplingSD3", model=load_wan("small_low", heads=1, layers=2, seed=1), shift=8.0)
     inputs = job(small, empty(14), steps=4)
-    got = ours(inputs, low_noise_model=low, low_noise_cfg=2.0, blocks=blocks("paper", lookahead_latents=2, **INDEPENDENT))
+    got = ours(
+        inputs, low_noise_model=low, low_noise_cfg=2.0, blocks=blocks("paper", lookahead_latents=2, **INDEPENDENT)
+    )
     steps = steps_of(small, 4, 3.0)[:2] + steps_of(low, 4, 2.0)[2:]
     assert error(got.samples, plainly(inputs, "paper", 4, 2, 2, steps=steps)) < 1e-4
 
@@ -56,7 +67,9 @@ def test_no_cache_crosses_from_one_expert_to_the_other(small):
 def test_image_conditioning_is_cut_to_each_window(small_i2v, vae, mode, anchor):
     inputs = job(small_i2v, None)
     sides = {side: inputs[side] for side in ("positive", "negative")}
-    made = node("WanImageToVideo", **sides, vae=vae, width=48, height=32, length=49, start_image=randn(1, 32, 48, 3).sigmoid())
+    made = node(
+        "WanImageToVideo", **sides, vae=vae, width=48, height=32, length=49, start_image=randn(1, 32, 48, 3).sigmoid()
+    )
     inputs |= dict(zip(("positive", "negative", "latent_image"), made, strict=True))
     whole = small_i2v.model.process_latent_in(made[0][0][1]["concat_latent_image"])
 

@@ -54,7 +54,15 @@ def test_ltx_streams_with_overlap(encoded, causal):
     weights, config = random_models.ltx_vae(causal)
     vae = comfy.sd.VAE(weights, metadata={"config": json.dumps(config)})
     prompt = text(1, 64, attention_mask=torch.ones(1, 7, dtype=torch.long))
-    inputs = job(load("ltx_small", *random_models.ltx(layers=2)), empty(22, 2, 2, channels=128), positive=prompt, cfg=1.0, steps=1)
+    inputs = job(
+        load("ltx_small", *random_models.ltx(layers=2)),
+        empty(22, 2, 2, channels=128),
+        positive=prompt,
+        cfg=1.0,
+        steps=1,
+    )
     got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 5, 1))
     assert [len(frames) for frames in encoded[0]] == [41, 40, 40, 40, 8]
-    assert error(torch.cat(encoded[0]) / 255, node("VAEDecode", vae=vae, samples=got.latent)) < (0.003 if causal else 0.03)
+    assert error(torch.cat(encoded[0]) / 255, node("VAEDecode", vae=vae, samples=got.latent)) < (
+        0.003 if causal else 0.03
+    )

@@ -8,7 +8,21 @@ import torch
 from scripts import random_models
 from sparsp_core.errors import InputError
 from tests.host import plain_attention
-from tests.host.kit import blocks, context_windows, empty, error, job, load, node, ours, pool, randn, stock, text, with_lora
+from tests.host.kit import (
+    blocks,
+    context_windows,
+    empty,
+    error,
+    job,
+    load,
+    node,
+    ours,
+    pool,
+    randn,
+    stock,
+    text,
+    with_lora,
+)
 
 
 def nested(*tensors):
@@ -33,7 +47,16 @@ def guided(prompt, latent):
             return randn(1, 128, 1, *latent["samples"].shape[3:], seed=8)
 
     image = torch.zeros(1, 64, 64, 3)
-    made = node("LTXVAddGuide", positive=prompt, negative=prompt, vae=Encoder(), latent=latent, image=image, frame_idx=8, strength=0.5)
+    made = node(
+        "LTXVAddGuide",
+        positive=prompt,
+        negative=prompt,
+        vae=Encoder(),
+        latent=latent,
+        image=image,
+        frame_idx=8,
+        strength=0.5,
+    )
     return made[0], made[2]
 
 
@@ -93,7 +116,9 @@ def sample(model, prompt, latent, cfg=2.0):
     cfg = 1 if "guidance" in prompt[0][1] else cfg  # HunyuanVideo's mask takes no batch
     guider = node("CFGGuider", model=model, positive=prompt, negative=negative, cfg=cfg)
     parts = {"noise": node("RandomNoise", noise_seed=1), "sampler": node("KSamplerSelect", sampler_name="euler")}
-    samples = node("SamplerCustomAdvanced", **parts, guider=guider, sigmas=torch.tensor([1, 0.6, 0]), latent_image=latent)[0]["samples"]
+    samples = node(
+        "SamplerCustomAdvanced", **parts, guider=guider, sigmas=torch.tensor([1, 0.6, 0]), latent_image=latent
+    )[0]["samples"]
     return [stream for stream in (samples.unbind() if samples.is_nested else [samples])]
 
 
@@ -120,7 +145,9 @@ def test_a_pattern_equals_its_plain_definition(family, pattern):
     class AlwaysChoosing(AttentionSettings):  # tokens of random weights are never alike, which would leave sparge dense
         def resolve(self, published):
             resolved = super().resolve(published)
-            return type(resolved)(**{**vars(resolved), "pattern": Sparge(0.5, 0.0)}) if pattern == "sparge" else resolved
+            return (
+                type(resolved)(**{**vars(resolved), "pattern": Sparge(0.5, 0.0)}) if pattern == "sparge" else resolved
+            )
 
     model, case = model_of(family), FAMILIES[family][1]("text", 12, 6)
     settings = AlwaysChoosing(pattern=pattern, dense_steps=0, dense_layers=0)
@@ -130,7 +157,9 @@ def test_a_pattern_equals_its_plain_definition(family, pattern):
     text_last = family == "hunyuan" and getattr(model.model.diffusion_model.double_blocks[0], "flipped_img_txt", False)
     resolved = settings.resolve(family_of(model.model).published(1)).pattern
     masked = model.clone()
-    masked.model_options["transformer_options"]["optimized_attention_override"] = plain_attention.override(resolved, (12, 6, 7), text_last)
+    masked.model_options["transformer_options"]["optimized_attention_override"] = plain_attention.override(
+        resolved, (12, 6, 7), text_last
+    )
     expected = sample(masked, *case, cfg=1)
     assert max(map(error, got, expected)) < 1e-4
     assert error(sample(model, *case, cfg=1)[0], expected[0]) > 1e-3

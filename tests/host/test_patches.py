@@ -71,7 +71,9 @@ REFUSED = {
     "SkipLayerGuidanceDiT": lambda model: node("SkipLayerGuidanceDiT", model=model),
     "patches_replace": lambda model: changed(model, "set_model_patch_replace", print, "dit", "double_block", 0),
     "transformer option patches": lambda model: changed(model, "set_model_attn1_patch", print),
-    "diffusion_model.head": lambda model: changed(model, "add_object_patch", "diffusion_model.head", torch.nn.Identity()),
+    "diffusion_model.head": lambda model: changed(
+        model, "add_object_patch", "diffusion_model.head", torch.nn.Identity()
+    ),
     "weight wrappers": lambda model: changed(model, "add_weight_wrapper", "diffusion_model.head.head.weight", print),
     "bypass": lambda model: changed(model, "set_injections", "bypass", [print]),
 }
@@ -92,8 +94,13 @@ def huge(*shape):
 IMPOSSIBLE = {
     r"switch_step is 3.*3 steps": lambda small: {"low_noise_model": small, "switch_step": 3},
     r"low_noise_model.*num_layers 3 against 2": lambda _: {"low_noise_model": load_wan("deep", heads=1, layers=3)},
-    r"positive has concat_latent_image.*same node": lambda _: {"positive": text(1, concat_latent_image=randn(1, 16, 9, 6, 10))},
-    r"positive has area.*one block": lambda _: {"positive": text(1, area=(2, 4, 6, 1, 2, 2)), "latent_image": empty(30)},
+    r"positive has concat_latent_image.*same node": lambda _: {
+        "positive": text(1, concat_latent_image=randn(1, 16, 9, 6, 10))
+    },
+    r"positive has area.*one block": lambda _: {
+        "positive": text(1, area=(2, 4, 6, 1, 2, 2)),
+        "latent_image": empty(30),
+    },
     r"positive has control": lambda _: {"positive": text(1, control=object())},
     r"remembers earlier steps.*APG": lambda small: {"model": node("APG", model=small), "latent_image": empty(30)},
     r"stages is 2.*number of devices \(3\)": lambda _: {"pool": node("SparSPPool", devices="cpu cpu cpu", stages=2)},
@@ -116,7 +123,9 @@ def test_an_impossible_input_is_named(small, no_pool, message):
         ours(job(small, empty(3)), **IMPOSSIBLE[message](small))
 
 
-@pytest.mark.parametrize("prefix", ["../x", "a/../../x", "/etc/x", "C:\\x", "..\\x", "\\\\host\\x", "a\0b", ".. /x", "x" * 300])
+@pytest.mark.parametrize(
+    "prefix", ["../x", "a/../../x", "/etc/x", "C:\\x", "..\\x", "\\\\host\\x", "a\0b", ".. /x", "x" * 300]
+)
 def test_a_prefix_cannot_leave_the_output_folder(small, no_pool, prefix):
     with pytest.raises(InputError, match="filename_prefix"):
         ours(job(small, empty(3)), filename_prefix=prefix)

@@ -60,14 +60,23 @@ def kill(pool, _):
 
 def fresh_job(vae):
     """Its weights have not been sent yet."""
-    return job(load("fresh", random_models.wan(heads=1, layers=2)), empty(20, 4, 4), vae=vae, blocks=blocks("blend", 2, 1))
+    return job(
+        load("fresh", random_models.wan(heads=1, layers=2)), empty(20, 4, 4), vae=vae, blocks=blocks("blend", 2, 1)
+    )
 
 
-PHASES = {"loading": ("add_weights", 2, (2, 1)), "sampling": ("forward", 30, (2, 1)), "transfer": ("forward", 30, (1, 2)), "decoding": ("decode", 3, (2, 1))}
+PHASES = {
+    "loading": ("add_weights", 2, (2, 1)),
+    "sampling": ("forward", 30, (2, 1)),
+    "transfer": ("forward", 30, (1, 2)),
+    "decoding": ("decode", 3, (2, 1)),
+}
 
 
 @pytest.mark.parametrize("sampler", ["uni_pc", "dpmpp_2m_sde", "heun"])
-@pytest.mark.parametrize(("mode", "anchor"), [("blend", "off"), ("blend", "on"), ("paper", "off"), ("matched", "on"), ("chain", "off")])
+@pytest.mark.parametrize(
+    ("mode", "anchor"), [("blend", "off"), ("blend", "on"), ("paper", "off"), ("matched", "on"), ("chain", "off")]
+)
 def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anchor, sampler):
     settings = blocks(mode, 2, 1, anchor=anchor, lookahead_latents=-1 if mode in ("blend", "chain") else 1)
     inputs = job(small, empty(21, 4, 4), blocks=settings, sampler_name=sampler, cfg=1.0, denoise=0.9)
@@ -108,7 +117,9 @@ def test_any_damaged_file_costs_time_but_never_the_result(small, journals, tmp_p
 def test_only_the_same_job_picks_up_a_journal(journals):
     weights = random_models.wan(heads=1, layers=2)
     model = with_lora(load("same", weights), weights, 1)
-    inputs = job(node("RescaleCFG", model=model, multiplier=0.5), empty(19, 4, 4), blocks=blocks("blend", 2, 1), steps=2)
+    inputs = job(
+        node("RescaleCFG", model=model, multiplier=0.5), empty(19, 4, 4), blocks=blocks("blend", 2, 1), steps=2
+    )
     cancelled(inputs, "forward", 32)
     nudged = {**weights, "blocks.1.ffn.2.bias": weights["blocks.1.ffn.2.bias"] + 1e-3}
     others = [with_lora(load("nudged", nudged), weights, 1), with_lora(model.parent, weights, 1, 0.9)]
@@ -167,7 +178,10 @@ def test_a_frozen_worker_is_noticed_and_a_second_loss_ends_the_run(vae, monkeypa
     def freeze(pool, _):
         psutil.Process(pool.processes[0].pid).suspend()
 
-    with before("forward", (20, 40), freeze), pytest.raises(WorkerLostError, match=r"cpu \(number 0\) froze.*are safe in"):
+    with (
+        before("forward", (20, 40), freeze),
+        pytest.raises(WorkerLostError, match=r"cpu \(number 0\) froze.*are safe in"),
+    ):
         ours(fresh_job(vae))
     assert not psutil.Process().children()
 
@@ -183,7 +197,11 @@ def exhaust(pool, args):
 
 @pytest.mark.parametrize(
     ("op", "count", "act", "message"),
-    [("add_weights", 2, spoil, "failed: TypeError"), ("forward", 30, exhaust, "ran out of memory"), ("decode", 3, spoil, r"(?s)failed.*are safe in")],
+    [
+        ("add_weights", 2, spoil, "failed: TypeError"),
+        ("forward", 30, exhaust, "ran out of memory"),
+        ("decode", 3, spoil, r"(?s)failed.*are safe in"),
+    ],
 )
 def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, message):
     inputs = fresh_job(vae)
@@ -210,6 +228,8 @@ def test_a_full_disk_loses_no_latents(vae, monkeypatch, journals):
 
 def test_nan_stops_the_job_with_its_block_and_step(small):
     broken = [[torch.full((1, 7, 4096), torch.nan), {"start_percent": 0.5}]]
-    late = node("SparSPPromptTimeline", previous=text(1), conditioning=text(1) + broken, start_seconds=2.0, fade_seconds=0.0)
+    late = node(
+        "SparSPPromptTimeline", previous=text(1), conditioning=text(1) + broken, start_seconds=2.0, fade_seconds=0.0
+    )
     with pytest.raises(NotFiniteError, match="in block 2 at step 3"):
         ours(job(small, empty(16, 4, 4), positive=late, blocks=blocks("matched", 3, 1)))

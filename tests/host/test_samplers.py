@@ -10,7 +10,12 @@ from tests.host.kit import blocks, context_windows, empty, error, job, load_wan,
 def two_advanced(inputs, low, switch, low_cfg):
     shared = {key: inputs[key] for key in ("positive", "negative", "steps", "sampler_name", "scheduler")}
     shared["noise_seed"] = inputs["seed"]
-    first = {"model": inputs["model"], "cfg": inputs["cfg"], "end_at_step": switch, "return_with_leftover_noise": "enable"}
+    first = {
+        "model": inputs["model"],
+        "cfg": inputs["cfg"],
+        "end_at_step": switch,
+        "return_with_leftover_noise": "enable",
+    }
     half = node("KSamplerAdvanced", **shared, **first, latent_image=inputs["latent_image"])
     second = {"model": low, "cfg": low_cfg, "start_at_step": switch, "add_noise": "disable"}
     return node("KSamplerAdvanced", **shared, **second, latent_image=half)["samples"]

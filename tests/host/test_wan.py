@@ -94,13 +94,17 @@ def test_5b_chains_from_clean_latents_as_ksampler_would(five_b):
     sides = five_b["positive"], five_b["negative"]
     start = torch.cat([got[:, :, 4:7], five_b["latent_image"]["samples"][:, :, 7:]], 2)
     with torch.inference_mode():
-        expected = comfy.sample.sample(five_b["model"], noise, 1, 3.0, "euler", "simple", *sides, start, noise_mask=mask)
+        expected = comfy.sample.sample(
+            five_b["model"], noise, 1, 3.0, "euler", "simple", *sides, start, noise_mask=mask
+        )
     assert error(got[:, :, 4:], expected) < 1e-4
 
 
 @pytest.mark.newer
 def test_blend_cuts_image_conditioning_as_stock_context_windows_do(small_i2v, vae):
-    inputs = conditioned(small_i2v, "WanFirstLastFrameToVideo", vae, length=49, start_image=pictures(1), end_image=pictures(1, 1))
+    inputs = conditioned(
+        small_i2v, "WanFirstLastFrameToVideo", vae, length=49, start_image=pictures(1), end_image=pictures(1, 1)
+    )
     got = ours(inputs, blocks=blocks(noise_mode="independent", anchor="off"))
     assert error(got.samples, stock(inputs, model=context_windows(small_i2v, 6, 2, lead_in=True))) < 1e-4
 
@@ -116,5 +120,7 @@ def test_long_video_conditioning_equals_the_stock_nodes(small_i2v, vae, monkeypa
     noise = expected["latent_image"]["samples"]
     assert got["latent_image"]["samples"].shape == noise.shape
     assert max(encoded) <= 81
-    channels = (small_i2v.model.concat_cond(**each["positive"][0][1], noise=noise, device="cpu") for each in (got, expected))
+    channels = (
+        small_i2v.model.concat_cond(**each["positive"][0][1], noise=noise, device="cpu") for each in (got, expected)
+    )
     assert error(*channels) < rounding

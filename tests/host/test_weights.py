@@ -14,7 +14,9 @@ FP8 = torch.float8_e4m3fn
 
 
 def _in_layers(weights):
-    return [name.removesuffix(".weight") for name, value in weights.items() if name.startswith("blocks") and value.ndim == 2]
+    return [
+        name.removesuffix(".weight") for name, value in weights.items() if name.startswith("blocks") and value.ndim == 2
+    ]
 
 
 def scaled_fp8(weights):
@@ -37,7 +39,9 @@ def mixed(weights, form, top, dtype):
 def stored_as(weights, dtype):
     import comfy.sd
 
-    random_models.save({name: value.to(dtype) for name, value in weights.items()}, path := model_path("diffusion_models", "half"))
+    random_models.save(
+        {name: value.to(dtype) for name, value in weights.items()}, path := model_path("diffusion_models", "half")
+    )
     return comfy.sd.load_diffusion_model(str(path), model_options={"dtype": dtype})
 
 
@@ -55,7 +59,12 @@ def as_gguf(weights):
             writer.add_tensor(name, gguf.quants.quantize(value.numpy(), kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, value.numpy())
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
     in_process.load(pack)
     return node("UnetLoaderGGUF", unet_name=path.name)

@@ -25,8 +25,15 @@ def toy_job(server, seconds=12, pause=0.0, **changes):
     graph = new_graph(server)
     model = graph.add("UNETLoader", unet_name="sparsp_toy_wan.safetensors")
     vae, prompt = graph.add("VAELoader", vae_name="sparsp_toy_vae.safetensors"), graph.add("SparSPToyPrompt")
-    made = graph.add("SparSPWanLongVideo", positive=prompt, negative=prompt[1], vae=vae, width=64, height=64, seconds=seconds)
-    inputs = {"model": graph.add("TestSlow", model=model, seconds=pause), "positive": made, "negative": made[1], "latent_image": made[2]}
+    made = graph.add(
+        "SparSPWanLongVideo", positive=prompt, negative=prompt[1], vae=vae, width=64, height=64, seconds=seconds
+    )
+    inputs = {
+        "model": graph.add("TestSlow", model=model, seconds=pause),
+        "positive": made,
+        "negative": made[1],
+        "latent_image": made[2],
+    }
     inputs |= {"vae": vae, "pool": graph.add("SparSPPool", devices="cpu,cpu"), "steps": 4, "cfg": 1.0}
     inputs |= {"blocks": graph.add("SparSPBlocks", context_mode="blend", block_latents=4, context_latents=2)}
     graph.sampler = graph.add("SparSPSampler", **inputs | changes)

@@ -65,7 +65,10 @@ def test_the_documented_client_works(server, tmp_path):
 def test_the_doctor_passes_here(host, tmp_path):
     done = command("doctor", "--devices", "cpu,cpu", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(part in done.stdout for part in ("GB/s", "kernel: portable", "2 ranks, ulysses", "33 frames", "All checks passed"))
+    assert all(
+        part in done.stdout
+        for part in ("GB/s", "kernel: portable", "2 ranks, ulysses", "33 frames", "All checks passed")
+    )
 
 
 def test_the_package_files_agree_and_leave_torch_alone():
@@ -80,7 +83,11 @@ def repository(tmp_path_factory):
     """The working tree, committed elsewhere."""
     folder = tmp_path_factory.mktemp("repository") / "pack"
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", "__pycache__", ".*_cache"))
-    for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"]):
+    for arguments in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"],
+    ):
         subprocess.run(["git", *arguments], cwd=folder, check=True, capture_output=True)
     return folder
 

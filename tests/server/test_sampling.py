@@ -19,7 +19,9 @@ from tests.server.kit import frames_in, latents, new_graph, path_of, toy_job
 @pytest.fixture(scope="module")
 def odd_job(server, comfy_base):
     """3 heads, 5 layers and 3 x 5 tokens in a latent."""
-    random_models.save(random_models.wan(heads=3, layers=5), server.base / "models" / "diffusion_models" / "odd.safetensors")
+    random_models.save(
+        random_models.wan(heads=3, layers=5), server.base / "models" / "diffusion_models" / "odd.safetensors"
+    )
 
     def make(length, **more):
         graph = new_graph(server)
@@ -46,7 +48,11 @@ def test_one_block_equals_ksampler(server, odd_job, stages, sampler, cfg):
     graph, inputs = odd_job(7, sampler_name=sampler, cfg=cfg)
     pool = graph.add("SparSPPool", devices="cpu,cpu", stages=stages)
     pooled = inputs | {"model": graph.add("SparSPModel", model=inputs["model"], pool=pool)}
-    results = graph.add("KSampler", **inputs), graph.add("KSampler", **pooled), graph.add("SparSPSampler", **inputs, pool=pool)
+    results = (
+        graph.add("KSampler", **inputs),
+        graph.add("KSampler", **pooled),
+        graph.add("SparSPSampler", **inputs, pool=pool),
+    )
     assert max(errors(server, graph, *results)) < 1e-4
 
 
@@ -55,10 +61,27 @@ def test_one_block_equals_ksampler(server, odd_job, stages, sampler, cfg):
 @pytest.mark.parametrize("lead_in", [False, pytest.param(True, marks=pytest.mark.newer)])
 def test_blend_equals_stock_static_context_windows(server, odd_job, lead_in, sampler, length):
     graph, inputs = odd_job(length, sampler_name=sampler, cfg=3.0)
-    windows = {"context_length": 6, "context_overlap": 2, "context_schedule": "standard_static", "fuse_method": "pyramid", "dim": 2}
-    windowed = graph.add("ContextWindowsManual", model=inputs["model"], **windows, causal_window_fix=lead_in, freenoise=False)
-    blocks = graph.add("SparSPBlocks", context_mode="blend", block_latents=4, context_latents=2, noise_mode="independent", lead_in=lead_in)
-    ours = graph.add("SparSPSampler", **inputs, blocks=blocks, pool=graph.add("SparSPPool", devices="cpu,cpu", stages=2))
+    windows = {
+        "context_length": 6,
+        "context_overlap": 2,
+        "context_schedule": "standard_static",
+        "fuse_method": "pyramid",
+        "dim": 2,
+    }
+    windowed = graph.add(
+        "ContextWindowsManual", model=inputs["model"], **windows, causal_window_fix=lead_in, freenoise=False
+    )
+    blocks = graph.add(
+        "SparSPBlocks",
+        context_mode="blend",
+        block_latents=4,
+        context_latents=2,
+        noise_mode="independent",
+        lead_in=lead_in,
+    )
+    ours = graph.add(
+        "SparSPSampler", **inputs, blocks=blocks, pool=graph.add("SparSPPool", devices="cpu,cpu", stages=2)
+    )
     assert errors(server, graph, graph.add("KSampler", **inputs | {"model": windowed}), ours)[0] < 1e-4
 
 
@@ -71,7 +94,9 @@ def test_blocks_stream_early_and_make_up_the_saved_video(server):
     assert [block["first_frame"] for block in blocks] == [sum(b["frames"] for b in blocks[:i]) for i in range(19)]
     assert {(block["node"], block["batch"]) for block in blocks} == {(graph.sampler.node, 0)}
     for block in blocks:
-        assert frames_in(io.BytesIO(server.request(f"/view?{urllib.parse.urlencode(block['file'])}"))) == block["frames"]
+        assert (
+            frames_in(io.BytesIO(server.request(f"/view?{urllib.parse.urlencode(block['file'])}"))) == block["frames"]
+        )
     before_first = [data for _, kind, data in outcome.events[: kinds.index("sparsp.block")] if kind == "progress"]
     assert before_first[-1]["value"] < before_first[-1]["max"] / 2
     assert outcome.of_kind("progress")[-1]["value"] == 19 * 4
@@ -89,7 +114,10 @@ def test_blocks_stream_early_and_make_up_the_saved_video(server):
 
 def test_a_trace_has_each_workers_time(server):
     graph = toy_job(server, seconds=3)
-    next(node for node in graph.nodes.values() if node["class_type"] == "SparSPPool")["inputs"] |= {"trace": True, "stages": 1}
+    next(node for node in graph.nodes.values() if node["class_type"] == "SparSPPool")["inputs"] |= {
+        "trace": True,
+        "stages": 1,
+    }
     report = submit(server, graph).report
     events = json.loads(Path(report["trace"]).read_text())["traceEvents"]
     for track, worker in enumerate(report["workers"], 1):
@@ -110,7 +138,11 @@ def test_a_node_wired_to_a_video_that_was_not_made_is_blocked_with_the_reason(se
     [
         ("SparSPPool", {"devices": "0,7"}, r"devices names cuda:., which does not exist.*Set devices to auto"),
         ("SparSPBlocks", {"context_latents": 5}, r"context_latents is 5, longer than block_latents \(4\). Set it to 4"),
-        ("UNETLoader", {"unet_name": "camera.safetensors"}, r"model is a WAN21_Camera, which SparSP does not support.*WAN21, "),
+        (
+            "UNETLoader",
+            {"unet_name": "camera.safetensors"},
+            r"model is a WAN21_Camera, which SparSP does not support.*WAN21, ",
+        ),
         ("SparSPWanLongVideo", {"seconds": 99999}, "length in latents.*over the limit"),
     ],
 )

@@ -11,9 +11,24 @@ from sparsp_core.video import mp4
 from tests.server.kit import frames_in, path_of, twin
 
 NEWER = ("ltx2_with_audio", "minimax_h3")
-NAMES = [pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))]
-FRAMES = {"toy_demo": 481, "wan22_i2v_five_seconds": 81, "wan22_5b": 169, "prompt_timeline": 385, "video_to_video": 93, "ltx_video_long": 497}
-FRAMES |= {"wan21_one_minute": 113, "wan22_i2v_one_minute": 113, "hunyuan_video": 73, "ltx2_with_audio": 97, "minimax_h3": 37}
+NAMES = [
+    pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
+]
+FRAMES = {
+    "toy_demo": 481,
+    "wan22_i2v_five_seconds": 81,
+    "wan22_5b": 169,
+    "prompt_timeline": 385,
+    "video_to_video": 93,
+    "ltx_video_long": 497,
+}
+FRAMES |= {
+    "wan21_one_minute": 113,
+    "wan22_i2v_one_minute": 113,
+    "hunyuan_video": 73,
+    "ltx2_with_audio": 97,
+    "minimax_h3": 37,
+}
 
 
 def tiny_weights(file):
@@ -54,7 +69,9 @@ def shrink(node, name, models):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_workflow_runs(server, comfy_base, name):
     Image.new("RGB", (80, 60), "teal").save(server.base / "input" / "example.png")
-    mp4.write_segment(server.base / "input" / "your_video.mp4", np.zeros((93, 32, 32, 3), np.uint8), 16, 20, lambda: None)
+    mp4.write_segment(
+        server.base / "input" / "your_video.mp4", np.zeros((93, 32, 32, 3), np.uint8), 16, 20, lambda: None
+    )
     graph = twin(name)
     for node in graph.values() if name != "toy_demo" else ():
         shrink(node, name, server.base / "models")

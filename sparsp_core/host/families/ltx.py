@@ -57,7 +57,9 @@ class Ltx(Family):
 
     def grid(self, inputs: Args) -> Grid:
         grid, guides = super().grid(inputs), inputs.get("keyframe_idxs")
-        return grid if guides is None else dataclasses.replace(grid, latents=grid.latents - guides.shape[2] // grid.area)
+        return (
+            grid if guides is None else dataclasses.replace(grid, latents=grid.latents - guides.shape[2] // grid.area)
+        )
 
 
 class LtxWithAudioForward(LtxForward):

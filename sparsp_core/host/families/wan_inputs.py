@@ -18,7 +18,9 @@ _ENCODED_LATENTS = 21  # by then the encoder has forgotten the picture, and grey
 
 
 def _resized(images: Tensor, width: int, height: int) -> Tensor:
-    return comfy.utils.common_upscale(images[..., :3].movedim(-1, 1), width, height, "bilinear", "center").movedim(1, -1)
+    return comfy.utils.common_upscale(images[..., :3].movedim(-1, 1), width, height, "bilinear", "center").movedim(
+        1, -1
+    )
 
 
 def _encode(vae: Any, latents: int, size: tuple[int, int], start: Tensor | None, end: Tensor | None) -> Tensor:
@@ -30,13 +32,19 @@ def _encode(vae: Any, latents: int, size: tuple[int, int], start: Tensor | None,
     return vae.encode(clip).cpu()
 
 
-def _pictures(vae: Any, latents: int, size: tuple[int, int], start: Tensor | None, end: Tensor | None) -> dict[str, Tensor]:
+def _pictures(
+    vae: Any, latents: int, size: tuple[int, int], start: Tensor | None, end: Tensor | None
+) -> dict[str, Tensor]:
     """As Wan's stock nodes make them, with the grey middle of a long clip repeated and not encoded."""
-    head, tail = (0 if frames is None else math.ceil((len(frames) + extra) / 4) for frames, extra in ((start, 3), (end, 0)))
+    head, tail = (
+        0 if frames is None else math.ceil((len(frames) + extra) / 4) for frames, extra in ((start, 3), (end, 0))
+    )
     short = min(latents, _ENCODED_LATENTS + max(0, head - 1) + max(0, tail - 1))
     encoded = _encode(vae, short, size, start, end)
     grey = short - tail - 1
-    pictures = encoded[:, :, [*range(grey), *[grey] * (latents - short), *range(grey, short)]] if short < latents else encoded
+    pictures = (
+        encoded[:, :, [*range(grey), *[grey] * (latents - short), *range(grey, short)]] if short < latents else encoded
+    )
     unknown = torch.ones(4 * latents)
     if start is not None:
         unknown[: len(start) + 3 if end is not None else 4 * ((len(start) - 1) // 4 + 1)] = 0
@@ -83,4 +91,8 @@ def long_video_inputs(
         latent["noise_mask"][:, :, : known.shape[2]] = 0
     elif start is not None or end is not None:
         values |= _pictures(vae, latents, size, start, end)
-    return node_helpers.conditioning_set_values(positive, values), node_helpers.conditioning_set_values(negative, values), latent
+    return (
+        node_helpers.conditioning_set_values(positive, values),
+        node_helpers.conditioning_set_values(negative, values),
+        latent,
+    )

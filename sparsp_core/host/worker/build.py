@@ -43,7 +43,9 @@ class Share:
 
     def seal(self, device: torch.device) -> None:
         network = self.stage.network.requires_grad_(False)
-        missing = [name for name, t in itertools.chain(network.named_parameters(), network.named_buffers()) if t.is_meta]
+        missing = [
+            name for name, t in itertools.chain(network.named_parameters(), network.named_buffers()) if t.is_meta
+        ]
         if missing:
             raise RuntimeError(f"The model has weights that were not sent: {', '.join(missing[:5])}")
         self._model.device = torch.device("cpu")

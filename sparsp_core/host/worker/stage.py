@@ -97,7 +97,9 @@ class _Run:
 
         def dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
             mask = None if bias is None else bias[None, None]
-            return stock(q[None], k[None], v[None], len(q), mask=mask, skip_reshape=True, skip_output_reshape=True, **kw)[0]
+            return stock(
+                q[None], k[None], v[None], len(q), mask=mask, skip_reshape=True, skip_output_reshape=True, **kw
+            )[0]
 
         if self.stage.inside == "from_shared":
             out = self.rank.attend_from_shared(qkv, dense)

@@ -28,7 +28,9 @@ class Vae:
         from comfy.ldm.wan.vae2_2 import WanVAE
 
         self.latent_channels, self.stride, self.cell = channels, stride, cell
-        sound = SimpleNamespace(latent_frequency_bins=16, output_sample_rate=16000, num_of_latents_from_frames=lambda *_: 5)
+        sound = SimpleNamespace(
+            latent_frequency_bins=16, output_sample_rate=16000, num_of_latents_from_frames=lambda *_: 5
+        )
         self.first_stage_model = WanVAE(dim=8, dec_dim=8) if channels == 48 else sound
 
     def encode(self, pixels):
@@ -37,7 +39,9 @@ class Vae:
     def decode(self, latents):
         if latents.ndim == 4:
             return torch.zeros(1, 16000, 2)
-        frames = torch.nn.functional.interpolate(latents[:, :3].sigmoid(), scale_factor=(self.stride, self.cell, self.cell))
+        frames = torch.nn.functional.interpolate(
+            latents[:, :3].sigmoid(), scale_factor=(self.stride, self.cell, self.cell)
+        )
         return frames[:, :, self.stride - 1 :].movedim(1, -1)
 
     def model_size(self):
