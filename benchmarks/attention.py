@@ -37,7 +37,10 @@ def kernel(results: Results) -> None:
     sizes = torch.full((64,), 128)
     for density in (0.25, 0.5):
         mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, sizes, sizes)
-        runs = {"dense": lambda: _sdpa(q[None], k[None], v[None]), "sparse": functools.partial(gathered, q, k, v, mask)}
+        runs = {
+            "dense": functools.partial(_sdpa, q[None], k[None], v[None]),
+            "sparse": functools.partial(gathered, q, k, v, mask),
+        }
         seconds = interleaved({name: functools.partial(timed, run) for name, run in runs.items()}, 5)
         results.add(
             f"kernel at density {density}",
@@ -46,7 +49,7 @@ def kernel(results: Results) -> None:
     rss, build = lambda: psutil.Process().memory_info().rss, lambda: RADIAL.mask(GRIDS[1], RADIAL.key_tiles(GRIDS[1]))
     before = rss()
     results.add(
-        "720p mask", megabytes=round((peak_during(build, rss, 0.001) - before) / 1e6), seconds=round(timed(build), 3)
+        "720p mask", megabytes=round((peak_during(build, rss, 0.001)[0] - before) / 1e6), seconds=round(timed(build), 3)
     )
 
 

@@ -14,6 +14,7 @@ from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.placement import owners_for
 from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.plan.cost import QUERIES_PER_GROUP
 from sparsp_core.pool.job import Job
 from sparsp_core.pool.rank import Rank
 from sparsp_core.pool.service import Service
@@ -84,6 +85,6 @@ class AttentionService(Service):
         for other in others:
             self.link.receive(other, "start")
         start = clock(self.device)
-        with mock.patch.object(call, "QUERIES_PER_GROUP", 1 << 40 if "blocking" in way else call.QUERIES_PER_GROUP):
+        with mock.patch.object(call, "QUERIES_PER_GROUP", 1 << 40 if "blocking" in way else QUERIES_PER_GROUP):
             self._ring(rank, *qkv) if way == "ring" else rank.attend(qkv, 0, _dense)
         return clock(self.device) - start

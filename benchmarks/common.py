@@ -36,7 +36,8 @@ def speed_up(baseline: Sequence[float], ours: Sequence[float]) -> dict[str, floa
     return spread([theirs / mine for theirs, mine in zip(baseline, ours, strict=True)])
 
 
-def peak_during(work: Callable[[], object], measure: Callable[[], float], every: float = 0.01) -> float:
+def peak_during(work: Callable[[], Any], measure: Callable[[], float], every: float) -> tuple[float, Any]:
+    """The highest measurement, and the work's result."""
     done, seen = threading.Event(), [measure()]
 
     def watch() -> None:
@@ -45,11 +46,11 @@ def peak_during(work: Callable[[], object], measure: Callable[[], float], every:
 
     (watcher := threading.Thread(target=watch)).start()
     try:
-        work()
+        result = work()
     finally:
         done.set()
         watcher.join()
-    return seen[0]
+    return seen[0], result
 
 
 class Results:

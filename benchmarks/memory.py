@@ -13,7 +13,6 @@ from benchmarks.jobs import Job, serve
 from benchmarks.speed import stand_ins
 from scripts import random_models
 from scripts.server import Server
-from scripts.submit import Outcome
 
 _EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that a process's size follows what it holds
 
@@ -38,15 +37,14 @@ def ram(scratch: Path, results: Results) -> None:
         small = dataclasses.replace(large, model="half.safetensors", lora=None)
         empty = _total(server)
         for workers in (1, 2, 4):
-            devices, outcomes = ",".join(["cpu"] * workers), list[Outcome]()
+            devices = ",".join(["cpu"] * workers)
             cold = small.ours(server, devices, workers).seconds
             fixed = _total(server)
             large.load(server)
-            run = functools.partial(large.ours, server, devices, workers)
-            peak = peak_during(
-                lambda run=run, outcomes=outcomes: outcomes.append(run()), functools.partial(_total, server), 0.25
-            )  # type: ignore[misc]
-            report = outcomes[0].report
+            peak, outcome = peak_during(
+                functools.partial(large.ours, server, devices, workers), lambda: _total(server), 0.25
+            )
+            report = outcome.report
             held = [worker["weight_bytes"] for worker in report["workers"]]
             results.add(
                 f"{workers} worker(s)",
@@ -64,14 +62,14 @@ def activations(scratch: Path, job: Job, results: Results) -> None:
         warm, host = dataclasses.replace(job, frames=5), psutil.Process(server.process.pid)
         warm.stock(server)
         idle = host.memory_info().rss
-        stock = peak_during(lambda: job.stock(server), lambda: host.memory_info().rss, 0.002) - idle
+        stock = peak_during(lambda: job.stock(server), lambda: host.memory_info().rss, 0.002)[0] - idle
         warm.ours(server, "cpu,cpu", 2)
         idles = {worker: worker.memory_info().rss for worker in host.children()}
 
         def growth() -> float:
             return max(worker.memory_info().rss - before for worker, before in idles.items())
 
-        ours = peak_during(lambda: job.ours(server, "cpu,cpu", 2), growth, 0.002)
+        ours, _ = peak_during(lambda: job.ours(server, "cpu,cpu", 2), growth, 0.002)
     results.add(
         "activations, 2 stages, 1,025 frames", over_stock=round(ours / stock, 2), stock_megabytes=round(stock / 1e6)
     )

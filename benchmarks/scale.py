@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import gc
 import json
 import random
@@ -47,13 +48,10 @@ def length(toy: Toy, results: Results) -> None:
     toy.run(60)
     processes = _processes()
     for latents in (257, 2570):
-        reports: list[dict[str, Any]] = []
-
-        def run(latents: int = latents, reports: list[dict[str, Any]] = reports) -> None:
-            reports.append(toy.run(latents)[2])
-
-        peak = peak_during(run, lambda: sum(process.memory_info().rss for process in processes), 0.1)
-        per_block = round(reports[0]["seconds"] / reports[0]["blocks"], 3)
+        peak, (_, _, report) = peak_during(
+            functools.partial(toy.run, latents), lambda: sum(process.memory_info().rss for process in processes), 0.1
+        )
+        per_block = round(report["seconds"] / report["blocks"], 3)
         results.add(
             f"{latents} latents",
             seconds_per_block=per_block,

@@ -25,7 +25,10 @@ class SparSPBlocks(io.ComfyNode):
                     "context_mode",
                     list(MODES),
                     default="auto",
-                    tooltip="blend: overlapping windows. paper: DualParal as published, for many steps. matched: context at the same noise level. chain: one window after another.",
+                    tooltip=(
+                        "blend: overlapping windows. paper: DualParal as published, for many steps. matched: "
+                        "context at the same noise level. chain: one window after another."
+                    ),
                 ),
                 _size("block_latents", "New latents in each window. A Wan latent is 4 frames."),
                 _size("context_latents", "Latents that a window shares with the one before."),
@@ -37,18 +40,27 @@ class SparSPBlocks(io.ComfyNode):
                     "noise_mode",
                     list(NOISE_MODES),
                     default="coordinated",
-                    tooltip="coordinated reuses one window's noise, which keeps the look steady. independent is KSampler's noise.",
+                    tooltip=(
+                        "coordinated reuses one window's noise, which keeps the look steady. independent is "
+                        "KSampler's noise."
+                    ),
                 ),
                 io.Boolean.Input(
                     "lead_in",
                     default=True,
-                    tooltip="In blend, put one discarded latent before each later window, where the model expects a single picture.",
+                    tooltip=(
+                        "In blend, put one discarded latent before each later window, where the model expects a "
+                        "single picture."
+                    ),
                 ),
                 io.Combo.Input(
                     "anchor",
                     list(ANCHORS),
                     default="auto",
-                    tooltip="Show every window the video's first latent, so that it keeps the subject. auto: when starting from an image.",
+                    tooltip=(
+                        "Show every window the video's first latent, so that it keeps the subject. auto: when "
+                        "starting from an image."
+                    ),
                 ),
             ],
             outputs=[Blocks.Output(tooltip="For a SparSP sampler.")],

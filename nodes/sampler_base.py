@@ -59,7 +59,9 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
                 default=0,
                 min=0,
                 max=limits.LATENTS,
-                tooltip="Latents at the start to leave out of the video, such as VACE's reference. The LATENT keeps them.",
+                tooltip=(
+                    "Latents at the start to leave out of the video, such as VACE's reference. The LATENT keeps them."
+                ),
             ),
             io.Float.Input(
                 "fps",
@@ -90,7 +92,10 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
             Blocks.Input(
                 "blocks",
                 optional=True,
-                tooltip="How to cut a long video. Unconnected: one block if the model was trained that long, else the defaults.",
+                tooltip=(
+                    "How to cut a long video. Unconnected: one block if the model was trained that long, else the "
+                    "defaults."
+                ),
             ),
             attention_input(),
         ],
@@ -119,7 +124,8 @@ def stops_so_far() -> int:
 def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
     from sparsp_core.host.output import OutputSettings
     from sparsp_core.host.recipe import make_recipe
-    from sparsp_core.host.run import Run
+    from sparsp_core.host.run import run
+    from sparsp_core.host.task import Task
 
     def taken(*names: str) -> dict[str, Any]:
         return {name: inputs.pop(name) for name in names if name in inputs}
@@ -127,7 +133,7 @@ def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
     metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
     output = OutputSettings(**taken("trim_latents", "fps", "filename_prefix", "save_output", "crf"), metadata=metadata)
     sockets = taken("vae", "pool", "blocks", "attention")
-    result = Run(make_recipe(sampling, **inputs), output, **sockets).finish()
+    result = run(Task(make_recipe(sampling, **inputs), output, **sockets))
     video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video)
     report = json.dumps(result.report, indent=1)
     shown = {"images": result.entries, "animated": (True,)} if result.videos else {}

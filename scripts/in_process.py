@@ -9,7 +9,10 @@ from typing import Any
 from scripts.comfyui import ROOT
 from sparsp_core.host.bootstrap import import_comfy
 
-_EXTRAS = "apg cfg context_windows custom_sampler easycache hunyuan latent lt mask model_advanced rope slg video wan torch_compile"
+_EXTRAS = (
+    "apg cfg context_windows custom_sampler easycache hunyuan latent lt mask model_advanced rope slg video wan "
+    "torch_compile"
+)
 
 
 def start(base: Path, cpu: bool = True) -> None:
@@ -38,7 +41,7 @@ def node(name: str, /, **inputs: Any) -> Any:
     kind = sys.modules["nodes"].NODE_CLASS_MAPPINGS[name]
     for key, (choices, *rest) in kind.INPUT_TYPES()["required"].items():
         options = rest[0] if rest else {}
-        choices = choices if isinstance(choices, list) else options.get("options")
+        choices = choices if isinstance(choices, list) else options.get("options", [])
         if key not in inputs and ("default" in options or choices):
             inputs[key] = options["default"] if "default" in options else choices[0]
     with torch.inference_mode():

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from scripts import comfyui
 
-_START = "import runpy, sys; sys.path += [sys.argv.pop(1), sys.argv.pop(1)]; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+_START = (
+    "import runpy, sys; sys.path += [sys.argv.pop(1), sys.argv.pop(1)]; runpy.run_module(sys.argv.pop(1), "
+    "run_name='__main__', alter_sys=True)"
+)
 
 
 def install(host: comfyui.ComfyUI, packages: Sequence[str]) -> Path:

@@ -63,7 +63,8 @@ function after(target, name, more) {
 }
 
 function addElement(node, root, height) {
-  const widget = node.addDOMWidget("sparsp", "sparsp", root, { serialize: false, getMinHeight: () => height });
+  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
+  const widget = node.addDOMWidget("sparsp", "sparsp", root, options);
   widget.serialize = false;
   node.setSize([Math.max(node.size[0], 440), node.computeSize()[1]]);
 }

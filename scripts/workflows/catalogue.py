@@ -62,7 +62,7 @@ def _length(s: Sheet, prompts: dict[str, Output], vae: Output, **settings: Any) 
     return {"positive": made, "negative": made[1], "latent_image": made[2], "vae": vae}
 
 
-def _sampler(s: Sheet, devices: str = "auto", **inputs: Any) -> None:
+def _sampler(s: Sheet, devices: str = "auto", /, **inputs: Any) -> None:
     s.group("Devices")
     pool = s.add("SparSPPool", "Pool", devices=devices)
     s.group("Sample and watch")
@@ -93,7 +93,8 @@ def toy_demo(s: Sheet) -> None:
 
 def wan21_one_minute(s: Sheet) -> None:
     s.note = (
-        "**A minute from Wan 2.1 1.3B**, with DualParal's published recipe and radial attention.\n\nThe recipe needs its "
+        "**A minute from Wan 2.1 1.3B**, with DualParal's published recipe and radial attention.\n\nThe recipe "
+        "needs its "
         f"50 steps, and its first block comes late; until then the blocks show rough previews. {_RESUME}"
     )
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=3.0)
@@ -125,12 +126,18 @@ def _wan22_i2v(s: Sheet, seconds: int) -> None:
 
 
 def wan22_i2v_five_seconds(s: Sheet) -> None:
-    s.note = "**Wan 2.2 14B, image to video, 4 steps.** Both experts go into one sampler.\n\nIt is the stock video, made on all your GPUs."
+    s.note = (
+        "**Wan 2.2 14B, image to video, 4 steps.** Both experts go into one sampler.\n\nIt is the stock video, "
+        "made on all your GPUs."
+    )
     _wan22_i2v(s, 5)
 
 
 def wan22_i2v_one_minute(s: Sheet) -> None:
-    s.note = f"**Wan 2.2 14B, a minute from one image, 4 steps.** Every window sees the start image, so it keeps the subject.\n\n{_RESUME}"
+    s.note = (
+        "**Wan 2.2 14B, a minute from one image, 4 steps.** Every window sees the start image, so it keeps the "
+        f"subject.\n\n{_RESUME}"
+    )
     _wan22_i2v(s, 60)
 
 
@@ -162,7 +169,10 @@ def prompt_timeline(s: Sheet) -> None:
 
 
 def video_to_video(s: Sheet) -> None:
-    s.note = "**Restyle a video.** Choose yours in the loader, and set the sampler's fps to match it.\n\nA lower denoise keeps more of it."
+    s.note = (
+        "**Restyle a video.** Choose yours in the loader, and set the sampler's fps to match it.\n\nA lower "
+        "denoise keeps more of it."
+    )
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=8.0)
     prompts = _prompts(s, clip, "A watercolour painting, with soft edges and visible paper.")
     s.group("Your video")
@@ -203,7 +213,10 @@ def _save(s: Sheet, frames: Output, audio: Output | None = None) -> None:
 
 
 def hunyuan_video(s: Sheet) -> None:
-    s.note = "**HunyuanVideo on all your GPUs.** SparSP Model goes before the stock sampler.\n\nNeeds ComfyUI 0.3.75 or newer."
+    s.note = (
+        "**HunyuanVideo on all your GPUs.** SparSP Model goes before the stock sampler.\n\nNeeds ComfyUI 0.3.75 or "
+        "newer."
+    )
     s.group("Models")
     model = s.add(
         "ModelSamplingSD3", model=_loader(s, "UNETLoader", "unet_name", "hunyuan_video_t2v_720p_bf16"), shift=7.0
@@ -228,7 +241,10 @@ def hunyuan_video(s: Sheet) -> None:
 
 
 def ltx2_with_audio(s: Sheet) -> None:
-    s.note = "**LTX-2.3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds ComfyUI 0.33 or newer."
+    s.note = (
+        "**LTX-2.3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds "
+        "ComfyUI 0.33 or newer."
+    )
     s.group("Models")
     file = "ltx-2.3-22b-dev-fp8"
     model, audio_vae = (
@@ -251,7 +267,10 @@ def ltx2_with_audio(s: Sheet) -> None:
 
 
 def minimax_h3(s: Sheet) -> None:
-    s.note = "**MiniMax H3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds ComfyUI 0.33 or newer."
+    s.note = (
+        "**MiniMax H3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds "
+        "ComfyUI 0.33 or newer."
+    )
     s.group("Models")
     model = _loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
     clip = _loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")

@@ -71,7 +71,8 @@ class Sheet(Graph):
         return links
 
     def for_editor(self) -> dict[str, Any]:
-        nodes, groups, left = {key: self._node(key) for key in self.nodes}, [], 340 + _GAP
+        nodes, left = {key: self._node(key) for key in self.nodes}, 340 + _GAP
+        groups: list[dict[str, Any]] = []
         for title, keys in self._groups.items():
             top, width = 2 * _TITLE + _GAP, max(nodes[key]["size"][0] for key in keys) + 2 * _GAP
             for key in keys:

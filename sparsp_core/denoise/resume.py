@@ -44,9 +44,9 @@ def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
         latents[:, :, span.start : span.stop], total = found
         done += 1
     calls = [0] * len(plan.windows)
-    for window in range(len(calls)):
-        while journal.prediction(window, calls[window]) is not None:
-            calls[window] += 1
+    for index in range(len(calls)):
+        while journal.prediction(index, calls[index]) is not None:
+            calls[index] += 1
 
     def broken() -> list[int]:
         return [b for b in _read_by_the_rest(plan, done) if any(calls[w] < total for w in plan.feeders[b])]

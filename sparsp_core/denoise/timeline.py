@@ -27,7 +27,8 @@ def extend(previous: Conditioning | None, conditioning: Conditioning, start: flo
         raise InputError(f"start_seconds is {start:g}, but nothing comes before it. Set it to 0, or connect previous.")
     if previous and start <= (latest := max(cue(values)[0] for _, values in previous)):
         raise InputError(
-            f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. Chain the entries in time order."
+            f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. Chain the entries in "
+            "time order."
         )
     return [
         *(previous or []),

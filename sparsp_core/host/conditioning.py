@@ -47,7 +47,8 @@ def check(recipe: Recipe, plan: Plan) -> None:
                         resized or list(tensor.shape[-2:]) == cells
                     ):
                         raise InputError(
-                            f"{socket} has {key} of {tuple(tensor.shape[axis:])} latents, rows and columns, but latent_image "
+                            f"{socket} has {key} of {tuple(tensor.shape[axis:])} latents, rows and columns, but "
+                            "latent_image "
                             f"has {(latents, *cells)}. Make both with the same node, such as SparSP Wan Long Video."
                         )
             if not plan.whole and (keys := [k for k in (*recipe.video.refused, "area") if values.get(k) is not None]):

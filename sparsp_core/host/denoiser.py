@@ -11,14 +11,13 @@ from torch import Tensor
 
 from sparsp_core.denoise.block_queue import Question
 from sparsp_core.denoise.coroutine import Coroutine
-from sparsp_core.denoise.noise import Noise, block_seed
+from sparsp_core.denoise.noise import block_seed
 from sparsp_core.host import samplers
 from sparsp_core.host.conditioning import Cutter
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import joined
-from sparsp_core.host.recipe import Recipe
+from sparsp_core.host.task import Task
 from sparsp_core.plan.schedule import Pass
-from sparsp_core.plan.windows import Plan
 from sparsp_core.pool.dispatch import Caching, Dispatcher
 from sparsp_core.pool.pool import Request
 
@@ -35,21 +34,12 @@ class _Flight:
         return all(request.done for request in self.requests)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inputs:
-    """`random_state` is torch's, as drawing the noise left it. Calls at `sparse_from` or below are sparse."""
-
-    recipe: Recipe
-    plan: Plan
-    noise: Noise
-    random_state: Tensor
-    cutter: Cutter
-    sparse_from: float
-
-
 class PoolDenoiser:
-    def __init__(self, inputs: Inputs, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor], None]) -> None:
-        self._inputs, self._recipe, self._plan = inputs, inputs.recipe, inputs.plan
+    def __init__(
+        self, task: Task, latents: Tensor, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor], None]
+    ) -> None:
+        self._task, self._recipe, self._plan = task, task.recipe, task.plan
+        self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
         self._dispatcher, self._stepped = dispatcher, stepped
         self._network: Callable[[Args], Tensor] | None = None
         self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
@@ -61,19 +51,19 @@ class PoolDenoiser:
         return self._network(inputs)
 
     def sampler(self, block: int) -> Coroutine:
-        inputs, span, whole = self._inputs, self._plan.blocks[block], self._plan.whole
+        span, whole = self._plan.blocks[block], self._plan.whole
         seed = self._recipe.sampling.seed if whole else block_seed(self._recipe.sampling.seed, block)
-        mask = inputs.cutter.mask
-        task = samplers.Block(
-            noise=inputs.noise.at(span),
+        mask = self._cutter.mask
+        work = samplers.Block(
+            noise=self._task.noise.at(span),
             latents=self._recipe.samples[:, :, span.start : span.stop],
             mask=None if mask is None else mask[:, :, span.start : span.stop],
             seed=seed,
-            random_state=inputs.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
+            random_state=self._task.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
             device=self._recipe.experts[0].model.patcher.load_device if whole else _CPU,
             stepped=lambda steps, estimate: self._stepped(block, steps, estimate),
         )
-        return samplers.block_sampler(self._recipe, task)
+        return samplers.block_sampler(self._recipe, work)
 
     def settled(self, finished: Tensor, latents: range, at: Question | None) -> Tensor:
         model = self._patchers[at.expert if at else -1].model
@@ -81,11 +71,11 @@ class PoolDenoiser:
         if at is None:
             return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
         return model.scale_latent_inpaint(
-            x=clean, sigma=at.sigma, noise=self._inputs.noise.at(latents), latent_image=clean
+            x=clean, sigma=at.sigma, noise=self._task.noise.at(latents), latent_image=clean
         )
 
     def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
-        recipe, cutter, window = self._recipe, self._inputs.cutter, self._plan.windows[of.window]
+        recipe, cutter, window = self._recipe, self._cutter, self._plan.windows[of.window]
         sides = {"positive": recipe.positive, "negative": recipe.negative}
         conds = {
             name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
@@ -122,7 +112,7 @@ class PoolDenoiser:
         requests = self._dispatcher.submit(
             model.key,
             [item for group in groups for item in group],
-            float(question.sigma[0]) <= self._inputs.sparse_from,
+            float(question.sigma[0]) <= self._task.sparse_from,
             f"window {of.window}, step {question.step + 1}",
             Caching(of.window, keeps, of.uses),
         )

@@ -20,7 +20,8 @@ from sparsp_core.errors import InputError
 from sparsp_core.host import bootstrap, pooled_model, pools, seams
 from sparsp_core.host.output import OutputSettings
 from sparsp_core.host.recipe import Sampling, make_recipe
-from sparsp_core.host.run import Run
+from sparsp_core.host.run import run
+from sparsp_core.host.task import Task
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
 
@@ -40,7 +41,10 @@ def _version(*packages: str) -> str:
 def _machine() -> Iterator[str]:
     import comfyui_version
 
-    yield f"{platform.platform()}, Python {platform.python_version()}, {psutil.virtual_memory().total / 1e9:.0f} GB of RAM"
+    yield (
+        f"{platform.platform()}, Python {platform.python_version()}, {psutil.virtual_memory().total / 1e9:.0f} GB "
+        "of RAM"
+    )
     yield f"ComfyUI {comfyui_version.__version__} on {memory.get_torch_device()} (SparSP is tested on {seams.TESTED})"
     nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     triton = _version("triton", "triton-windows")
@@ -57,8 +61,10 @@ def _workers(settings: PoolSettings) -> Iterator[str]:
         for worker, (device, card) in enumerate(zip(pool.devices, warm.started.cards(), strict=True)):
             link = f", link {card.link_bytes / 1e9:.1f} GB/s" if len(pool.devices) > 1 else ""
             yield (
-                f"{device.name} {device.model}: {card.memory / 1e9:.1f} GB usable, {card.matmul_flops / 1e12:.2f} TFLOP/s, "
-                f"attention {card.attention_flops / 1e12:.2f} TFLOP/s{link}, bf16 {card.bf16}, peers {list(device.peers)}"
+                f"{device.name} {device.model}: {card.memory / 1e9:.1f} GB usable, "
+                f"{card.matmul_flops / 1e12:.2f} TFLOP/s, "
+                f"attention {card.attention_flops / 1e12:.2f} TFLOP/s{link}, bf16 {card.bf16}, peers "
+                f"{list(device.peers)}"
             )
             halves = [torch.float16, torch.bfloat16][: 1 + card.bf16] if device.index is not None else []
             for dtype in (torch.float32, *halves):
@@ -108,7 +114,7 @@ class _Toy:
             cfg=1.0,
         )
         blocks = BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2)
-        result = Run(recipe, OutputSettings(save_output=False), vae, self._settings, blocks).finish()
+        result = run(Task(recipe, OutputSettings(save_output=False), vae, self._settings, blocks))
         with av.open(str(result.videos[0])) as file:
             frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)]
         result.videos[0].unlink()

@@ -102,7 +102,7 @@ def _rehearse(recipe: Recipe, seed: int) -> list[Question]:
         stepped=lambda *_: None,
         guided=False,
     )
-    sampler, questions = block_sampler(recipe, block), []
+    sampler, questions = block_sampler(recipe, block), list[Question]()
     try:
         event = sampler.send()
         while not isinstance(event, Returned) and len(questions) < _REHEARSED_CALLS_PER_STEP * recipe.steps:

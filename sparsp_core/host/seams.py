@@ -47,7 +47,10 @@ def _missing() -> list[str]:
 
 
 def lacking(what: str) -> str:
-    return f"SparSP cannot run on this ComfyUI, which lacks {what}. It is tested on {TESTED}. Update both ComfyUI and SparSP."
+    return (
+        f"SparSP cannot run on this ComfyUI, which lacks {what}. It is tested on {TESTED}. Update both ComfyUI and "
+        "SparSP."
+    )
 
 
 @functools.cache

@@ -82,7 +82,7 @@ class Session:
     def _send(self, model: Model) -> None:
         """Weights that fit go straight to the card, so they never pile up in RAM."""
         pool, layout = self.pool, self.layout
-        fits = {}
+        fits: dict[int, bool] = {}
         for stage, workers in enumerate(layout.workers):
             own = layout.layers(stage)
             size = model.sizes[-1] + sum(model.sizes[own.start : own.stop])

@@ -84,7 +84,7 @@ def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: i
     # A token stays with the same rank through all stages, so a rank's share follows its cards in all of them.
     shares = tuple(round(sum(speeds[s[rank]] / speeds[s[0]] for s in workers) / stages, 2) for rank in range(ranks))
     decoder = max(reversed(chosen), key=lambda worker: cards[worker].memory >> 31)
-    if work.decoding and work.decoding.worker in chosen:
+    if work.decoding and work.decoding.worker is not None and work.decoding.worker in chosen:
         decoder = work.decoding.worker
     layout = Layout(workers=workers, cuts=(), speeds=shares, decoder=decoder)
     return dataclasses.replace(layout, cuts=_split_layers(work, cards, speeds, layout))

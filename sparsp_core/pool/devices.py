@@ -52,7 +52,7 @@ def parse(text: str) -> tuple[int | None, ...]:
     for entry in entries:
         if not (match := _ENTRY.fullmatch(entry)):
             raise InputError(f"devices has the entry {entry!r}. Write auto, or a list such as 0,1 or cpu,cpu.")
-        found.append(match[1] and int(match[1]))
+        found.append(int(match[1]) if match[1] else None)
     return tuple(found)
 
 

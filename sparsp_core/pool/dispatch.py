@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from sparsp_core.attention.patterns import Dynamic
 from sparsp_core.attention.placement import owners_by_demand, owners_for
 from sparsp_core.attention.routing import Lookahead, Spread
@@ -44,9 +46,10 @@ class Dispatcher:
         if grid not in self._learned and grid in self._observed and self._observed[grid].done:
             assert isinstance(pattern, Dynamic)
             seen = [reply["demand"] for reply in self._observed[grid].replies.values() if reply["demand"] is not None]
-            counts = sum(seen)
-            by_demand = seen and owners_by_demand(pattern, grid, speeds, counts[:, :-1] / counts[:, -1:])
-            self._learned[grid] = by_demand or owners_for(pattern, grid, speeds)
+            self._learned[grid] = owners_for(pattern, grid, speeds)
+            if seen:
+                counts = torch.stack(seen).sum(0)
+                self._learned[grid] = owners_by_demand(pattern, grid, speeds, counts[:, :-1] / counts[:, -1:])
         return self._learned.get(grid) or owners_for(pattern, grid, speeds)
 
     def submit(

@@ -5,7 +5,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+dist: Any = torch.distributed  # which has these classes only in builds that support them
 
 # Only a transfer that has been announced is waited for, so a slow step never comes near this.
 _TIMEOUT = timedelta(seconds=60)

@@ -51,7 +51,8 @@ def _memories(count: int) -> list[Any]:
     if sys.platform == "win32":
         return [f"sparsp-{secrets.token_hex(16)}"] * count
     # A memfd does not count against /dev/shm, which has only 64 MB in Docker.
-    with open(os.memfd_create("sparsp"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+    anonymous = hasattr(os, "memfd_create")
+    with os.fdopen(os.memfd_create("sparsp"), "rb") if anonymous else tempfile.TemporaryFile() as file:
         return [os.dup(file.fileno()) for _ in range(count)]
 
 

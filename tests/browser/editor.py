@@ -10,14 +10,14 @@ def shipped(name):
 
 
 class Editor:
-    """`errors` has what the page logs from the time that a workflow is opened; the stock page logs some as it starts."""
+    """`errors` has what the page logs once a workflow is opened; the stock page logs some as it starts."""
 
     def __init__(self, page, server, folder, vue=False, palette="dark"):
         self.page, self.folder, self.errors = page, folder, []
         settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": palette}
         settings |= {"Comfy.Workflow.ShowMissingModelsWarning": False, "Comfy.Minimap.Visible": False}
         server.request("/settings", settings | {"Comfy.Notification.ShowVersionUpdates": False})
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(40_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._logged)
         page.goto(server.address)

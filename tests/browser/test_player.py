@@ -74,7 +74,9 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
                 const there = second.findInputSlot(input.name);
                 if (link) app.graph.getNodeById(link.origin_id).connect(link.origin_slot, second, there);
             });
-            for (const [name, value] of [["fps", 8], ["steps", 2]]) second.widgets.find((w) => w.name === name).value = value;
+            for (const [name, value] of [["fps", 8], ["steps", 2]]) {
+                second.widgets.find((widget) => widget.name === name).value = value;
+            }
             window.inner = app.graph.convertToSubgraph(new Set([first, second])).subgraph;
         }"""
     )
@@ -109,9 +111,13 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
             const player = new Player((error) => (window.failure = error.message));
             player.clear();
             document.body.prepend((window.video = player.video));
-            for (let i = 0; i < 200; i++) player.add({ url: "/view?filename=three.mp4&type=input", start: 3 * i, stop: 3 * i + 3 });
+            const url = "/view?filename=three.mp4&type=input";
+            for (let i = 0; i < 200; i++) player.add({ url, start: 3 * i, stop: 3 * i + 3 });
             player.finish();
-            window.held = () => Array.from({ length: video.buffered.length }, (_, i) => video.buffered.end(i) - video.buffered.start(i));
+            window.held = () => {
+                const ranges = video.buffered;
+                return Array.from({ length: ranges.length }, (_, i) => ranges.end(i) - ranges.start(i));
+            };
         }"""
     )
     page.wait_for_function("video.currentTime > 0")

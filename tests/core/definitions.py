@@ -49,7 +49,7 @@ def _unlike(x, tiles, threshold):
 
 
 def choose(pattern, grid, q, k, v, cached_tiles=()):
-    """The allowed pairs [heads, queries, keys], and the scores and values of any pooled tokens that join the softmax."""
+    """The allowed pairs [heads, queries, keys], and the scores and values of any pooled tokens."""
     order = morton(grid) if pattern.name == "sol" else torch.arange(math.prod(grid))
     query_tiles = order.split(64 if pattern.name == "sol" else 128)
     key_tiles = [*order.split(128 if pattern.name == "radial" else 64), *cached_tiles]

@@ -127,5 +127,8 @@ def test_the_plan_command_prints_the_layout_and_draws_the_schedule(capsys):
 
 
 def test_planning_and_the_command_line_need_no_torch():
-    code = "import sys; sys.modules['torch'] = None; import sparsp_core.cli.follow, sparsp_core.cli.main as m; sys.exit(m.main(['plan']))"
+    code = (
+        "import sys; sys.modules['torch'] = None; import sparsp_core.cli.follow, sparsp_core.cli.main as m; "
+        "sys.exit(m.main(['plan']))"
+    )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0

@@ -4,6 +4,7 @@ The feature cache is as published: keys are kept before RoPE, and given the posi
 """
 
 import contextlib
+import itertools
 
 import torch
 
@@ -43,7 +44,7 @@ def sample(steps, texts, noise, mode, block, context, lookahead=0, anchor=False,
     """`steps` has a MODEL, a cfg and two sigmas for each step. `pictures(latents, finished)` gives I2V's channels."""
     total, area = noise.shape[2], noise.shape[3] * noise.shape[4] // 4
     cuts = [0, *range(block + context, total, block), total]
-    owned = [list(range(a, b)) for a, b in zip(cuts, cuts[1:], strict=False)]
+    owned = [list(range(a, b)) for a, b in itertools.pairwise(cuts)]
     states = [noise * steps[0][2]] + [torch.full_like(noise, torch.nan) for _ in steps]  # after each number of steps
     caches = {}
 

@@ -1,5 +1,7 @@
 """Long videos on the pool against stock context windows and the plain statement of each mode."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ INDEPENDENT = {"noise_mode": "independent", "lead_in": False}
 
 def steps_of(model, count, cfg):
     sigmas = node("BasicScheduler", model=model, scheduler="simple", steps=count)
-    return [(model, cfg, *pair) for pair in zip(sigmas, sigmas[1:], strict=False)]
+    return [(model, cfg, *pair) for pair in itertools.pairwise(sigmas)]
 
 
 def plainly(inputs, mode, *sizes, steps=None, noise=None, **more):

@@ -111,7 +111,7 @@ def model_of(family):
 
 
 def sample(model, prompt, latent, cfg=2.0):
-    """All the streams of a latent, flattened."""
+    """All the streams of a latent."""
     negative = [[-prompt[0][0], prompt[0][1]]]
     cfg = 1 if "guidance" in prompt[0][1] else cfg  # HunyuanVideo's mask takes no batch
     guider = node("CFGGuider", model=model, positive=prompt, negative=negative, cfg=cfg)
@@ -119,7 +119,7 @@ def sample(model, prompt, latent, cfg=2.0):
     samples = node(
         "SamplerCustomAdvanced", **parts, guider=guider, sigmas=torch.tensor([1, 0.6, 0]), latent_image=latent
     )[0]["samples"]
-    return [stream for stream in (samples.unbind() if samples.is_nested else [samples])]
+    return samples.unbind() if samples.is_nested else [samples]
 
 
 @pytest.mark.parametrize("family", NAMES)

@@ -39,7 +39,7 @@ def test_cancel_leaves_a_playable_file(server):
 
 @pytest.mark.parametrize("body", [{}, [], {"node": [], "prompt_id": 1}, {"node": "../x", "prompt_id": ""}])
 def test_the_stop_route_refuses_nonsense(server, body):
-    with pytest.raises(urllib.error.HTTPError, match="40[04]"):
+    with pytest.raises(urllib.error.HTTPError, match=r"40[04]"):
         server.request("/sparsp/stop", body)
 
 

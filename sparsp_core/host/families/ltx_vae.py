@@ -8,7 +8,7 @@ import torch
 
 def causal_reach(network: Any) -> int | None:
     """The earlier latents that a frame depends on, if this is its decoder and is configured as causal."""
-    decoder = getattr(network, "decoder", None)
+    decoder: Any = getattr(network, "decoder", None)
     if not getattr(decoder, "causal", False) or not hasattr(decoder, "up_blocks"):
         return None
     reach, frames_per_latent = 1.0, 1  # and one more, since a piece's first latent is decoded as a single picture
