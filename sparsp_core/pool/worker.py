@@ -25,6 +25,8 @@ class Worker:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._orders = orders
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        if orders["device"] != "cpu":
+            torch.cuda.init()  # its memory statistics do not do this for themselves
         self._link = Link(torch.device(orders["device"]))
         ends = wiring.adopt(orders["wiring"])
         self._link.mesh = Mesh(ends, self._link.device, self._deliver, self._lose, pin=orders["pin"])
