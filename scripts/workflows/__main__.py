@@ -1,4 +1,4 @@
-"""Write the shipped workflows and their API twins. It needs ComfyUI 0.33 or newer: python -m scripts.workflows"""
+"""Write the shipped workflows, their API twins and thumbnails. Run it with the Python of ComfyUI 0.33 or newer."""
 
 import json
 import tempfile
@@ -8,6 +8,7 @@ from scripts import comfyui
 from scripts.server import Server
 from scripts.workflows import catalogue
 from scripts.workflows.sheet import Sheet
+from scripts.workflows.thumbnail import draw_thumbnail
 
 
 def main() -> None:
@@ -16,6 +17,7 @@ def main() -> None:
     for build in catalogue.WORKFLOWS:
         sheet = Sheet(info, build.__name__, catalogue.DOWNLOADS)
         build(sheet)
+        draw_thumbnail(sheet.name, comfyui.ROOT / "workflows" / f"{sheet.name}.jpg")
         for folder, content, indent in (("workflows", sheet.for_editor(), None), ("workflows/api", sheet.nodes, 1)):
             text = json.dumps(content, indent=indent) + "\n"
             (comfyui.ROOT / folder / f"{sheet.name}.json").write_text(text, encoding="utf-8")

@@ -87,8 +87,8 @@ def toy_demo(s: Sheet) -> None:
     )
     s.group("What to make")
     prompt = s.add("SparSPToyPrompt", "Prompt")
-    made = _length(s, {"positive": prompt, "negative": prompt[1]}, vae, width=64, height=64, seconds=30)
-    _sampler(s, "cpu,cpu", model=model, **made, steps=12, cfg=1.0)
+    made = _length(s, {"positive": prompt, "negative": prompt[1]}, vae, width=64, height=64, seconds=20)
+    _sampler(s, "cpu,cpu", model=model, **made, steps=20, cfg=1.0)
 
 
 def wan21_one_minute(s: Sheet) -> None:

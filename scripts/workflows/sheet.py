@@ -7,7 +7,7 @@ from typing import Any
 from scripts.graph import Graph, Output, inputs_of
 
 _GAP, _TITLE, _ROW = 20, 30, 27
-_WIDTH, _SAMPLER_WIDTH = 380, 460
+_WIDTH, _SAMPLER_WIDTH, _NOTE_HEIGHT = 360, 460, 200
 _EXTRA_HEIGHT = {"SparSPSampler": 400, "LoadImage": 260, "LoadVideo": 260, "SaveVideo": 240}
 
 
@@ -71,24 +71,25 @@ class Sheet(Graph):
         return links
 
     def for_editor(self) -> dict[str, Any]:
-        nodes, left = {key: self._node(key) for key in self.nodes}, 340 + _GAP
+        nodes, left = {key: self._node(key) for key in self.nodes}, _WIDTH + 3 * _GAP
         groups: list[dict[str, Any]] = []
         for title, keys in self._groups.items():
-            top, width = 2 * _TITLE + _GAP, max(nodes[key]["size"][0] for key in keys) + 2 * _GAP
+            x, y = (0, _NOTE_HEIGHT + 2 * _TITLE) if title == "Devices" else (left, 0)  # that one goes under the note
+            top, width = y + 2 * _TITLE + _GAP, max(nodes[key]["size"][0] for key in keys) + 2 * _GAP
             for key in keys:
-                nodes[key]["pos"] = [left + _GAP, top]
+                nodes[key]["pos"] = [x + _GAP, top]
                 top += nodes[key]["size"][1] + _TITLE + _GAP
             groups.append(
-                {"id": len(groups) + 1, "title": title, "bounding": [left, 0, width, top - _TITLE], "color": "#3f789e"}
+                {"id": len(groups) + 1, "title": title, "bounding": [x, y, width, top - y - _TITLE], "color": "#3f789e"}
             )
-            left += width + _GAP
+            left = max(left, x + width + _GAP)
         links = self._link(nodes)
         note = {
             "id": len(nodes) + 1,
             "type": "MarkdownNote",
             "title": "Read me",
             "pos": [0, _TITLE],
-            "size": [340, 300],
+            "size": [_WIDTH + 2 * _GAP, _NOTE_HEIGHT],
         }
         note |= {"flags": {}, "order": 0, "mode": 0, "properties": {}, "widgets_values": [self.note]}
         return {
@@ -99,5 +100,5 @@ class Sheet(Graph):
             "nodes": [*nodes.values(), note],
             "links": links,
             "groups": groups,
-            "extra": {"ds": {"scale": round(min(0.8, 1150 / left), 2), "offset": [130, 260]}},
+            "extra": {"ds": {"scale": round(min(0.8, 1200 / left), 2), "offset": [130, 220]}},
         }

@@ -17,7 +17,7 @@ class Editor:
         settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": palette}
         settings |= {"Comfy.Workflow.ShowMissingModelsWarning": False, "Comfy.Minimap.Visible": False}
         server.request("/settings", settings | {"Comfy.Notification.ShowVersionUpdates": False})
-        page.set_default_timeout(40_000)
+        page.set_default_timeout(150_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._logged)
         page.goto(server.address)

@@ -15,7 +15,7 @@ NAMES = [
     pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
 ]
 FRAMES = {
-    "toy_demo": 481,
+    "toy_demo": 321,
     "wan22_i2v_five_seconds": 81,
     "wan22_5b": 169,
     "prompt_timeline": 385,

@@ -38,7 +38,8 @@ class CausalSteps:
         self._first = True
 
     def feed(self, latents: Tensor, last: bool) -> Iterator[Tensor]:
-        self._held += self._network.conv2(latents).split(1, 2)
+        if latents.shape[2]:  # a stopped run ends with none
+            self._held += self._network.conv2(latents).split(1, 2)
         while self._held and (self._first or last or len(self._held) >= self._step):
             count = 1 if self._first else 3 if self._step == 2 and len(self._held) == 3 else self._step
             x, self._held = torch.cat(self._held[:count], 2), self._held[count:]
