@@ -58,10 +58,12 @@ class Results:
 
     def __init__(self, name: str) -> None:
         self._path = RESULTS / f"{name}.json"
-        self.rows: dict[str, Any] = json.loads(self._path.read_text()) if self._path.exists() else {}
+
+    @property
+    def rows(self) -> dict[str, Any]:
+        return json.loads(self._path.read_text()) if self._path.exists() else {}
 
     def add(self, name: str, **figures: Any) -> None:
-        self.rows[name] = figures
         print(name, json.dumps(figures), flush=True)
         RESULTS.mkdir(exist_ok=True)
-        self._path.write_text(json.dumps(self.rows, indent=1))
+        self._path.write_text(json.dumps({**self.rows, name: figures}, indent=1))

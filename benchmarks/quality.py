@@ -98,7 +98,8 @@ class Bench:
                 "causal_window_fix": True,
             }
             inputs["model"] = node("ContextWindowsManual", model=inputs["model"], **sizes, **kind, **row["stock"])
-            samples = node("KSampler", **inputs | {"model": node("SparSPModel", model=inputs["model"], pool=self.pool)})
+            inputs["latent_image"] = {"samples": torch.zeros(1, 16, latents, 8, 8)}  # they take no batch
+            samples = {"samples": torch.cat([node("KSampler", **inputs, seed=n)["samples"] for n in range(SEEDS)])}
         else:
             samples, _, report = node("SparSPSampler", **inputs, blocks=chosen, pool=self.pool)
             assert json.loads(report)["window_passes"] == steps * len(plan.windows)

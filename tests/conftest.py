@@ -39,7 +39,7 @@ def comfy_base(host, tmp_path_factory):
     yield base
     from sparsp_core.host import pools
 
-    pools.close_idle()
+    pools.release()
 
 
 @pytest.fixture(scope="session")

@@ -37,4 +37,4 @@ def main(args: argparse.Namespace) -> int:
         try:
             return int(not doctor.examine(settings, print)[1])
         finally:
-            pools.close_idle()
+            pools.release()

@@ -86,6 +86,11 @@ class _Lease(memory.LoadedModel):
         return False
 
 
+def release() -> None:
+    """End every idle pool, as /free does."""
+    memory.unload_all_models()
+
+
 def _clear_host_device(warm: Warm) -> None:
     leases = [entry for entry in memory.current_loaded_models if isinstance(entry, _Lease)]
     if not leases:

@@ -62,14 +62,18 @@ def workers_of(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
-def gone(processes, seconds=60):
+def eventually(holds, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return holds()
+
+
+def gone(processes):
     def alive(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + seconds
-    while any(map(alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return not any(map(alive, processes))
+    return eventually(lambda: not any(map(alive, processes)))

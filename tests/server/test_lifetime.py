@@ -10,7 +10,7 @@ import pytest
 from scripts.submit import submit
 from sparsp_core.cli.client import ServerError
 from tests.host.kit import error
-from tests.server.kit import frames_in, gone, latents, path_of, start, toy_job, workers_of
+from tests.server.kit import eventually, frames_in, gone, latents, path_of, start, toy_job, workers_of
 
 
 def at_block(index, act):
@@ -72,7 +72,8 @@ def test_workers_listen_nowhere_and_free_releases_them(server):
     server.request("/free", {"unload_models": True})
     assert gone(workers)
     if os.name != "nt":
-        assert not [area for area in psutil.Process(server.process.pid).memory_maps() if "memfd:sparsp" in area.path]
+        maps = psutil.Process(server.process.pid).memory_maps
+        assert eventually(lambda: not [area for area in maps() if "memfd:sparsp" in area.path], 10)
 
 
 def test_idle_workers_end_by_themselves(server):
