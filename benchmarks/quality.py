@@ -110,9 +110,10 @@ class Bench:
         """The first seed, at latents 16 to 27 and at the last four."""
         picture = Image.new("RGB", (150 + 16 * 50 + 10, 50 * len(videos)), "white")
         for row, (name, latents) in enumerate(videos.items()):
-            frames = (self.vae.decode(latents[:1])[0, ::4] * 255).byte().numpy()
+            ends = (self.vae.decode(part)[0, ::4] for part in (latents[:1, :, 12:28], latents[:1, :, -8:]))
+            frames = (torch.cat([part[4:] for part in ends]) * 255).byte().numpy()
             ImageDraw.Draw(picture).text((4, 50 * row + 18), name, fill="black")
-            for column, frame in enumerate([*frames[16:28], *frames[-4:]]):
+            for column, frame in enumerate(frames):
                 picture.paste(
                     Image.fromarray(frame).resize((48, 48)), (150 + 50 * column + 10 * (column > 11), 50 * row)
                 )

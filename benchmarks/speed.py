@@ -103,10 +103,10 @@ class Bench:
 def stand_ins(models: Path) -> tuple[Job, Job]:
     """Wan's proportions, with half of the work in attention; and one layer with 70% there at 21 x 30 x 52 tokens."""
     import_comfy(os.environ["COMFYUI_DIR"], {"cpu": True})
-    random_models.save(random_models.wan(2, 8, ffn_dim=704), models / "diffusion_models" / "half.safetensors")
+    random_models.save(random_models.wan(2, 6, ffn_dim=704), models / "diffusion_models" / "half.safetensors")
     random_models.save(random_models.wan(1, 1, ffn_dim=13000), models / "diffusion_models" / "wide.safetensors")
     random_models.save(random_models.wan_vae(2), models / "vae" / "thin.safetensors")
-    usual = Job(model="half.safetensors", width=144, height=128, text_tokens=24, vae="thin.safetensors")
+    usual = Job(model="half.safetensors", width=160, height=128, text_tokens=24, vae="thin.safetensors")
     return usual, Job(model="wide.safetensors", width=832, height=480, text_tokens=24, radial_dense_layers=0)
 
 

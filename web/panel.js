@@ -35,6 +35,7 @@ export class Panel {
     const row = element("div", { className: "row" }, this.numbers, element("label", {}, loop, "loop"));
     row.append(this.stop, this.resume);
     this.root = element("div", { className: "sparsp" }, this.player.video, this.timeline, this.text, row, this.workers);
+    this.root.onpointerdown = (event) => event.stopPropagation(); // or the Vue renderer starts to drag the node
     this.status = null;
   }
 

@@ -22,6 +22,7 @@ from sparsp_core.pool.pool import Request
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.pool.trace import write_trace
 
+_UNEVEN_SECONDS = 10
 _WARM_MODELS = 3  # two experts, and one of them again with another LoRA
 
 
@@ -125,6 +126,9 @@ class Session:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_trace(self.pool, path)
             self._trace = str(path)
+        busy = [worker["compute_s"] for worker in workers]
+        if max(busy) - min(busy) > max(_UNEVEN_SECONDS, 0.2 * max(busy)):
+            self.warm.started.measure_again()  # another program may have had a card when it was measured
         traffic = {name: sum(worker[name] for worker in workers) for name in ("kv_bytes", "ring_bytes")}
         return {
             "sampling_seconds": round(seconds, 3),

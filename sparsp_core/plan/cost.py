@@ -11,6 +11,7 @@ QUERIES_PER_GROUP = 32768
 SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/kernel.py measures it
 _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: norms, RoPE, modulation, residuals
 _MESSAGE_SECONDS = 3e-4
+_CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers
 _HIDDEN_COPIES = 16  # live at a layer's peak, with the feed-forward network's wider ones
 _RUNTIME_BYTES = 64 << 20
 
@@ -63,7 +64,7 @@ def layer_seconds(
         if ranks == 1:
             seconds = attention
         elif card.copies_compete:
-            seconds = attention + moving + 2 * ranks * groups * _MESSAGE_SECONDS
+            seconds = attention + moving + 2 * ranks * groups * _MESSAGE_SECONDS + _CPU_JITTER * (rest + attention)
         else:
             uncovered = max(0.0, min(attention, moving) / groups - head_start)
             seconds = max(attention, moving) + uncovered + 2 * _MESSAGE_SECONDS

@@ -15,7 +15,8 @@ from sparsp_core.plan.work import Card, Work
 
 SWAP_GROUP = 8  # windows that one expert serves before the other is loaded, when both do not fit
 _ALIKE = 1.2  # cards measured within this ratio count as equal, since measurements are noisy
-_KEEP_LOADED = 1.15  # a layout whose weights are already in place may be this much slower than the best
+_KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower, besides the time to send them
+_SENT_BYTES_PER_SECOND = 5e8
 _SIMULATED_PASSES = 2000
 
 
@@ -204,6 +205,7 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
 
     def score(option: Estimate) -> float:
         in_place = loaded and (option.layout.workers, option.layout.cuts) == (loaded.workers, loaded.cuts)
-        return option.seconds / (_KEEP_LOADED if in_place else 1)
+        sending = work.experts * sum(work.network.layer_bytes) / _SENT_BYTES_PER_SECOND
+        return option.seconds if in_place else option.seconds * _KEEP_LOADED + sending
 
     return min(estimates, key=score)

@@ -1,5 +1,6 @@
 """What a worker measures of its own device."""
 
+import statistics
 from collections.abc import Callable
 
 import psutil
@@ -11,15 +12,15 @@ _SPELL = 0.06  # long enough to feel another program that shares the device
 
 
 def _rate(work: Callable[[], object], device: torch.device) -> float:
-    """Runs per second, in the best of a few spells."""
+    """Runs per second, in the middle one of a few spells."""
     rates = []
-    for _ in range(4):
+    for _ in range(5):
         start, runs = clock(device), 0
         while not runs or clock(device) - start < _SPELL:
             work()
             runs += 1
         rates.append(runs / (clock(device) - start))
-    return max(rates)
+    return statistics.median(rates)
 
 
 def speeds(device: torch.device) -> dict[str, float]:

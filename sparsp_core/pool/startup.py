@@ -32,6 +32,10 @@ class Started:
     measured: list[dict[str, Any]]
     notes: list[str]
 
+    def measure_again(self) -> None:
+        for measured, speeds in zip(self.measured, self.pool.call(self.pool.everyone, "speeds"), strict=True):
+            measured.update(speeds)
+
     def cards(self, reserve: int = 0) -> list[Card]:
         """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card."""
         pool, cards = self.pool, []
