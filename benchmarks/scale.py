@@ -45,18 +45,18 @@ def _processes() -> list[psutil.Process]:
 
 
 def length(toy: Toy, results: Results) -> None:
-    toy.run(60)
+    toy.run(60, 4)
     processes = _processes()
     for latents in (257, 2570):
         peak, (_, _, report) = peak_during(
-            functools.partial(toy.run, latents), lambda: sum(process.memory_info().rss for process in processes), 0.1
+            functools.partial(toy.run, latents, 4), lambda: sum(process.memory_info().rss for process in processes), 0.1
         )
         per_block = round(report["seconds"] / report["blocks"], 3)
         results.add(
             f"{latents} latents",
             seconds_per_block=per_block,
             peak_megabytes=round(peak / 1e6),
-            latent_megabytes=latents * 4096 / 1e6,
+            latent_megabytes=latents * 1024 / 1e6,
         )
 
 

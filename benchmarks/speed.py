@@ -57,7 +57,10 @@ class Bench:
         figures: dict[str, Any] = {name: speed_up(seconds["stock"], seconds[name]) for name in runs if name != "stock"}
         report = outcomes[-1].report
         figures |= {"stock_seconds": spread(seconds["stock"]), "layout": report["layout"], "workers": report["workers"]}
-        figures["predicted"] = spread([o.report["estimated_seconds"] / o.report["sampling_seconds"] for o in outcomes])
+        for name in ("simulated", "estimated"):
+            figures[name] = spread([o.report[f"{name}_seconds"] / o.report["sampling_seconds"] for o in outcomes])
+        figures["outside_sampling"] = spread([o.seconds - o.report["sampling_seconds"] for o in outcomes])
+        figures["outside_node"] = spread([o.seconds - o.report["seconds"] for o in outcomes])
         if job.vae:
             firsts = [next(at for at, kind, _ in o.events if kind == "sparsp.block") / o.seconds for o in outcomes]
             figures["first_block_at"] = spread(firsts)
@@ -69,8 +72,8 @@ class Bench:
         for stages in [n for n in range(1, workers + 1) if workers % n == 0]:
             reports = [job.ours(self.pooled, self.devices, stages).report for _ in range(self.repeats)]
             measured = spread([report["sampling_seconds"] for report in reports])
-            figures[f"{stages} stage(s)"] = {"seconds": measured, "predicted": reports[-1]["estimated_seconds"]}
-        chosen = min(figures.values(), key=lambda row: row["predicted"])["seconds"]["median"]
+            figures[f"{stages} stage(s)"] = {"seconds": measured, "simulated": reports[-1]["simulated_seconds"]}
+        chosen = min(figures.values(), key=lambda row: row["simulated"])["seconds"]["median"]
         return {
             **figures,
             "choice_over_best": round(chosen / min(row["seconds"]["median"] for row in figures.values()), 3),

@@ -14,7 +14,9 @@ def draw_thumbnail(name: str, path: Path) -> None:
     for index in range(5):
         frame = Image.new("RGB", (_BLOCK, _BLOCK), "#0e1114")
         ImageDraw.Draw(frame).ellipse((4 + 8 * index, 20, 36 + 8 * index, 52), colour)
-        noise = Image.frombytes("RGB", (18, 18), dice.randbytes(18 * 18 * 3)).resize(frame.size, Image.Resampling.NEAREST)
+        noise = Image.frombytes("RGB", (18, 18), dice.randbytes(18 * 18 * 3)).resize(
+            frame.size, Image.Resampling.NEAREST
+        )
         picture.paste(Image.blend(frame, noise, index / 4.5), (12 + (_BLOCK + 4) * index, 230))
     title = name.replace("wan2", "Wan 2.").replace("_", "\n", 1).replace("_", " ")
     font = ImageFont.load_default(40)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,7 @@ _PIECE = 64 << 20
 
 
 def _tensor_digest(tensor: torch.Tensor) -> bytes:
-    if hasattr(tensor, "dequantize") and type(tensor).__name__ == "QuantizedTensor":
+    if type(tensor).__name__ == "QuantizedTensor":
         tensor = tensor.dequantize()
     digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     for piece in as_bytes(tensor).split(_PIECE):
@@ -61,11 +61,17 @@ def _walk(thing: Any, opaque: tuple[type, ...], path: tuple[int, ...]) -> Iterat
         yield b")"
 
 
-def fingerprint(thing: Any, opaque: tuple[type, ...] = ()) -> str:
-    """It looks inside tensors, containers, objects and closures, but not inside instances of `opaque`."""
-    digest = hashlib.sha256()
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+def fingerprint(thing: Any, opaque: tuple[type, ...] = (), check: Callable[[], None] = lambda: None) -> str:
+    """It looks inside tensors, containers, objects and closures, but not inside instances of `opaque`.
+
+    A model's weights take many seconds, so `check` is called between tensors and may cancel by raising.
+    """
+    digest, threads = hashlib.sha256(), ThreadPoolExecutor(torch.get_num_threads())
+    try:
         parts = [p if isinstance(p, bytes) else threads.submit(_tensor_digest, p) for p in _walk(thing, opaque, ())]
         for part in parts:
+            check()
             digest.update(part if isinstance(part, bytes) else part.result())
+    finally:
+        threads.shutdown(cancel_futures=True)
     return digest.hexdigest()

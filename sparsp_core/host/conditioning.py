@@ -34,23 +34,23 @@ def _tensors(value: Any) -> list[Tensor]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
+def _check_size(socket: str, key: str, size: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """ComfyUI scales pictures and their mask to the latent's width and height, and pads a short mask."""
+    right_length = size[0] == wanted[0] or (key == _UNKNOWN and size[0] < wanted[0])
+    if not right_length or (key not in (_PICTURES, _UNKNOWN) and size != wanted):
+        raise InputError(
+            f"{socket} has {key} of {size} latents, rows and columns, but latent_image has {wanted}. "
+            "Make both with the same node."
+        )
+
+
 def check(recipe: Recipe, plan: Plan) -> None:
-    _, _, latents, *cells = recipe.samples.shape
     for socket, conditioning in (("positive", recipe.positive), ("negative", recipe.negative)):
         patches.check_conditioning([values for _, values in conditioning], socket)
         for _, values in conditioning:
             for key, axis in recipe.video.timed.items():
                 for tensor in _tensors(values.get(key)):
-                    short_mask = key == _UNKNOWN and tensor.shape[axis] < latents  # ComfyUI pads it
-                    resized = key in (_PICTURES, _UNKNOWN)
-                    if (tensor.shape[axis] != latents and not short_mask) or not (
-                        resized or list(tensor.shape[-2:]) == cells
-                    ):
-                        raise InputError(
-                            f"{socket} has {key} of {tuple(tensor.shape[axis:])} latents, rows and columns, but "
-                            "latent_image "
-                            f"has {(latents, *cells)}. Make both with the same node, such as SparSP Wan Long Video."
-                        )
+                    _check_size(socket, key, tuple(tensor.shape[axis:]), tuple(recipe.samples.shape[2:]))
             if not plan.whole and (keys := [k for k in (*recipe.video.refused, "area") if values.get(k) is not None]):
                 raise InputError(
                     f"{socket} has {keys[0]}, which cannot be cut into windows. Remove it, or make the clip one block."

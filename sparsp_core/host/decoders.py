@@ -1,47 +1,39 @@
 """The two ways in which a stream's latents become frames."""
 
 import collections
+import dataclasses
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsp_core.host.families import ltx_vae, wan_vae
+from sparsp_core.host.families import vaes
 from sparsp_core.host.families.base import LongVideo
 from sparsp_core.host.session import Session
+from sparsp_core.host.task import Task
 from sparsp_core.plan.work import Decoding
 from sparsp_core.pool.pool import Request
 from sparsp_core.video.frames import to_bytes
 
 OVERLAP = 4  # latents on each side of a block, for a VAE that is not causal
-_PASSES = 14  # reads and writes of a convolution's output: norms, activations, padding and the cache
 
 
 def _overlap(vae: Any) -> tuple[int, int]:
     """Latents to decode before and after a piece."""
-    reach = ltx_vae.causal_reach(vae.first_stage_model)
+    reach = vaes.causal_reach(vae.first_stage_model)
     return (OVERLAP, OVERLAP) if reach is None else (reach, 0)
 
 
-def needs(vae: Any, shape: torch.Size, block: int, session: Session) -> Decoding:
-    """What the planner must allow for. `shape` is the whole latent's."""
-    network, cells = vae.first_stage_model, shape[0] * shape[3] * shape[4]
-    if not wan_vae.is_causal(network):
-        piece = (1, shape[1], min(shape[2], block + sum(_overlap(vae))), *shape[3:])
-        beside = session.warm.beside_host
-        size = vae.model_size() + int(vae.memory_used_decode(piece, vae.vae_dtype)) if beside else 0
-        return Decoding(
-            flops_per_latent=0, elementwise_bytes_per_latent=0, memory=size, worker=next(iter(beside), None)
-        )
-    flops, values = wan_vae.work_per_cell(network)
-    # ComfyUI's figure is for the published VAEs, whose decoders are 96 and 256 wide at their narrowest.
-    width = min(1, next(iter(network.decoder.head.parameters())).numel() / 96)
-    return Decoding(
-        flops_per_latent=flops * cells,
-        elementwise_bytes_per_latent=_PASSES * values * cells * vae.vae_dtype.itemsize,
-        memory=vae.model_size() + int(shape[0] * width * vae.memory_used_decode(shape, vae.vae_dtype)),
-    )
+def _memory(vae: Any, shape: torch.Size, block: int, session: Session) -> Decoding:
+    network = vae.first_stage_model
+    if vaes.carries_cache(network):
+        working = shape[0] * vaes.narrowness(network) * vae.memory_used_decode(shape, vae.vae_dtype)
+        return Decoding(memory=vae.model_size() + int(working))
+    if not (beside := session.warm.beside_host):
+        return Decoding(memory=0)
+    piece = (1, shape[1], min(shape[2], block + sum(_overlap(vae))), *shape[3:])
+    return Decoding(memory=vae.model_size() + int(vae.memory_used_decode(piece, vae.vae_dtype)), worker=beside[0])
 
 
 class WorkerDecoder:
@@ -60,6 +52,10 @@ class WorkerDecoder:
             state = vae.first_stage_model.state_dict()
             self._pool.call([self._worker], "load_decoder", on_cpu=True, weights=state, dtype=dtype)
             warm.decoder = wanted
+
+    def seconds_per_latent(self, shape: torch.Size) -> float:
+        (seconds,) = self._pool.call([self._worker], "time_decoder", channels=shape[1], cells=shape[3:])
+        return shape[0] * seconds
 
     @property
     def busy(self) -> int:
@@ -101,5 +97,14 @@ class OverlappedDecoder:
         return ready
 
 
-def decoder_for(vae: Any, video: LongVideo, session: Session) -> WorkerDecoder | OverlappedDecoder:
-    return WorkerDecoder(vae, session) if wan_vae.is_causal(vae.first_stage_model) else OverlappedDecoder(vae, video)
+def plan_with_decoder(task: Task, session: Session) -> WorkerDecoder | OverlappedDecoder:
+    """A first plan finds the decoder its worker. Once it is timed there, a second gives that worker fewer layers."""
+    vae, shape = task.vae, task.recipe.samples.shape
+    needs = _memory(vae, shape, task.grid.latents, session)
+    session.plan(work := task.work(needs))
+    if not vaes.carries_cache(vae.first_stage_model):
+        return OverlappedDecoder(vae, task.recipe.video)
+    decoder = WorkerDecoder(vae, session)
+    timed = Decoding(memory=needs.memory, worker=session.layout.decoder, seconds=decoder.seconds_per_latent(shape))
+    session.plan(dataclasses.replace(work, decoding=timed))
+    return decoder

@@ -60,6 +60,8 @@ def check_model(patcher: Any, socket: str = "model") -> None:
         if path not in _OBJECTS:
             _refuse(socket, f"an object patch on {path}", [type(value)])
     _refuse(socket, "a diffusion_model wrapper", patcher.wrappers.get("diffusion_model", {}))
+    # It would put the host's own network in the place of the pool's.
+    _refuse(socket, "torch.compile", patcher.wrappers.get("apply_model", {}).get("torch.compile", []))
     _refuse(socket, "weight wrappers", patcher.weight_wrapper_patches)
     for what, keys in (("injections", patcher.injections), ("additional models", patcher.additional_models)):
         if keys:

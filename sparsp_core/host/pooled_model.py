@@ -136,6 +136,8 @@ def _sample(
     guider, began = executor.class_obj, time.monotonic()
     for socket, entries in guider.original_conds.items():
         patches.check_conditioning(entries, socket)
+    preparers = guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREPARE_SAMPLING]
+    preparers[patches.KEY] = preparers.pop(patches.KEY)  # last, since it calls none that follow
     shape = (kwargs.get("latent_shapes") or [noise.shape])[0]
     with Live(memory.throw_exception_if_processing_interrupted) as live:
         run = _Run(guider.model_patcher, sigmas, shape, live)
@@ -146,7 +148,11 @@ def _sample(
             if run.ready:
                 settings = {"attention": run.attention.to_json(), "dtype": str(run.model.dtype).removeprefix("torch.")}
                 live.report(
-                    {"seconds": round(time.monotonic() - began, 3), "settings": settings, **run.session.finish()}
+                    {
+                        "seconds": round(time.monotonic() - began, 3),
+                        "settings": settings,
+                        **run.session.finish(as_planned=False),
+                    }
                 )
             return samples
         finally:

@@ -34,6 +34,7 @@ class Warm:
     started: startup.Started
     models: dict[str, Loaded] = field(default_factory=dict)  # least recently used first
     decoder: "tuple[weakref.ref[Any], int] | None" = None  # a VAE's network, and the worker that holds it
+    pace: float = 1.0  # measured over simulated time in the latest whole run, which corrects the next estimate
     busy: bool = False
     timer: threading.Timer | None = None
 

@@ -35,7 +35,7 @@ class Progress:
 
     def begin(self, session: Session, fps: float) -> None:
         self._session, self._began, self._head_start = session, time.monotonic(), -1
-        layout, seconds = session.layout, session.estimate.seconds
+        layout, seconds = session.layout, session.estimated_seconds
         self._live.update(
             phase="sampling",
             text=f"{layout.stages} x {layout.ranks} workers (stages x ranks), estimated {seconds:.0f} s",
@@ -69,7 +69,7 @@ class Progress:
         self._live.previews = {b: image for b, image in self._live.previews.items() if self._done[b] < self._steps}
         elapsed, share = self._shown - self._began, (done - self._head_start) / total
         # The estimate counts for a tenth of the run, and measured time takes over from it.
-        whole = (elapsed + 0.1 * self._session.estimate.seconds) / (share + 0.1)
+        whole = (elapsed + 0.1 * self._session.estimated_seconds) / (share + 0.1)
         self._live.update(
             block_steps=list(self._done),
             seconds_left=whole * (1 - done / total),

@@ -85,10 +85,10 @@ class _Run:
         task, decodes = self.task, not self.task.no_video
         with pools.borrow(task.pool, self.live.say, self.live.check) as warm:
             session = Session(warm, task.pool, task.models, self.live.say)
-            shape = task.recipe.samples.shape
-            session.plan(task.work(decoders.needs(task.vae, shape, task.grid.latents, session) if decodes else None))
             if decodes:
-                self.stream.start(decoders.decoder_for(task.vae, task.recipe.video, session), session.pool.wake)
+                self.stream.start(decoders.plan_with_decoder(task, session), session.pool.wake)
+            else:
+                session.plan(task.work(None))
             session.load(task.attention)
             self.progress.begin(session, task.fps)
 
@@ -110,7 +110,7 @@ class _Run:
                 while self.stream.busy:
                     wait()
             self.progress.show(now=True)
-            return session.finish()
+            return session.finish(as_planned=self.passes == len(task.plan.windows) * task.calls > 0)
 
     def _attempts(self) -> dict[str, Any]:
         try:

@@ -45,12 +45,15 @@ class Session:
     def layout(self) -> Layout:
         return self.estimate.layout
 
+    @property
+    def estimated_seconds(self) -> float:
+        return self.estimate.seconds * self.warm.pace
+
     def plan(self, work: Work) -> None:
         loaded = self.warm.models.get(self.models[0].key)
         self.estimate = planner.choose(work, self.cards, self.settings.wishes, loaded.layout if loaded else None)
-        for worker, card in enumerate(self.cards):
-            if worker not in self.layout.members:
-                self.notes.append(f"{card.name} (worker {worker}) is left out, because the job is faster without it.")
+        for worker, room in self.estimate.room.items():
+            self.pool.submit([worker], "make_room", room=room)
 
     def load(self, attention: Attention) -> None:
         pool, layout, held = self.pool, self.layout, self.warm.models
@@ -64,8 +67,9 @@ class Session:
         if missing or len(wanted) < len(held):
             self.warm.models = {key: held[key] for key in wanted}
             pool.call(pool.everyone, "keep_only", models=wanted)
-        for worker, room in self.estimate.room.items():
-            pool.submit([worker], "make_room", room=room)
+        for worker, card in enumerate(self.cards):
+            if worker not in layout.members:
+                self.notes.append(f"{card.name} (worker {worker}) is left out, because the job is faster without it.")
         for key, model in missing.items():
             self._send(model)
             self.warm.models[key] = Loaded(layout)
@@ -117,8 +121,8 @@ class Session:
             for worker in self.layout.members
         ]
 
-    def finish(self) -> dict[str, Any]:
-        """The pool's part of the report."""
+    def finish(self, as_planned: bool) -> dict[str, Any]:
+        """The pool's part of the report. A run is `as_planned` if it did all the work that was simulated."""
         self.pool.call(self.pool.everyone, "reset")
         seconds, workers = time.monotonic() - self._began, self.workers()
         if self.settings.trace:
@@ -129,10 +133,14 @@ class Session:
         busy = [worker["compute_s"] for worker in workers]
         if max(busy) - min(busy) > max(_UNEVEN_SECONDS, 0.2 * max(busy)):
             self.warm.started.measure_again()  # another program may have had a card when it was measured
+        estimated = self.estimated_seconds
+        if as_planned and seconds > 1:
+            self.warm.pace = seconds / self.estimate.seconds
         traffic = {name: sum(worker[name] for worker in workers) for name in ("kv_bytes", "ring_bytes")}
         return {
             "sampling_seconds": round(seconds, 3),
-            "estimated_seconds": round(self.estimate.seconds, 3),
+            "estimated_seconds": round(estimated, 3),
+            "simulated_seconds": round(self.estimate.seconds, 3),
             "layout": {**self.layout.to_json(), "transport": self.warm.started.transport},
             "workers": workers,
             "traffic": {**traffic, "weight_bytes": self._weight_bytes},

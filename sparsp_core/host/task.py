@@ -81,6 +81,11 @@ class Task:
         return self.recipe.sampling.noise({**self.recipe.latent, "samples": self.recipe.samples[:, :, :latents]})
 
     @property
+    def calls(self) -> int:
+        """How often a block's sampler calls the model."""
+        return len(self._questions)
+
+    @property
     def no_video(self) -> str:
         """Why nothing will be decoded, if so."""
         if self.vae is None:

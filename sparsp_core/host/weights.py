@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import comfy.model_management as memory
 import comfy.model_patcher
 import comfy.supported_models
 import comfy.utils
@@ -96,7 +97,8 @@ def digest(patcher: Any) -> str:
     """It tells models apart by their weights and LoRAs, across restarts. The weights are read once for each load."""
     if patcher.model not in _digests:
         modules = _unpatched(patcher).diffusion_model.named_modules()
-        _digests[patcher.model] = fingerprint([(n, {k: gguf.raw(t) for k, t in _own(m).items()}) for n, m in modules])
+        tensors = [(name, {key: gguf.raw(t) for key, t in _own(module).items()}) for name, module in modules]
+        _digests[patcher.model] = fingerprint(tensors, check=memory.throw_exception_if_processing_interrupted)
     return fingerprint([_digests[patcher.model], patcher.patches, patcher.force_cast_weights])
 
 

@@ -86,14 +86,6 @@ def hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     return _MESSAGE_SECONDS + moved / min(card.link_bytes for card in cards)
 
 
-def decode_seconds(work: Work, card: Card) -> float:
-    """For one latent."""
-    if work.decoding is None:
-        return 0.0
-    elementwise = work.decoding.elementwise_bytes_per_latent / card.elementwise_bytes
-    return work.decoding.flops_per_latent / card.matmul_flops + elementwise
-
-
 def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
     """A worker's memory apart from weights: activations, received K/V, the feature cache and the decoder."""
     row, tokens = work.network.width * work.network.value_bytes, work.longest * work.area

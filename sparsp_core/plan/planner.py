@@ -65,7 +65,7 @@ def _split_layers(work: Work, cards: Sequence[Card], speeds: Sequence[float], la
     net, fastest = work.network, max(cost.speed(work, card) for card in cards)
     rates = [min(speeds[w] / s for w, s in zip(stage, layout.speeds, strict=True)) for stage in layout.workers]
     rates = [rate * sum(layout.speeds) * fastest for rate in rates]
-    decoding = cost.decode_seconds(work, cards[layout.decoder]) * work.plan.blocks[-1].stop
+    decoding = work.decode_seconds * work.plan.blocks[-1].stop
     decoding *= (len(work.plan.windows) > 1) / (len(work.plan.windows) * sum(work.jobs))
     counts = [1] * layout.stages
 
@@ -158,7 +158,7 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
         stages=layout.stages,
         job=job,
         decode_stage=layout.stage_of(layout.decoder),
-        decode_seconds=cost.decode_seconds(work, cards[layout.decoder]),
+        decode_seconds=work.decode_seconds,
         swap_group=layout.swap_group,
         swap_seconds=swap,
     )
@@ -170,9 +170,10 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
 def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layout]:
     speeds = _speeds(work, cards)
     by_speed = sorted(range(len(cards)), key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
+    decoder = work.decoding.worker if work.decoding and work.decoding.seconds else None  # one that is in place stays
     for count in range(len(cards), 0 if wishes.may_drop_cards else len(cards) - 1, -1):
         for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
-            if count % stages == 0 and wishes.stages in (0, stages):
+            if count % stages == 0 and wishes.stages in (0, stages) and decoder in (None, *by_speed[:count]):
                 yield _arrange(work, cards, by_speed[:count], stages)
 
 
@@ -193,7 +194,8 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
     check_stages(wishes.stages, len(cards), len(work.network.layer_bytes), wishes.may_drop_cards)
     layouts = list(_layouts(work, cards, wishes))
     if loaded and loaded.workers in [layout.workers for layout in layouts]:
-        layouts.append(loaded)
+        fresh = next(layout for layout in layouts if layout.workers == loaded.workers)
+        layouts.append(dataclasses.replace(fresh, cuts=loaded.cuts))
     estimates, refusals = [], []
     for layout in layouts:
         try:

@@ -47,9 +47,8 @@ class Sparsity:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    flops_per_latent: float
-    elementwise_bytes_per_latent: float
     memory: int
+    seconds: float = 0.0  # for one latent
     worker: int | None = None  # set when the memory must be on a given worker's card
 
 
@@ -68,6 +67,10 @@ class Work:
     @property
     def experts(self) -> int:
         return 1 if self.switch is None else 2
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.decoding.seconds if self.decoding else 0.0
 
     @property
     def longest(self) -> int:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +47,7 @@ class Started:
         return cards
 
 
-def time_links(pool: Pool, deadline: float = float("inf")) -> list[float]:
+def _time_links(pool: Pool) -> list[float]:
     """Each worker's bytes per second to all the others."""
     if len(pool.everyone) == 1:
         return [_LONE_LINK]
@@ -56,7 +55,7 @@ def time_links(pool: Pool, deadline: float = float("inf")) -> list[float]:
     for sender in pool.everyone:
         readers = [worker for worker in pool.everyone if worker != sender]
         test = pool.submit([sender, *readers], "test_link", sender=sender, readers=readers, size=_TEST_BYTES, repeats=3)
-        rate, *right = pool.wait(test, deadline - time.monotonic())
+        rate, *right = pool.wait(test, LINK_SECONDS)
         if not all(right):
             raise _BadLinkError(f"wrong bytes arrived from {pool.devices[sender].name}")
         rates.append(rate)
@@ -83,14 +82,13 @@ def _ways(devices: Sequence[Device], transport: str, notes: list[str]) -> list[s
 
 
 def _open_links(pool: Pool, way: str, forced: bool) -> tuple[str, list[float]]:
-    shared = time_links(pool, time.monotonic() + LINK_SECONDS)
+    shared = _time_links(pool)
     if way != "distributed":
         return way, shared
-    deadline = time.monotonic() + LINK_SECONDS
     with tempfile.TemporaryDirectory(prefix="sparsp-", ignore_cleanup_errors=True) as folder:
         store = str(Path(folder, "store"))
         pool.wait(pool.submit(pool.everyone, "connect", store=store, workers=len(pool.everyone)), LINK_SECONDS)
-        direct = time_links(pool, deadline)
+        direct = _time_links(pool)
     if forced or min(direct) > min(shared):
         return way, direct
     pool.call(pool.everyone, "connect", store=None, workers=0)

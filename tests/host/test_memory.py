@@ -123,3 +123,26 @@ def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport
             assert (layout["stages"], layout["ranks"], layout["transport"]) == (stages, ranks, transport)
             results.append(got.samples)
     assert max(error(samples, results[0]) for samples in results) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("system", "flag", "in_parent", "mask"),
+    [
+        ("Windows", None, False, None),
+        ("Windows", None, True, "0"),
+        ("Windows", 0, False, "0"),
+        ("Linux", None, False, "0"),
+    ],
+)
+def test_windows_default_of_one_card_is_told_from_a_users_mask(monkeypatch, system, flag, in_parent, mask):
+    import comfy.cli_args
+
+    from sparsp_core.host import bootstrap
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(comfy.cli_args.args, "cuda_device", flag)
+    monkeypatch.setattr(bootstrap.platform, "system", lambda: system)
+    monkeypatch.setattr(
+        bootstrap.psutil.Process, "environ", lambda _: {"CUDA_VISIBLE_DEVICES": "0"} if in_parent else {}
+    )
+    assert bootstrap.user_mask() == mask

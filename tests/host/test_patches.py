@@ -67,6 +67,7 @@ def changed(model, method, *args):
 
 
 REFUSED = {
+    "torch.compile": lambda model: node("TorchCompileModel", model=model),
     "easycache": lambda model: node("EasyCache", model=model),
     "SkipLayerGuidanceDiT": lambda model: node("SkipLayerGuidanceDiT", model=model),
     "patches_replace": lambda model: changed(model, "set_model_patch_replace", print, "dit", "double_block", 0),

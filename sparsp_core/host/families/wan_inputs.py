@@ -67,7 +67,7 @@ def long_video_inputs(
     end_image: Tensor | None = None,
     clip_vision_output: Any = None,
 ) -> tuple[Conditioning, Conditioning, dict[str, Any]]:
-    if not wan_vae.is_causal(vae.first_stage_model):
+    if not wan_vae.carries_cache(vae.first_stage_model):
         raise InputError("vae is not a Wan VAE. Load the one that belongs to the model.")
     cell = 16 if vae.latent_channels == 48 else 8
     if min(width, height) < cell or not seconds > 0 or not fps > 0:

@@ -8,22 +8,15 @@ import torch
 from torch import Tensor
 
 _MODULES = ("comfy.ldm.wan.vae", "comfy.ldm.wan.vae2_2")
-_GROWTH = {"upsample2d": 4, "upsample3d": 8}
 
 
-def is_causal(network: Any) -> bool:
+def carries_cache(network: Any) -> bool:
     return type(network).__module__ in _MODULES
 
 
-def work_per_cell(network: Any) -> tuple[float, float]:
-    """The decoder's operations, and the values that its convolutions write, for one cell of one latent."""
-    flops, values, positions = 0.0, 0.0, 1
-    for module in network.decoder.modules():
-        positions *= _GROWTH.get(getattr(module, "mode", ""), 1)
-        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
-            flops += 2 * module.weight.numel() * positions
-            values += module.out_channels * positions
-    return flops, values
+def narrowness(network: Any) -> float:
+    """Its width as a share of the published 2.1 VAE's, for which ComfyUI states the memory."""
+    return min(1.0, next(iter(network.decoder.head.parameters())).numel() / 96)
 
 
 class CausalSteps:

@@ -7,7 +7,8 @@ import comfy.sd
 import torch
 from torch import Tensor
 
-from sparsp_core.host.families.wan_vae import CausalSteps
+from sparsp_core.host.families.vaes import CausalSteps
+from sparsp_core.timing import clock
 from sparsp_core.video.frames import to_bytes
 
 
@@ -16,6 +17,7 @@ class CarriedDecoder:
         self._vae: Any = comfy.sd.VAE(sd=weights, device=device, dtype=dtype)
         self._dtype, self._device = dtype, device
         del self._vae.first_stage_model.encoder
+        self._timed: dict[tuple[int, int], float] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -31,6 +33,16 @@ class CarriedDecoder:
         for item, steps in enumerate(self._items):
             for pixels in steps.feed(latents[item : item + 1].to(self._device, self._dtype), last):
                 yield item, self._vae.process_output(pixels.float())[0].movedim(0, -1)
+
+    def seconds_per_latent(self, channels: int, cells: tuple[int, int], check: Callable[[], None]) -> float:
+        """Timed once for each size, which also shows before any sampling that the decoder fits."""
+        if cells not in self._timed:
+            self.decode(torch.zeros(1, channels, 3, *cells), False, check)
+            start = clock(self._device)
+            self.decode(torch.zeros(1, channels, 2, *cells), False, check)
+            self._timed[cells] = (clock(self._device) - start) / 2
+            self.restart()
+        return self._timed[cells]
 
     def decode(self, latents: Tensor, last: bool, check: Callable[[], None]) -> Tensor | None:
         """[batch, frames, height, width, 3] in bytes, or None if the latents had to wait for more."""

@@ -97,6 +97,10 @@ class ComfyService(Service):
         if weights:
             self._decoder = self._decoding.CarriedDecoder(weights, dtype, self.device)
 
+    def time_decoder(self, channels: int, cells: tuple[int, int]) -> float:
+        assert self._decoder
+        return self._decoder.seconds_per_latent(channels, cells, self.link.check)
+
     def decode(self, latents: torch.Tensor, last: bool) -> torch.Tensor | None:
         assert self._decoder
         return self._decoder.decode(latents, last, self.link.check)
