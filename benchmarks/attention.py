@@ -32,6 +32,7 @@ CARD_FLOPS, CARD_LINKS = 165e12, {"x16": 25e9, "x4": 6.5e9}
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
+@torch.inference_mode()
 def kernel(results: Results) -> None:
     q, k, v = torch.randn(3, 2, 128 * 64, 128)
     sizes = torch.full((64,), 128)
@@ -59,7 +60,12 @@ def _start(transport: str) -> "contextlib.closing[Pool]":
 
 def link(results: Results) -> None:
     def seconds(pool: Pool, size: int) -> float:
-        return size / pool.call([0, 1], "test_link", sender=0, readers=[1], size=size, repeats=3)[0]
+        return (
+            size
+            / pool.call(
+                [0, 1], "test_link", sender=0, readers=[1], size=size, repeats=2, burst=max(1, (64 << 20) // size)
+            )[0]
+        )
 
     with _start("shared") as shared, _start("distributed") as gloo:
         for size in (1 << 20, 16 << 20, 128 << 20):

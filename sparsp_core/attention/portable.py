@@ -40,29 +40,36 @@ def in_batches(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
     return Partial(out.view(heads, queries, width), lse.view(heads, queries))
 
 
-def _row(q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+def _row(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, space: Tensor) -> tuple[Tensor, Tensor]:
     outs, lses = [], []
-    for piece in seen.split(_PIECE_KEYS):
-        scores = q @ k.index_select(0, piece).T
+    for piece in seen.split(len(space)):
+        gather = space[: len(piece)]
+        scores = q @ torch.index_select(k, 0, piece, out=gather).T
         weights = scores.softmax(1)
-        lses.append(scores.amax(1) - weights.amax(1).log())
-        outs.append(weights @ v.index_select(0, piece))
-    if len(outs) == 1:
-        return outs[0], lses[0]
+        # Any one score and its weight give the log-sum-exp, unless that weight has underflowed.
+        score, weight = scores[:, 0], weights[:, 0]
+        if weight.min() < 1e-20:
+            score, weight = scores.amax(1), weights.amax(1)
+        lses.append(score - weight.log())
+        outs.append(weights @ torch.index_select(v, 0, piece, out=gather))
     lse = torch.stack(lses)
-    return (torch.stack(outs) * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0)
+    total = torch.zeros_like(outs[0])
+    for out, share in zip(outs, lse.softmax(0)[..., None], strict=True):
+        total.addcmul_(out, share)
+    return total, lse.logsumexp(0)
 
 
 def row_by_row(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
     """For a CPU, whose SDPA is slow on as few queries as a tile has."""
     out, lse = Partial.nothing(q)
     k_tile, sizes = torch.repeat_interleave(mask.k_sizes), mask.q_sizes.tolist()
+    space = torch.empty(_PIECE_KEYS, q.shape[2])
     for head, allowed in enumerate(mask.allowed.expand(len(q), -1, -1)):
         keys, values = k[head].float().contiguous(), v[head].float().contiguous()
         parts = (x.split(sizes) for x in (q[head].float() * q.shape[2] ** -0.5, out[head], lse[head]))
         for row, queries, row_out, row_lse in zip(allowed, *parts, strict=True):
             if len(seen := row.index_select(0, k_tile).nonzero()[:, 0]):
-                row_out[:], row_lse[:] = _row(queries, keys, values, seen)
+                row_out[:], row_lse[:] = _row(queries, keys, values, seen, space)
     return Partial(out, lse)
 
 

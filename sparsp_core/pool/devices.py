@@ -38,7 +38,8 @@ class Device:
     def environment(self) -> dict[str, str]:
         """A worker sees its own card and no other."""
         visible = "-1" if self.index is None else str(self.index)  # Windows drops a variable that is empty
-        return {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
+        usual = {"THP_MEM_ALLOC_ENABLE": "1"}  # large tensors in RAM get huge pages, where Linux allows it
+        return {**usual, **os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
 
 
 def parse(text: str) -> tuple[int | None, ...]:

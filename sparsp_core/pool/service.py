@@ -45,8 +45,8 @@ class Service:
         peers = [peer for peer in range(workers) if peer != me]
         self.link.mesh.carriers = {p: DistributedCarrier(store, me, p, self.device) for p in peers} if store else {}
 
-    def test_link(self, sender: int, readers: list[int], size: int, repeats: int) -> float | bool:
-        """The sender answers with its best bytes per second, and each reader whether every byte was right."""
+    def test_link(self, sender: int, readers: list[int], size: int, repeats: int, burst: int = 1) -> float | bool:
+        """The sender answers with its best bytes per second, and each reader whether each burst ended right."""
         link, right, seconds = self.link, True, []
         for repeat in range(repeats):
             content = torch.arange(size // 4, dtype=torch.int32, device=self.device) * 40503 + (sender + 16 * repeat)
@@ -54,13 +54,15 @@ class Service:
                 for reader in readers:
                     link.receive(reader, "ready")
                 start = time.perf_counter()
-                link.send(readers, "test", [content])
+                for _ in range(burst):
+                    link.send(readers, "test", [content])
                 for reader in readers:
                     link.receive(reader, "taken")
                 seconds.append(time.perf_counter() - start)
             else:
                 link.send([sender], "ready", [])
-                (arrived,) = link.receive(sender, "test")
+                for _ in range(burst):
+                    (arrived,) = link.receive(sender, "test")
                 link.send([sender], "taken", [])
                 right &= torch.equal(arrived, content)
-        return size / min(seconds) if seconds else right
+        return burst * size / min(seconds) if seconds else right

@@ -97,6 +97,14 @@ def test_the_portable_kernel_equals_the_plain_one(seed, q_sizes, k_sizes, by_hea
         torch.testing.assert_close(kernel(q, k, v, mask), plain(q, k, v, mask), atol=1e-5, rtol=1e-5)
 
 
+def test_the_portable_kernel_takes_long_rows_and_large_scores():
+    q, k, v = torch.randn(3, 1, 2500, 16, generator=generator(0))
+    mask = TileMask(torch.ones(1, 1, 2, dtype=torch.bool), torch.tensor([100]), torch.tensor([1250, 1250]))
+    for scale in (1, 60):
+        scaled = scale * q[:, :100]
+        torch.testing.assert_close(gathered(scaled, k, v, mask), plain(scaled, k, v, mask), atol=2e-4, rtol=1e-4)
+
+
 def test_the_portable_kernel_never_reads_a_masked_key():
     q, k, v = torch.randn(3, 2, 300, 16, generator=generator(0))
     k[:, 128:256] = v[:, 128:256] = torch.nan
