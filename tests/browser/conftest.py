@@ -16,7 +16,7 @@ QUIET = [
 ]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     names = [os.environ.get("SPARSP_BROWSER", "chromium"), "chromium-browser", "google-chrome", "chrome", "msedge"]
     program = next(filter(None, map(shutil.which, names)), None)

@@ -54,6 +54,10 @@ def cancelled(inputs, op, count, **more):
         ours(inputs, **more)
 
 
+def worker_pids():
+    return {child.pid for child in psutil.Process().children() if "utf8" in child.cmdline()}
+
+
 def kill(pool, _):
     psutil.Process(pool.processes[1].pid).kill()
 
@@ -148,10 +152,10 @@ def test_only_the_same_job_picks_up_a_journal(journals):
 def test_after_a_cancel_the_next_job_runs_on_the_same_workers(vae, phase):
     op, count, layout = PHASES[phase]
     inputs, reference = fresh_job(vae), ours(fresh_job(vae))
-    workers, threads = {child.pid for child in psutil.Process().children()}, threading.active_count()
+    workers, threads = worker_pids(), threading.active_count()
     cancelled(inputs, op, count, pool=pool(*layout))
     assert error(ours(inputs, pool=pool(*layout)).samples, reference.samples) < 1e-4
-    assert {child.pid for child in psutil.Process().children()} == workers
+    assert worker_pids() == workers
     assert threading.active_count() <= threads + 1  # the idle timer that was cancelled may still be ending
 
 
@@ -183,7 +187,7 @@ def test_a_frozen_worker_is_noticed_and_a_second_loss_ends_the_run(vae, monkeypa
         pytest.raises(WorkerLostError, match=r"cpu \(number 0\) froze.*are safe in"),
     ):
         ours(fresh_job(vae))
-    assert not psutil.Process().children()
+    assert not worker_pids()
 
 
 def spoil(pool, args):
