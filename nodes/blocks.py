@@ -59,7 +59,7 @@ class SparSPBlocks(io.ComfyNode):
                     default="auto",
                     tooltip=(
                         "Show every window the video's first latent, so that it keeps the subject. auto: when "
-                        "starting from an image."
+                        "starting from an image, but not in chain."
                     ),
                 ),
             ],

@@ -59,7 +59,8 @@ class BlockSettings:
         mode = self.context_mode
         if mode == "auto":
             mode = "matched" if self.lookahead_latents > 0 else "blend"
-        anchor = from_image if self.anchor == "auto" else self.anchor == "on"
+        # In chain, an anchor is a layout that only some LoRAs were trained on.
+        anchor = from_image and mode != "chain" if self.anchor == "auto" else self.anchor == "on"
         lead_in = self.lead_in and mode == "blend" and not anchor
         block, context, lookahead = self.block_latents, self.context_latents, self.lookahead_latents
         room = trained - (anchor or lead_in) - max(lookahead, 0)

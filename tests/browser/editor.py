@@ -16,6 +16,7 @@ class Editor:
         self.page, self.folder, self.errors = page, folder, []
         settings = {"Comfy.TutorialCompleted": True, "Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": palette}
         settings |= {"Comfy.Workflow.ShowMissingModelsWarning": False, "Comfy.Minimap.Visible": False}
+        settings["LiteGraph.Canvas.MaximumFps"] = 5  # it is drawn in software, on the workers' cores
         server.request("/settings", settings | {"Comfy.Notification.ShowVersionUpdates": False})
         page.set_default_timeout(150_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))

@@ -76,6 +76,14 @@ def test_default_windows_stay_within_the_trained_length(mode, trained, from_imag
     assert max(len(window.latents) + plan.lookahead(i) for i, window in enumerate(plan.windows)) <= trained
 
 
+@pytest.mark.parametrize(
+    ("mode", "from_image", "anchor"), [("auto", True, True), ("auto", False, False), ("chain", True, False)]
+)
+def test_the_automatic_anchor(mode, from_image, anchor):
+    settings = BlockSettings(context_mode=mode)
+    assert settings.resolve(latents=99, trained=21, from_image=from_image, can_cache=True).anchor == anchor
+
+
 def choice(model, cards, frames=81, link=25):
     work = describe(MODELS[model], (832, 480), frames, 4, 1, BlockSettings())
     return planner.choose(work, parse_cards(cards, link), planner.Wishes(may_drop_cards=True))

@@ -20,6 +20,7 @@ class ComfyService(Service):
         import_comfy(folder, {**flags, "cpu": self.device.type == "cpu"})
         from sparsp_core.host.worker import build, decoder
 
+        gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding = build, decoder
         self._shares: dict[str, build.Share] = {}
         self._decoder: decoder.CarriedDecoder | None = None
