@@ -38,7 +38,7 @@ def kernel(results: Results) -> None:
     sizes = torch.full((64,), 128)
     for density in (0.25, 0.5):
         mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, sizes, sizes)
-        runs = {
+        runs: dict[str, Any] = {
             "dense": functools.partial(_sdpa, q[None], k[None], v[None]),
             "sparse": functools.partial(gathered, q, k, v, mask),
         }

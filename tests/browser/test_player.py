@@ -45,7 +45,7 @@ def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, s
     page.wait_for_timeout(1000)
     editor.screenshot("done")
     assert page.locator("video").count() == 1
-    assert editor.errors == []
+    assert not editor.errors, "\n".join(editor.errors)
 
 
 def test_a_reload_in_mid_run_picks_the_video_up(open_editor, server):
@@ -77,12 +77,12 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
             for (const [name, value] of [["fps", 8], ["steps", 2]]) {
                 second.widgets.find((widget) => widget.name === name).value = value;
             }
-            window.inner = app.graph.convertToSubgraph(new Set([first, second])).subgraph;
+            window.inner = app.graph.convertToSubgraph(new Set([first, second]));
         }"""
     )
     assert editor.page.evaluate("control") == "fixed"
     editor.press_run()
-    editor.page.evaluate("app.canvas.openSubgraph(inner)")
+    editor.page.evaluate("app.canvas.openSubgraph(inner.subgraph, inner.node)")
     editor.fit_view()
     for index in (0, 1):
         editor.wait_for_text("Done", index)
@@ -90,7 +90,7 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
     durations = editor.page.evaluate("[...document.querySelectorAll('.sparsp video')].map((video) => video.duration)")
     editor.screenshot("subgraph")
     assert sorted(durations) == pytest.approx([97 / 16, 97 / 8], abs=0.01)
-    assert editor.errors == []
+    assert not editor.errors, "\n".join(editor.errors)
 
 
 def test_an_errors_text_stays_text(open_editor):
@@ -126,8 +126,8 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
         page.wait_for_function(
             f"video.currentTime > {start + 1} && video.buffered.end(video.buffered.length - 1) > {start + 15}"
         )
-        (seconds,) = page.evaluate("held()")
-        assert seconds <= 36
+        page.wait_for_function("held().length === 1")  # no gap, and nothing left from before the seek
+        assert page.evaluate("held()")[0] <= 36
         assert page.evaluate("video.duration") == pytest.approx(600, abs=0.01)
     page.evaluate("video.currentTime = 599")
     page.wait_for_function("video.currentTime > 0.5 && video.currentTime < 10")
