@@ -26,7 +26,8 @@ class Editor:
 
     def _logged(self, message):
         registry = "api.comfy.org" in message.text + message.location["url"]  # the page looks every pack up there
-        if message.type == "error" and not registry:
+        minimap = "graph that was never set up" in message.text  # the older page's own, when its minimap is off
+        if message.type == "error" and not registry and not minimap:
             self.errors.append(f"{message.text} {message.location['url']}")
 
     def wait_until_ready(self):

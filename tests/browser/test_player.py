@@ -82,8 +82,11 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
     )
     assert editor.page.evaluate("control") == "fixed"
     editor.press_run()
+    editor.page.wait_for_timeout(1500)  # each change of view is animated, and would undo the next
     editor.page.evaluate("app.canvas.openSubgraph(inner.subgraph, inner.node)")
-    editor.fit_view()
+    for _ in range(3):
+        editor.page.wait_for_timeout(1500)
+        editor.fit_view()
     for index in (0, 1):
         editor.wait_for_text("Done", index)
         editor.wait_for_video("video.duration > 6", index)

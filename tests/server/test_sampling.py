@@ -86,7 +86,7 @@ def test_blend_equals_stock_static_context_windows(server, odd_job, lead_in, sam
 
 
 def test_blocks_stream_early_and_make_up_the_saved_video(server):
-    graph = toy_job(server, seconds=19.25, pause=0.04)
+    graph = toy_job(server, seconds=19.25, pause=0.1)
     copy = graph.add("SaveVideo", video=graph.sampler[1], filename_prefix="copy")
     outcome = submit(server, graph)
     blocks, kinds = outcome.of_kind("sparsp.block"), [kind for _, kind, _ in outcome.events]

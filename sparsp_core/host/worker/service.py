@@ -27,12 +27,17 @@ class ComfyService(Service):
         self._cache = FeatureCache()
         self._budgets: dict[str, int] = {}  # of the models that are on the device, least recently used first
         self._room = 0
+        self._used: set[str] = set()  # the models of the current run
 
     def reset(self) -> None:
         super().reset()
         self._cache.clear()
         if self._decoder:
             self._decoder.restart()
+
+    def begin(self, trace: bool) -> None:
+        super().begin(trace)
+        self._used.clear()
 
     def _release(self) -> None:
         gc.collect()
@@ -81,7 +86,9 @@ class ComfyService(Service):
             share.patcher.partially_load(self.device, budget + 1 - share.patcher.loaded_size())
             self.link.meter.counts["uploads"] += 1
         self._budgets[model] = budget
-        self.link.meter.counts["weight_bytes"] = sum(self._shares[name].patcher.loaded_size() for name in self._budgets)
+        self._used.add(model)
+        held = (self._shares[name].patcher.loaded_size() for name in self._used & self._budgets.keys())
+        self.link.meter.counts["weight_bytes"] = sum(held)
         return share.stage
 
     def forward(self, job: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
