@@ -25,7 +25,7 @@ def odd_job(server, comfy_base):
 
     def make(length, **more):
         graph = new_graph(server)
-        clip = graph.add("TestClip", width=4096)
+        clip = graph.add("TestClip", width=4096, masked=False)
         inputs = {side: graph.add("CLIPTextEncode", clip=clip, text=side) for side in ("positive", "negative")}
         inputs["model"] = graph.add("UNETLoader", unet_name="odd.safetensors")
         inputs["latent_image"] = graph.add("EmptyHunyuanLatentVideo", width=80, height=48, length=4 * length - 3)

@@ -50,7 +50,9 @@ def shrink(node, name, models):
     elif kind == "LoraLoaderModelOnly":
         random_models.save(random_models.lora(tiny_weights(file)[0], 1), models / "loras" / file)
     elif "CLIPLoader" in kind or kind == "LTXAVTextEncoderLoader":
-        node.update(class_type="TestClip", inputs={"width": 4096 if "umt5" in file else 64})
+        node.update(
+            class_type="TestClip", inputs={"width": 4096 if "umt5" in file else 64, "masked": "CLIPLoader" in kind}
+        )
     elif file == "wan_2.1_vae.safetensors":
         inputs["vae_name"] = "sparsp_toy_vae.safetensors"
     elif kind.endswith("VAELoader"):

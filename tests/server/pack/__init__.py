@@ -8,15 +8,16 @@ import torch
 
 
 class Clip:
-    def __init__(self, width):
-        self.width = width
+    def __init__(self, width, masked):
+        self.width, self.masked = width, masked
 
     def tokenize(self, text, **_):
         return zlib.crc32(text.encode())
 
     def encode_from_tokens_scheduled(self, tokens):
         text = torch.randn(1, 7, self.width, generator=torch.Generator().manual_seed(tokens))
-        return [[text, {"pooled_output": torch.ones(1, 768), "attention_mask": torch.ones(1, 7, dtype=torch.long)}]]
+        mask = {"attention_mask": torch.ones(1, 7, dtype=torch.long)} if self.masked else {}
+        return [[text, {"pooled_output": torch.ones(1, 768), **mask}]]
 
 
 class Vae:
@@ -71,7 +72,7 @@ def _slowed(model, seconds):
 
 
 NODE_CLASS_MAPPINGS = {
-    "TestClip": _node(("CLIP",), lambda width: (Clip(width),), width="INT"),
+    "TestClip": _node(("CLIP",), lambda **form: (Clip(**form),), width="INT", masked="BOOLEAN"),
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
     "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
