@@ -73,6 +73,8 @@ class _Run:
                 self._finished(block)
             return
         schedule = Schedule(plan, session.layout.stages, session.layout.swap_group)
+        if not self.task.no_video:
+            schedule.hurry_first_block(self.task.calls)
         denoiser = PoolDenoiser(self.task, self.latents, session.dispatcher, self.progress.step)
         queue = BlockQueue(plan, schedule, denoiser, self.journal, self.latents, self._finished)
         try:

@@ -8,7 +8,7 @@ from sparsp_core.plan.work import Card, Work
 
 # A group of heads should have this many queries in all, or a kernel call leaves much of a card idle.
 QUERIES_PER_GROUP = 32768
-SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/kernel.py measures it
+SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/attention.py measures it
 _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: norms, RoPE, modulation, residuals
 _MESSAGE_SECONDS = 3e-4
 _CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers

@@ -60,12 +60,12 @@ def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers:
     }
 
 
-def _split_layers(work: Work, cards: Sequence[Card], speeds: Sequence[float], layout: Layout) -> tuple[int, ...]:
+def _split_layers(work: Work, cards: Sequence[Card], layout: Layout, decode_share: float) -> tuple[int, ...]:
     """Deal the layers out one by one, each to the stage that would then finish first and still has room."""
-    net, fastest = work.network, max(cost.speed(work, card) for card in cards)
+    net, speeds, fastest = work.network, _speeds(work, cards), max(cost.speed(work, card) for card in cards)
     rates = [min(speeds[w] / s for w, s in zip(stage, layout.speeds, strict=True)) for stage in layout.workers]
     rates = [rate * sum(layout.speeds) * fastest for rate in rates]
-    decoding = work.decode_seconds * work.plan.blocks[-1].stop
+    decoding = decode_share * work.decode_seconds * work.plan.blocks[-1].stop
     decoding *= (len(work.plan.windows) > 1) / (len(work.plan.windows) * sum(work.jobs))
     counts = [1] * layout.stages
 
@@ -79,7 +79,7 @@ def _split_layers(work: Work, cards: Sequence[Card], speeds: Sequence[float], la
     return tuple(sum(counts[:stage]) for stage in range(layout.stages + 1))
 
 
-def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: int) -> Layout:
+def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: int) -> list[Layout]:
     speeds, ranks = _speeds(work, cards), len(chosen) // stages
     workers = tuple(tuple(chosen[stage * ranks : (stage + 1) * ranks]) for stage in range(stages))
     # A token stays with the same rank through all stages, so a rank's share follows its cards in all of them.
@@ -88,7 +88,9 @@ def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: i
     if work.decoding and work.decoding.worker is not None and work.decoding.worker in chosen:
         decoder = work.decoding.worker
     layout = Layout(workers=workers, cuts=(), speeds=shares, decoder=decoder)
-    return dataclasses.replace(layout, cuts=_split_layers(work, cards, speeds, layout))
+    # Nothing is decoded while the queue fills and much after it has drained, so only a share competes with layers.
+    splits = dict.fromkeys(_split_layers(work, cards, layout, share) for share in (0, 0.4, 0.7, 1))
+    return [dataclasses.replace(layout, cuts=cuts) for cuts in splits]
 
 
 def _shortened(work: Work) -> Work:
@@ -174,7 +176,7 @@ def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layo
     for count in range(len(cards), 0 if wishes.may_drop_cards else len(cards) - 1, -1):
         for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
             if count % stages == 0 and wishes.stages in (0, stages) and decoder in (None, *by_speed[:count]):
-                yield _arrange(work, cards, by_speed[:count], stages)
+                yield from _arrange(work, cards, by_speed[:count], stages)
 
 
 def check_stages(stages: int, workers: int, layers: int, may_drop_cards: bool) -> None:

@@ -34,6 +34,7 @@ class Schedule:
         self.launched = [0] * len(plan.windows)
         self.switch: int | None = None  # the first call that goes to the second expert
         self.in_flight = 0
+        self._stages, self._hurried_calls = stages, 0
         self._candidates = {0}
         self._begun = 0  # windows past this one are not looked at until it has begun
         self._expert, self._allowance = 0, swap_group
@@ -42,6 +43,10 @@ class Schedule:
         self.launched = launched
         self._begun = max((window + 1 for window, calls in enumerate(launched) if calls), default=0)
         self._candidates = set(range(min(self._begun + 1, len(launched))))
+
+    def hurry_first_block(self, calls: int) -> None:
+        """Until it is finished, after this many calls, passes that it does not need only fill idle stages."""
+        self._hurried_calls = calls
 
     def ask(self, block: int, call: int, expert: int) -> None:
         self.asked[block] = call + 1
@@ -84,6 +89,12 @@ class Schedule:
             return self.finished[before] or self.asked[before] > call + 1
         return True
 
+    def _may_queue(self, window: int) -> bool:
+        if self.in_flight < self._stages or not self._hurried_calls or self.finished[self.plan.given]:
+            return True
+        looks_ahead = self.plan.settings.context_mode == "blend" or self.plan.lookahead(0) > 0
+        return window + self.launched[window] < self._hurried_calls if looks_ahead else window == 0
+
     def _priority(self, window: int) -> tuple[bool, int, int, int]:
         # A cache is large, so its reader goes first. The last windows advance together, or the final one would
         # be left to take its steps alone.
@@ -103,7 +114,8 @@ class Schedule:
         """The pass to launch now, if any. Call `land` when it returns."""
         if self.in_flight >= self.depth:
             return None
-        ready = self._candidates = {window for window in self._candidates if self._ready(window)}
+        self._candidates = set(filter(self._ready, self._candidates))
+        ready = set(filter(self._may_queue, self._candidates))
         if self.swap_group:
             ready = self._for_loaded_expert(ready)
         if not ready:

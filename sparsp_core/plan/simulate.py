@@ -50,6 +50,8 @@ def simulate(work: Work, machine: Machine) -> Timeline:
     plan, timeline = work.plan, Timeline()
     schedule = Schedule(plan, machine.stages, machine.swap_group)
     schedule.switch = work.switch
+    if work.decoding:
+        schedule.hurry_first_block(len(work.jobs))
     free = [0.0] * machine.stages  # workers take their commands in order
     landing: list[tuple[float, int, int]] = []
     arrived: Counter[tuple[int, int]] = Counter()

@@ -17,6 +17,7 @@ from sparsp_core.plan import planner
 from sparsp_core.plan.blocks import MODES, BlockSettings
 from sparsp_core.plan.simulate import Machine, simulate
 from sparsp_core.plan.windows import plan_windows
+from sparsp_core.plan.work import Decoding
 
 
 @st.composite
@@ -55,7 +56,8 @@ def test_no_window_repeats_a_noise_latent(plan, seed):
 @given(plans(), st.integers(1, 6), st.integers(1, 8), st.sampled_from([0, 1, 8]), st.randoms(use_true_random=True))
 def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stages, swap_group, random):
     work = describe(MODELS["wan-1.3b"], (64, 64), 1, calls, 1, BlockSettings())
-    work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None)
+    decoding = random.choice([None, Decoding(memory=0)])
+    work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None, decoding=decoding)
     machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages, swap_group=swap_group)
     passes = [span.of for span in simulate(work, machine).spans if span.stage == 0]
     assert sorted((of.window, of.call) for of in passes) == [
@@ -64,6 +66,15 @@ def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stag
     assert {(of.window + 1, of.call - 1) for of in passes if of.uses} == {
         (of.window, of.call) for of in passes if of.keeps
     }
+
+
+@pytest.mark.parametrize(("mode", "passes"), [("blend", 12), ("matched", 8)])
+def test_a_streamed_first_block_waits_for_few_passes_that_it_does_not_need(mode, passes):
+    work = describe(MODELS["wan-1.3b"], (64, 64), 1025, 4, 1, BlockSettings(context_mode=mode))
+    machine = Machine(stages=2, job=lambda _: [(1, 0)] * 2)
+    unwatched, streamed = (simulate(dataclasses.replace(work, decoding=d), machine) for d in (None, Decoding(memory=0)))
+    assert streamed.first_block <= passes + 1 < unwatched.first_block
+    assert streamed.seconds <= unwatched.seconds + 1
 
 
 @given(st.sampled_from(MODES), st.sampled_from([16, 21, 31]), st.booleans(), st.integers(1, 300))
