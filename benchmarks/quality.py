@@ -16,7 +16,7 @@ from scripts import in_process
 from scripts.in_process import node
 from scripts.toy import clips
 from sparsp_core import toy
-from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.plan.blocks import Blocks, BlockSettings
 from sparsp_core.plan.windows import plan_windows
 
 SEEDS = 16
@@ -42,69 +42,54 @@ IMAGE_ROWS: dict[str, dict[str, Any]] = {
 }
 
 
+def _context_windows(model: Any, like: Blocks, freenoise: bool) -> Any:
+    sizes = {"context_length": like.block_latents + like.context_latents, "context_overlap": like.context_latents}
+    kind = {"context_schedule": "standard_static", "fuse_method": "pyramid", "dim": 2, "causal_window_fix": True}
+    return node("ContextWindowsManual", model=model, **sizes, **kind, freenoise=freenoise)
+
+
 class Bench:
-    """The seeds are the items of a batch, and no prompt names the background, or with an image the shape."""
+    """No prompt names the background, or with an image the shape."""
 
     def __init__(self) -> None:
         self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
-        self.vae, self.pool = (
-            node("VAELoader", vae_name=toy.VAE_FILE.name),
-            node("SparSPPool", devices="cpu,cpu", stages=2),
-        )
-        self.prompts = dict(
-            zip(("positive", "negative"), node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY), strict=True)
-        )
+        self.vae = node("VAELoader", vae_name=toy.VAE_FILE.name)
         random.seed(0)
         self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(SEEDS)])
 
-    def _from_images(self, latents: int) -> dict[str, Any]:
-        sizes = {"vae": self.vae, "width": clips.SIZE, "height": clips.SIZE, "seconds": (latents - 1) / 4}
-        made = [
-            node("SparSPWanLongVideo", **self.prompts, **sizes, start_image=(clip.movedim(0, -1) + 1) / 2)[0]
-            for clip in self.starts
-        ]
-        text, values = made[0][0]
-        prompt = [
-            [text, {**values, "concat_latent_image": torch.cat([each[0][1]["concat_latent_image"] for each in made])}]
-        ]
-        return {"model": self.models[1], "positive": prompt, "negative": prompt}
+    def _inputs(self, seed: int, from_image: bool, latents: int, steps: int) -> dict[str, Any]:
+        usual = {"seed": seed, "steps": steps, "cfg": 1.0, "scheduler": "simple", "model": self.models[from_image]}
+        if not from_image:
+            positive, negative = node("SparSPToyPrompt")
+            latent = {"samples": torch.zeros(1, 16, latents, 8, 8)}
+        else:
+            positive, negative = node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY)
+            sizes = {"vae": self.vae, "width": clips.SIZE, "height": clips.SIZE, "seconds": (latents - 1) / 4}
+            image = (self.starts[seed].movedim(0, -1) + 1) / 2
+            positive, negative, latent = node(
+                "SparSPWanLongVideo", positive=positive, negative=negative, **sizes, start_image=image
+            )
+        return {**usual, "positive": positive, "negative": negative, "latent_image": latent}
 
     def sample(
         self, row: dict[str, Any], from_image: bool, latents: int, steps: int
     ) -> tuple[torch.Tensor, list[int], int]:
-        """The latents, the borders and the cost in latents that went through the model, for each video."""
-        red = dict(zip(self.prompts, node("SparSPToyPrompt"), strict=True))
-        inputs = {"model": self.models[0], **red, "latent_image": {"samples": torch.zeros(SEEDS, 16, latents, 8, 8)}}
-        inputs |= {
-            "steps": steps,
-            "cfg": 1.0,
-            "scheduler": "simple",
-            **(self._from_images(latents) if from_image else {}),
-        }
+        """The latents of each seed, the borders, and the latents that go through the model in a step."""
         chosen = BlockSettings(context_mode="blend") if "stock" in row else BlockSettings(**row)
-        plan = plan_windows(
-            blocks := chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True), latents
-        )
-        cost = sum(len(window.latents) for window in plan.windows)
-        if "stock" in row:
-            sizes = {
-                "context_length": blocks.block_latents + blocks.context_latents,
-                "context_overlap": blocks.context_latents,
-            }
-            kind = {
-                "context_schedule": "standard_static",
-                "fuse_method": "pyramid",
-                "dim": 2,
-                "causal_window_fix": True,
-            }
-            inputs["model"] = node("ContextWindowsManual", model=inputs["model"], **sizes, **kind, **row["stock"])
-            inputs["latent_image"] = {"samples": torch.zeros(1, 16, latents, 8, 8)}  # they take no batch
-            samples = {"samples": torch.cat([node("KSampler", **inputs, seed=n)["samples"] for n in range(SEEDS)])}
-        else:
-            samples, _, report = node("SparSPSampler", **inputs, blocks=chosen, pool=self.pool)
-            assert json.loads(report)["window_passes"] == steps * len(plan.windows)
+        blocks = chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True)
+        plan, videos = plan_windows(blocks, latents), []
+        for seed in range(SEEDS):
+            inputs = self._inputs(seed, from_image, latents, steps)
+            if "stock" in row:
+                inputs["model"] = _context_windows(inputs["model"], blocks, **row["stock"])
+                latent = node("KSampler", **inputs)
+            else:
+                latent, _, report = node("SparSPSampler", **inputs, blocks=chosen)
+                assert json.loads(report)["window_passes"] == steps * len(plan.windows)
+            videos.append(latent["samples"])
         edges = {edge for window in plan.windows for edge in (window.kept.start, window.kept.stop)} - {0, latents}
-        return samples["samples"], sorted(edges) or list(range(20, latents, 13)), cost
+        borders = sorted(edges) or list(range(20, latents, 13))
+        return torch.cat(videos), borders, sum(len(window.latents) for window in plan.windows)
 
     def strip(self, videos: dict[str, torch.Tensor]) -> None:
         """The first seed, at latents 16 to 27 and at the last four."""
