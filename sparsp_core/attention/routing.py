@@ -33,13 +33,19 @@ class Spread:
     ahead: Lookahead | None = None
 
     def to_json(self) -> list[Any]:
-        return [astuple(self.grid), self.pattern.to_json(), self.ranks, self.owners, self.ahead and astuple(self.ahead)]
+        ahead = self.ahead and [
+            astuple(self.ahead.grid),
+            bytes(self.ahead.owners).hex(),
+            self.ahead.first,
+            self.ahead.count,
+        ]
+        return [astuple(self.grid), self.pattern.to_json(), self.ranks, bytes(self.owners).hex(), ahead]
 
     @classmethod
     def from_json(cls, values: list[Any]) -> "Spread":
         grid, pattern, ranks, owners, ahead = values
-        ahead = ahead and Lookahead(Grid(*ahead[0]), tuple(ahead[1]), *ahead[2:])
-        return cls(Grid(*grid), pattern_from_json(pattern), ranks, tuple(owners), ahead)
+        ahead = ahead and Lookahead(Grid(*ahead[0]), tuple(bytes.fromhex(ahead[1])), *ahead[2:])
+        return cls(Grid(*grid), pattern_from_json(pattern), ranks, tuple(bytes.fromhex(owners)), ahead)
 
     def _keys_of(self, grid: Grid, owners: tuple[int, ...]) -> tuple[Tiles, Tensor]:
         tiles = self.pattern.key_tiles(grid)

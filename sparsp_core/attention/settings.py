@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,11 @@ class Attention:
 
     def dense_count(self, steps: int) -> int:
         return math.ceil(round(self.dense_steps * steps, 6))
+
+    def sparse_from(self, sigmas: Sequence[float]) -> float:
+        """Model calls at this sigma or below are sparse. `sigmas` are those at which the steps start."""
+        dense = self.dense_count(len(sigmas))
+        return sigmas[dense] * (1 + 1e-5) if dense < len(sigmas) else -1.0
 
     def sparsity(self, grid: Grid, steps: int) -> Sparsity | None:
         """What the planner needs to know of the pattern."""

@@ -64,7 +64,7 @@ class Model:
             self.dtype = torch.float16 if torch.float16 in supported else torch.float32
             self.blueprint["force_cast"] = True
 
-    @functools.cached_property
+    @property
     def sizes(self) -> list[int]:
         return weights.sizes(self.network, self.layers)
 

@@ -53,11 +53,22 @@ def _cfg_functions(patcher: Any) -> Iterator[tuple[Any, types.CodeType]]:
             yield function, code
 
 
+def _prefers_attention(object_patch: Any) -> bool:
+    """On newer hosts, a LoRA file can name the attention kernel that it likes."""
+    return type(object_patch).__name__ == "ComfyAttention"
+
+
+def notes(patcher: Any, socket: str) -> list[str]:
+    if not any(map(_prefers_attention, patcher.object_patches.values())):
+        return []
+    return [f"{socket} has a preferred attention kernel. Workers use the one that ComfyUI was started with."]
+
+
 def check_model(patcher: Any, socket: str = "model") -> None:
     """Refuse what would have to run inside the network, or on its weights while it runs."""
     network_options(patcher.model_options.get("transformer_options", {}), socket)
     for path, value in patcher.object_patches.items():
-        if path not in _OBJECTS:
+        if path not in _OBJECTS and not _prefers_attention(value):
             _refuse(socket, f"an object patch on {path}", [type(value)])
     _refuse(socket, "a diffusion_model wrapper", patcher.wrappers.get("diffusion_model", {}))
     # It would put the host's own network in the place of the pool's.

@@ -62,9 +62,9 @@ class _Run:
         self._steps = max(1, len(sigmas) - 1)
         sampling = patcher.get_model_object("model_sampling")
         if sigmas[0] >= 0.999 * sampling.sigma_max and sigmas[-1] == 0:
-            self._sparse_from = float(sigmas[min(self.attention.dense_count(self._steps), self._steps)])
+            self._sparse_from = self.attention.sparse_from(sigmas[:-1].tolist())
         else:  # this sampler has only a part of the schedule, so its steps cannot be counted
-            self._sparse_from = float(sampling.percent_to_sigma(self.attention.dense_steps))
+            self._sparse_from = float(sampling.percent_to_sigma(self.attention.dense_steps)) * (1 + 1e-5)
         self._stack = contextlib.ExitStack()
         self._restarts = 1
         self._open()
@@ -111,7 +111,7 @@ class _Run:
     def forward(self, inputs: Args) -> Any:
         items = self.model.items(inputs)
         sigma = float(inputs["transformer_options"]["sigmas"][0])
-        sparse = self.attention.pattern.name != "dense" and sigma <= self._sparse_from * (1 + 1e-5)
+        sparse = self.attention.pattern.name != "dense" and sigma <= self._sparse_from
         while True:
             try:
                 if not self.ready:

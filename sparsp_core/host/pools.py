@@ -88,8 +88,9 @@ class _Lease(memory.LoadedModel):
 
 
 def release() -> None:
-    """End every idle pool, as /free does."""
-    memory.unload_all_models()
+    """End every idle pool, and take the lease off ComfyUI's list."""
+    close_idle()
+    memory.current_loaded_models[:] = [m for m in memory.current_loaded_models if _pools or not isinstance(m, _Lease)]
 
 
 def _clear_host_device(warm: Warm) -> None:
@@ -107,6 +108,16 @@ def find_devices(settings: PoolSettings) -> tuple[Device, ...]:
     if not wanted and memory.get_torch_device().type != "cuda":
         return (Device(),)
     return devices.resolve(wanted, bootstrap.user_mask())
+
+
+def hidden_cards(settings: PoolSettings) -> list[str]:
+    """A note, if a mask keeps cards from `auto`. After a restart from within, Windows' default looks like a user's."""
+    mask, chosen = bootstrap.user_mask(), find_devices(settings)
+    if mask is None or devices.parse(settings.devices) or chosen == (Device(),):
+        return []
+    hidden = ", ".join(card.name for card in devices.list_cards(None) if card not in chosen)
+    fix = "If you set neither, close ComfyUI and start it anew, or start it with --cuda-device all."
+    return [f"CUDA_VISIBLE_DEVICES or --cuda-device ({mask}) hides {hidden}. {fix}"] if hidden else []
 
 
 def _alive(warm: Warm) -> bool:

@@ -11,9 +11,9 @@ import comfy.model_management as memory
 import folder_paths
 
 from sparsp_core.attention.settings import Attention
-from sparsp_core.host import weights
+from sparsp_core.host import patches, weights
 from sparsp_core.host.model import Model
-from sparsp_core.host.pools import Loaded, Warm
+from sparsp_core.host.pools import Loaded, Warm, hidden_cards
 from sparsp_core.plan import planner
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Work
@@ -32,7 +32,8 @@ class Session:
 
     def __init__(self, warm: Warm, settings: PoolSettings, models: Sequence[Model], say: Callable[[str], None]) -> None:
         self.warm, self.pool, self.settings, self.models, self.say = warm, warm.started.pool, settings, models, say
-        self.notes = list(warm.started.notes)
+        self.notes = [*warm.started.notes, *hidden_cards(settings)]
+        self.notes += [note for model in models for note in patches.notes(model.patcher, model.socket)]
         self._weight_bytes = 0
         self._kernels: dict[int, str] = {}
         self._trace: str | None = None

@@ -26,7 +26,7 @@ _METHOD = 1
 
 
 class Task:
-    """Making one checks every input, and starts no worker. Calls at `sparse_from` or below use sparse attention."""
+    """Making one checks every input, and starts no worker."""
 
     def __init__(
         self,
@@ -54,8 +54,7 @@ class Task:
         self.fps = float(asked_fps or video.fps)
         self._check(output)
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
-        dense = self.attention.dense_count(recipe.steps)
-        self.sparse_from = sigmas[dense] * (1 + 1e-5) if dense < recipe.steps else -1.0
+        self.sparse_from = self.attention.sparse_from(sigmas)
         self._questions = samplers.rehearse(recipe, not self.plan.whole) if recipe.steps else []
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)

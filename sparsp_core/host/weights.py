@@ -24,6 +24,7 @@ from sparsp_core.host.families.base import Layer
 _NETWORK = "diffusion_model"
 _ATTRIBUTES = ("manual_cast_dtype", "optimizations", "scaled_fp8", "quant_config")
 _digests: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_sizes: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def blueprint(patcher: Any, socket: str) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def _unpatched(patcher: Any) -> Any:
     for path, backup in patcher.backup.items():
         comfy.utils.set_attr_param(twin, path, backup.weight)
     for path, buffer in getattr(patcher, "backup_buffers", {}).items():
-        put(twin, path, buffer)
+        put(twin, path, buffer[1] if isinstance(buffer, tuple) else buffer)  # newer hosts keep its module with it
     return twin
 
 
@@ -79,6 +80,19 @@ def _own(module: Any) -> dict[str, Any]:
     return alone.state_dict()
 
 
+def _built_dtype(module: Any, key: str, tensor: torch.Tensor) -> torch.dtype:
+    """Under dynamic VRAM the host keeps its file's dtypes, and casts to the network's own on the way to its card."""
+    quantised = type(tensor) not in (torch.Tensor, torch.nn.Parameter) or hasattr(module, "factory_kwargs")
+    return (not quantised and getattr(module, f"{key}_comfy_model_dtype", None)) or tensor.dtype
+
+
+def _cast_as_built(module: Any) -> None:
+    for tensors in (module._parameters, module._buffers):
+        for key, tensor in tensors.items():
+            if tensor is not None and (dtype := _built_dtype(module, key, tensor)) != tensor.dtype:
+                tensors[key] = tensor.to(dtype)
+
+
 def _modules(network: Any, layers: Sequence[Layer]) -> list[list[tuple[str, Any]]]:
     """The modules of each layer, and last those outside the layers."""
     part_of = {name: index for index, layer in enumerate(layers) for name in layer.modules}
@@ -90,7 +104,13 @@ def _modules(network: Any, layers: Sequence[Layer]) -> list[list[tuple[str, Any]
 
 def sizes(network: Any, layers: Sequence[Layer]) -> list[int]:
     """Bytes in each layer, and last those outside the layers."""
-    return [sum(t.nbytes for _, m in part for t in _own(m).values()) for part in _modules(network, layers)]
+
+    def size(module: Any) -> int:
+        return sum(t.nbytes * _built_dtype(module, k, t).itemsize // t.dtype.itemsize for k, t in _own(module).items())
+
+    if network not in _sizes:
+        _sizes[network] = [sum(size(module) for _, module in part) for part in _modules(network, layers)]
+    return _sizes[network]
 
 
 def digest(patcher: Any) -> str:
@@ -111,6 +131,7 @@ def parts(patcher: Any, layers: Sequence[Layer]) -> Iterator[tuple[int | None, d
 
     def merged(name: str, original: Any) -> dict[str, Any]:
         prefix = f"{_NETWORK}.{name}." if name else f"{_NETWORK}."
+        _cast_as_built(original)
         for key, parameter in list(original.named_parameters(recurse=False)):
             if prefix + key in patcher.patches and not gguf.is_quantised(parameter):
                 merger.patch_weight_to_device(prefix + key, device_to=patcher.load_device)

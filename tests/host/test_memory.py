@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 from sparsp_core.plan import cost, planner
 from sparsp_core.pool.startup import Started
@@ -115,7 +116,7 @@ def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport
     for stages, ranks in [(s, r) for s in range(1, 9) for r in range(1, 8 // s + 1)]:
         chosen = list(range(stages * ranks))
         monkeypatch.setattr(
-            planner, "_layouts", lambda work, cards, _, c=chosen, s=stages: [planner._arrange(work, cards, c, s)]
+            planner, "_layouts", lambda work, cards, _, c=chosen, s=stages: planner._arrange(work, cards, c, s)
         )
         for exchange in ("routed", "ulysses")[:ranks]:
             got = ours(inputs, pool=pool(8, exchange=exchange, transport=transport))
@@ -146,3 +147,14 @@ def test_windows_default_of_one_card_is_told_from_a_users_mask(monkeypatch, syst
         bootstrap.psutil.Process, "environ", lambda _: {"CUDA_VISIBLE_DEVICES": "0"} if in_parent else {}
     )
     assert bootstrap.user_mask() == mask
+
+
+@pytest.mark.parametrize(("mask", "listed", "noted"), [("0", "auto", True), ("0,1", "auto", False), ("0", "0", False)])
+def test_cards_that_a_mask_hides_from_auto_are_noted(monkeypatch, mask, listed, noted):
+    from sparsp_core.host import pools
+
+    cards = [pools.Device(index, "RTX", f"id{index}") for index in (0, 1)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    monkeypatch.setattr(pools.devices, "list_cards", lambda mask: cards[: 1 if mask == "0" else 2])
+    monkeypatch.setattr(pools.memory, "get_torch_device", lambda: torch.device("cuda"))
+    assert ["hides cuda:1" in note for note in pools.hidden_cards(node("SparSPPool", devices=listed))] == [True] * noted

@@ -88,6 +88,14 @@ def test_a_patch_inside_the_network_is_refused_by_name(small, no_pool, name):
         stock(job(REFUSED[name](node("SparSPModel", model=small)), empty(3)))
 
 
+def test_a_loras_preferred_attention_is_set_aside_with_a_note(small):
+    preference = type("ComfyAttention", (torch.nn.Module,), {})()
+    model = changed(small, "add_object_patch", "diffusion_model.blocks.0.self_attn.comfy_attention", preference)
+    got = ours(job(model, empty(3)))
+    assert error(got.samples, stock(job(small, empty(3)))) < 1e-4
+    assert "preferred attention" in got.report["notes"][0]
+
+
 def huge(*shape):
     return {"samples": torch.zeros(()).expand(shape)}
 

@@ -102,6 +102,33 @@ def test_a_format_with_loras_equals_stock(make, rounding):
     assert torch.equal(stock(inputs, model=stacks[0]), results[0])
 
 
+@pytest.mark.newer
+@pytest.mark.parametrize(
+    ("stored", "built"), [(torch.float16, None), (torch.bfloat16, torch.float16), (torch.float16, FP8)]
+)
+def test_weights_that_dynamic_vram_leaves_in_their_files_dtype_are_cast(monkeypatch, stored, built):
+    import comfy.memory_management
+    import comfy.model_patcher
+    import comfy.sd
+
+    weights = random_models.wan(heads=1, layers=2, dtype=stored)
+
+    def loaded():
+        return comfy.sd.load_diffusion_model_state_dict(dict(weights), model_options={"dtype": built})
+
+    with monkeypatch.context() as on_nvidia:  # the loader then does what it does there
+        on_nvidia.setattr(comfy.memory_management, "aimdo_enabled", True)
+        on_nvidia.setattr(comfy.model_patcher.ModelPatcher, "is_dynamic", lambda _: True)
+        dynamic = loaded()
+    network = dynamic.model.diffusion_model
+    assert {parameter.dtype for parameter in network.parameters()} == {stored}
+    dynamic.backup_buffers["model_sampling.sigmas"] = (network, dynamic.model.model_sampling.sigmas)  # as 0.45 has it
+    inputs = job(with_lora(classic := loaded(), weights, 1), empty(2))
+    got = ours(inputs, model=with_lora(dynamic, weights, 1))
+    assert error(got.samples, stock(inputs)) < 1e-4
+    assert got.report["traffic"]["weight_bytes"] == sum(p.nbytes for p in classic.model.diffusion_model.parameters())
+
+
 def test_weights_travel_only_when_the_model_changes():
     weights = random_models.wan(heads=1, layers=2)
     inputs = job(load("travel", weights), empty(2))

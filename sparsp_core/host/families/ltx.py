@@ -51,7 +51,7 @@ class Ltx(Family):
             pixels_per_cell=32,
             fps=25,
             timed={},
-            refused=("keyframe_idxs",),
+            refused=("keyframe_idxs", "generated_keyframes"),
             pins=True,
         )
 

@@ -18,8 +18,11 @@ class ComfyService(Service):
     def __init__(self, link: Link, folder: str, flags: dict[str, Any]) -> None:
         super().__init__(link)
         import_comfy(folder, {**flags, "cpu": self.device.type == "cpu"})
+        import comfy.model_management
+
         from sparsp_core.host.worker import build, decoder
 
+        getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding = build, decoder
         self._shares: dict[str, build.Share] = {}
