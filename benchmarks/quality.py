@@ -26,6 +26,7 @@ TEXT_ROWS: dict[str, dict[str, Any]] = {
     "stock with FreeNoise": {"stock": {"freenoise": True}},
     "stock": {"stock": {"freenoise": False}},
     "blend, no lead-in": {"context_mode": "blend", "lead_in": False},
+    "blend, anchor": {"context_mode": "blend", "anchor": "on"},
     "chain": {"context_mode": "chain"},
     "chain, independent": {"context_mode": "chain", **_INDEPENDENT},
     "matched": {"context_mode": "matched"},

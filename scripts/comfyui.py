@@ -59,6 +59,7 @@ def _unpack(folder: Path) -> None:
 
 def _fallback() -> ComfyUI:
     found = ComfyUI(cache() / "comfyui-0.3.75", cache() / "venv-0.3.75" / _BIN)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every worker would compile torch anew
     if not (done := cache() / "venv-0.3.75" / "ready").exists():
         if not (3, 10) <= sys.version_info[:2] <= (3, 13):
             sys.exit("Setting up ComfyUI needs Python 3.10 to 3.13. Use one of those, or set COMFYUI_DIR.")

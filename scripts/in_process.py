@@ -1,6 +1,7 @@
 """ComfyUI's nodes and this pack's, called as functions in this process."""
 
 import asyncio
+import atexit
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ def start(base: Path, cpu: bool = True) -> None:
     for name in _EXTRAS.split():
         load(folder / "comfy_extras" / f"nodes_{name}.py")
     load(ROOT)
+    from sparsp_core.host import pools
+
+    atexit.register(sys.modules["comfy.model_management"].unload_all_models)  # while its modules still exist
+    atexit.register(pools.release)
 
 
 def load(pack: Path) -> None:

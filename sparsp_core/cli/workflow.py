@@ -30,7 +30,7 @@ def read(path: Path) -> Graph:
 
 
 def title(node: dict[str, Any]) -> str:
-    return str((node.get("_meta") or {}).get("title", node["class_type"]))
+    return str((node.get("_meta") or {}).get("title") or node["class_type"])
 
 
 def _plain(name: str) -> str:

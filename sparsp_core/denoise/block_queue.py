@@ -67,6 +67,7 @@ class BlockQueue:
         self._questions: dict[int, dict[int, Question]] = {}  # by block and call, while a window may need them
         self._parts: dict[tuple[int, int], dict[int, Tensor]] = {}  # by block and call, then by window
         self._flights: list[tuple[Pass, Question, Flight]] = []
+        self._unsaved: tuple[int, int, Tensor] | None = None
         self.done = self.resumed = self.passes = 0
 
     def run(self, wait: Callable[[], None]) -> None:
@@ -76,6 +77,7 @@ class BlockQueue:
             while self.done < len(self._plan.blocks):
                 while (of := self._schedule.next()) is not None:
                     self._launch(of)
+                self._save_pass()  # only now, so that the workers do not wait for the disk
                 assert self._flights, "the schedule deadlocked"
                 if landed := next((entry for entry in self._flights if entry[2].done), None):
                     self._flights.remove(landed)
@@ -85,6 +87,11 @@ class BlockQueue:
         finally:
             for sampler in self._samplers.values():
                 sampler.close()
+
+    def _save_pass(self) -> None:
+        if self._unsaved:
+            self._journal.save_pass(*self._unsaved)
+            self._unsaved = None
 
     def _resume(self) -> None:
         plan, start = self._plan, resume.restart(self._journal, self._plan, self._latents)
@@ -121,6 +128,7 @@ class BlockQueue:
             raise NotFiniteError(f"Block {block} has NaN or infinite latents after its last step. Try another sampler.")
         span = self._plan.blocks[block]
         self._latents[:, :, span.start : span.stop] = event.value
+        self._save_pass()
         self._journal.save_block(block, event.value, call)
         while self.done < len(self._plan.blocks) and self._schedule.finished[self.done]:
             self.done += 1
@@ -154,12 +162,12 @@ class BlockQueue:
     def _land(self, of: Pass, question: Question, flight: Flight) -> None:
         window = self._plan.windows[of.window]
         prediction = flight.prediction()[:, :, :, window.dropped :]
-        if not prediction.isfinite().all():
+        if not all(end.isfinite() for end in prediction.aminmax()):
             raise NotFiniteError(
                 f"The model gave NaN or infinite values in block {window.feeds.start} at step {question.step + 1}. "
                 "Check the model, its LoRAs and the conditioning, or compute in bf16 or fp32."
             )
-        self._journal.save_pass(of.window, of.call, prediction)
+        self._unsaved = (of.window, of.call, prediction)
         self._schedule.land()
         self._deliver(of.window, of.call, prediction)
 

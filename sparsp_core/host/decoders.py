@@ -16,7 +16,7 @@ from sparsp_core.plan.work import Decoding
 from sparsp_core.pool.pool import Request
 from sparsp_core.video.frames import to_bytes
 
-OVERLAP = 4  # latents on each side of a block, for a VAE that is not causal
+OVERLAP = 6  # latents on each side of a block, for a VAE that is not causal
 
 
 def _overlap(vae: Any) -> tuple[int, int]:

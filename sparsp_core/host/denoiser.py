@@ -18,6 +18,7 @@ from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import joined
 from sparsp_core.host.task import Task
 from sparsp_core.plan.schedule import Pass
+from sparsp_core.plan.windows import Window
 from sparsp_core.pool.dispatch import Caching, Dispatcher
 from sparsp_core.pool.pool import Request
 
@@ -42,6 +43,7 @@ class PoolDenoiser:
         self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
         self._dispatcher, self._stepped = dispatcher, stepped
         self._network: Callable[[Args], Tensor] | None = None
+        self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
         self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
         for patcher in self._patchers:
             patcher.pre_run()
@@ -74,18 +76,23 @@ class PoolDenoiser:
             x=clean, sigma=at.sigma, noise=self._task.noise.at(latents), latent_image=clean
         )
 
-    def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
-        recipe, cutter, window = self._recipe, self._cutter, self._plan.windows[of.window]
+    def _process_conds(self, window: Window, expert: int, x: Tensor) -> dict[str, Any]:
+        recipe, cutter = self._recipe, self._cutter
         sides = {"positive": recipe.positive, "negative": recipe.negative}
         conds = {
             name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
         }
         mask = cutter.denoise_mask(window)
         mask = None if mask is None else mask.expand(x.shape)
-        conds = comfy.samplers.process_conds(
-            self._patchers[question.expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
+        return comfy.samplers.process_conds(
+            self._patchers[expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
         )
-        return [conds[name] for name, wanted in zip(sides, question.branches, strict=True) if wanted]
+
+    def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
+        if (key := (of.window, question.expert)) not in self._latest_conds:
+            self._latest_conds = {key: self._process_conds(self._plan.windows[of.window], question.expert, x)}
+        sides = zip(("positive", "negative"), question.branches, strict=True)
+        return [self._latest_conds[key][name] for name, wanted in sides if wanted]
 
     def launch(self, of: Pass, x: Tensor, question: Question) -> _Flight:
         """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""

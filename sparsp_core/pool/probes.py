@@ -28,12 +28,19 @@ def speeds(device: torch.device) -> dict[str, float]:
     dtype, tokens, width = (torch.float16, 8192, 4096) if on_card else (torch.float32, 1536, 384)
     x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, width))
     q = x.view(1, -1, tokens, 128)
-    large = x.repeat(2, 1)
-    attention = torch.nn.functional.scaled_dot_product_attention
+    functional = torch.nn.functional
+
+    def elementwise() -> torch.Tensor:
+        """Seven reads and writes, of the kinds that a layer has."""
+        return functional.gelu(torch.addcmul(x, functional.layer_norm(x, [width]), x[:1]), approximate="tanh")
+
     return {
         "matmul_flops": 2 * tokens * width**2 * _rate(lambda: x @ weight.T, device),
-        "attention_flops": 4 * tokens**2 * width * _rate(lambda: attention(q, q, q), device),
-        "elementwise_bytes": 4 * large.nbytes * _rate(lambda: torch.addcmul(large, large, large), device),
+        "attention_flops": 4
+        * tokens**2
+        * width
+        * _rate(lambda: functional.scaled_dot_product_attention(q, q, q), device),
+        "elementwise_bytes": 7 * x.nbytes * _rate(elementwise, device),
     }
 
 

@@ -63,6 +63,4 @@ def test_ltx_streams_with_overlap(encoded, causal):
     )
     got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 5, 1))
     assert [len(frames) for frames in encoded[0]] == [41, 40, 40, 40, 8]
-    assert error(torch.cat(encoded[0]) / 255, node("VAEDecode", vae=vae, samples=got.latent)) < (
-        0.003 if causal else 0.03
-    )
+    assert error(torch.cat(encoded[0]) / 255, node("VAEDecode", vae=vae, samples=got.latent)) < 0.003

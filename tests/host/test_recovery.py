@@ -203,7 +203,7 @@ def exhaust(pool, args):
     ("op", "count", "act", "message"),
     [
         ("add_weights", 2, spoil, "failed: TypeError"),
-        ("forward", 30, exhaust, "ran out of memory"),
+        ("forward", 40, exhaust, "ran out of memory"),
         ("decode", 3, spoil, r"(?s)failed.*are safe in"),
     ],
 )
