@@ -130,11 +130,11 @@ def run_rows(bench: Bench, usual: Job, large: Job, wanted: list[str], results: R
     def job(frames: int, **changes: Any) -> Job:
         return dataclasses.replace(usual, **{"frames": frames, "vae": None, **changes})
 
-    few = max(1, bench.repeats // 2)
+    few = (bench.repeats + 1) // 2
     rows = {
         "81": ("81 frames, CFG 1", job(81), {"one_worker": True, "ceiling": True}),
         "81-cfg": ("81 frames, CFG 5", job(81, cfg=5.0), {"one_worker": True}),
-        "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few + 1}),
+        "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few}),
         "1025": ("1,025 frames", job(1025), {"repeats": few}),
         "decode": ("1,025 frames, decoded", job(1025, vae=usual.vae), {"repeats": few}),
         "radial": ("81 frames at 480p, radial", large, {"repeats": few}),

@@ -17,10 +17,11 @@ def coordinated_order(plan: Plan, seed: int) -> list[int]:
     """Each latent's place in a pool of noise that is as long as a window.
 
     The latents that a window adds take, shuffled, the noise of those that it drops. So no window repeats a latent
-    and all share the same ones. An anchor stays in every window, and keeps its noise to itself.
+    and all share the same ones. An anchor stays in every window, and keeps its noise to itself. A lead-in
+    is outside the pool: the first window has none, and so would differ from all the others.
     """
     settings, latents = plan.settings, plan.blocks[-1].stop
-    size = settings.block_latents + settings.context_latents + settings.lead_in
+    size = settings.block_latents + settings.context_latents
     order = list(range(min(latents, size + settings.anchor)))
     stops = [window.kept.stop for window in plan.windows]
     generator = torch.Generator().manual_seed(block_seed(seed, -1))

@@ -50,7 +50,8 @@ def test_no_window_repeats_a_noise_latent(plan, seed):
     assert len(order) == plan.blocks[-1].stop
     assert max(order) <= plan.settings.block_latents + plan.settings.context_latents
     for window in plan.windows:
-        assert len({order[latent] for latent in window.latents}) == len(set(window.latents))
+        latents = window.latents[plan.settings.lead_in :]
+        assert len({order[latent] for latent in latents}) == len(set(latents))
 
 
 @given(plans(), st.integers(1, 6), st.integers(1, 8), st.sampled_from([0, 1, 8]), st.randoms(use_true_random=True))
