@@ -1,8 +1,12 @@
 """Nodes for the benchmarks."""
 
+import gc
 from typing import Any
 
 import torch
+
+# ComfyUI collects garbage after a prompt, for half a second. That would land in whichever run came next.
+gc.freeze()
 
 
 class BenchText:
