@@ -115,7 +115,8 @@ def main(args: argparse.Namespace) -> int:
     layout = best.layout
     print("Predicted, for sampling without decoding:")
     print(f"Windows  {len(work.plan.windows)} of up to {work.longest} latents ({work.longest * work.area:,} tokens)")
-    print(f"Layout   {layout.stages} stage(s) x {layout.ranks} rank(s)" + f", {layout.exchange}" * (layout.ranks > 1))
+    details = f" in {layout.lanes} lanes" * (layout.lanes > 1) + f", {layout.exchange}" * (layout.ranks > layout.lanes)
+    print(f"Layout   {layout.stages} stage(s) x {layout.ranks} rank(s){details}")
     for worker, card in enumerate(cards):
         if worker in layout.members:
             layers = layout.layers(layout.stage_of(worker))

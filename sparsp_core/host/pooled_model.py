@@ -76,7 +76,7 @@ class _Run:
         except BaseException:
             self.close()
             raise
-        self.ready = False
+        self.ready, self._planned_jobs = False, 0
 
     def close(self) -> None:
         self._stack.close()
@@ -96,7 +96,7 @@ class _Run:
         )
         self.session.load(self.attention)
         self.live.say("Sampling")
-        self.ready = True
+        self.ready, self._planned_jobs = True, jobs
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """A method of the network that needs its weights."""
@@ -114,7 +114,7 @@ class _Run:
         sparse = self.attention.pattern.name != "dense" and sigma <= self._sparse_from
         while True:
             try:
-                if not self.ready:
+                if len(items) > self._planned_jobs:
                     self._load(inputs["x"], len(items), inputs["context"].shape[1])
                 dispatcher = self.session.dispatcher
                 requests = dispatcher.submit(self.model.key, items, sparse, f"sigma {sigma:.3f}")

@@ -145,6 +145,6 @@ class Session:
             "layout": {**self.layout.to_json(), "transport": self.warm.started.transport},
             "workers": workers,
             "traffic": {**traffic, "weight_bytes": self._weight_bytes},
-            "notes": self.notes,
+            "notes": list(dict.fromkeys(self.notes)),
             "trace": self._trace,
         }

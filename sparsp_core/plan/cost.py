@@ -72,7 +72,7 @@ def layer_seconds(
     return slowest
 
 
-def entry_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
+def _entry_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     """What each worker does once for a job: embeddings, and for the last stage the head."""
     net = work.network
     return _MESSAGE_SECONDS + max(
@@ -81,9 +81,24 @@ def entry_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     )
 
 
-def hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
+def _hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     moved = tokens / len(cards) * work.network.width * work.network.value_bytes
     return _MESSAGE_SECONDS + moved / min(card.link_bytes for card in cards)
+
+
+def stage_seconds(
+    work: Work, cards: Sequence[Card], layout: Layout, tokens: int, keys: int, sparse: bool
+) -> list[tuple[float, float]]:
+    """For each stage, the time of one job and of the hop that follows it."""
+    times = []
+    for stage, workers in enumerate(layout.workers):
+        own, layers = [cards[worker] for worker in workers], layout.layers(stage)
+        thin = sum(layer >= work.sparsity.dense_layers for layer in layers) if sparse and work.sparsity else 0
+        seconds = _entry_seconds(work, own, tokens)
+        for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
+            seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
+        times.append((seconds, _hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
+    return times
 
 
 def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
@@ -97,15 +112,16 @@ def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
 
 def traffic_bytes(work: Work, layout: Layout) -> tuple[float, float]:
     """Bytes received in the whole job: for attention between ranks, and between stages."""
-    net, ranks, sparsity = work.network, layout.ranks, work.sparsity
+    net, sparsity = work.network, work.sparsity
     hidden = sum(len(window.latents) for window in work.plan.windows) * work.area * net.width * net.value_bytes
 
-    def copies(exchange: str, share: float) -> float:
+    def copies(exchange: str, ranks: int, share: float) -> float:
         return 2 * (ranks - 1) * share if exchange == "routed" else 4 * (ranks - 1) / ranks
 
     total, layers = 0.0, len(net.layer_bytes)
     for call, jobs in enumerate(work.jobs):
+        ranks = layout.lanes_for(jobs)[0].ranks
         thin = max(0, layers - sparsity.dense_layers) if sparsity and call >= sparsity.dense_calls else 0
-        total += jobs * (layers - thin) * copies(layout.dense_exchange, 1)
-        total += jobs * thin * copies(layout.exchange, sparsity.traffic(ranks) if sparsity else 1)
+        total += jobs * (layers - thin) * copies(layout.dense_exchange, ranks, 1)
+        total += jobs * thin * copies(layout.exchange, ranks, sparsity.traffic(ranks) if sparsity else 1)
     return hidden * total, hidden * sum(work.jobs) * (layout.stages - 1)

@@ -1,12 +1,16 @@
 """How a pool's workers are arranged for a job."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """`workers[stage][rank]` holds the layers cuts[stage] to cuts[stage + 1], and a share of the tokens by `speeds`."""
+    """`workers[stage][rank]` holds the layers cuts[stage] to cuts[stage + 1], and a share of the tokens by `speeds`.
+
+    The ranks can part into `lanes` that each take whole jobs, such as one branch of guidance, and so exchange less.
+    """
 
     workers: tuple[tuple[int, ...], ...]
     cuts: tuple[int, ...]
@@ -15,6 +19,7 @@ class Layout:
     dense_exchange: str = "routed"
     decoder: int = 0
     swap_group: int = 0
+    lanes: int = 1
 
     @property
     def stages(self) -> int:
@@ -34,10 +39,19 @@ class Layout:
     def stage_of(self, worker: int) -> int:
         return next(stage for stage, workers in enumerate(self.workers) if worker in workers)
 
+    def lanes_for(self, jobs: int) -> list["Layout"]:
+        """The parts that take a pass's jobs in turn. Lanes join where that makes the jobs divide among them."""
+        count = math.gcd(self.lanes, jobs)
+        return [
+            replace(self, workers=tuple(s[i::count] for s in self.workers), speeds=self.speeds[i::count], lanes=1)
+            for i in range(count)
+        ]
+
     def to_json(self) -> dict[str, Any]:
         return {
             "stages": self.stages,
             "ranks": self.ranks,
+            "lanes": self.lanes,
             "workers": self.workers,
             "layers": [len(self.layers(stage)) for stage in range(self.stages)],
             "token_shares": [round(speed / sum(self.speeds), 3) for speed in self.speeds],

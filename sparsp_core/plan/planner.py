@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -55,8 +56,9 @@ def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
 def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
     return {
         worker: cards[worker].memory
-        - cost.working_bytes(work, speed / sum(layout.speeds), layers, worker == layout.decoder)
-        for worker, speed in zip(layout.workers[stage], layout.speeds, strict=True)
+        - cost.working_bytes(work, speed / sum(lane.speeds), layers, worker == layout.decoder)
+        for lane in layout.lanes_for(layout.lanes)
+        for worker, speed in zip(lane.workers[stage], lane.speeds, strict=True)
     }
 
 
@@ -103,11 +105,12 @@ def _shortened(work: Work) -> Work:
 
 
 def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str) -> Layout:
-    tokens, stage = work.longest * work.area, [cards[worker] for worker in layout.workers[0]]
+    lane = layout.lanes_for(min(work.jobs))[0]
+    tokens, stage = work.longest * work.area, [cards[worker] for worker in lane.workers[0]]
 
     def best(sparse: bool) -> str:
         options = ("routed", "ulysses") if wish == "auto" else (wish,)
-        return min(options, key=lambda x: cost.layer_seconds(work, stage, layout.speeds, x, tokens, tokens, sparse))
+        return min(options, key=lambda x: cost.layer_seconds(work, stage, lane.speeds, x, tokens, tokens, sparse))
 
     return dataclasses.replace(layout, exchange=best(work.sparsity is not None), dense_exchange=best(False))
 
@@ -137,24 +140,16 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
     layout = dataclasses.replace(layout, swap_group=SWAP_GROUP if swap else 0)
 
     @functools.cache
-    def stage_times(tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
-        times = []
-        for stage, workers in enumerate(layout.workers):
-            own, layers = [cards[worker] for worker in workers], layout.layers(stage)
-            thin = sum(layer >= sparsity.dense_layers for layer in layers) if sparse and sparsity else 0
-            seconds = cost.entry_seconds(work, own, tokens) + streaming[stage]
-            for count, way, masked in (
-                (thin, layout.exchange, True),
-                (len(layers) - thin, layout.dense_exchange, False),
-            ):
-                seconds += count * cost.layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
-            times.append((seconds, cost.hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
-        return times
+    def stage_times(jobs: int, tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
+        by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse) for lane in layout.lanes_for(jobs)]
+        slowest = map(max, zip(*by_lane, strict=True))
+        return [(seconds + streamed, hop) for (seconds, hop), streamed in zip(slowest, streaming, strict=True)]
 
     def job(of: Pass) -> list[tuple[float, float]]:
         latents = len(short.plan.windows[of.window].latents)
         keys = latents + of.uses * short.plan.lookahead(of.window)
-        return stage_times(latents * work.area, keys * work.area, bool(sparsity and of.call >= sparsity.dense_calls))
+        sparse = bool(sparsity and of.call >= sparsity.dense_calls)
+        return stage_times(work.jobs[of.call], latents * work.area, keys * work.area, sparse)
 
     machine = Machine(
         stages=layout.stages,
@@ -164,7 +159,8 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
         swap_group=layout.swap_group,
         swap_seconds=swap,
     )
-    timeline = simulate(short, machine)
+    turns = tuple(jobs // len(layout.lanes_for(jobs)) for jobs in work.jobs)
+    timeline = simulate(dataclasses.replace(short, jobs=turns), machine)
     seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
     return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=memory)
 
@@ -177,6 +173,13 @@ def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layo
         for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
             if count % stages == 0 and wishes.stages in (0, stages) and decoder in (None, *by_speed[:count]):
                 yield from _arrange(work, cards, by_speed[:count], stages)
+
+
+def _with_lanes(work: Work, layout: Layout, wishes: Wishes) -> list[Layout]:
+    """A forced layout stays whole, and so does one whose ranks hold shares of a feature cache."""
+    whole = wishes.stages or wishes.exchange != "auto" or work.plan.lookahead(0)
+    most = 1 if whole else math.gcd(layout.ranks, max(work.jobs))
+    return [dataclasses.replace(layout, lanes=lanes) for lanes in range(1, most + 1) if most % lanes == 0]
 
 
 def check_stages(stages: int, workers: int, layers: int, may_drop_cards: bool) -> None:
@@ -199,7 +202,7 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
         fresh = next(layout for layout in layouts if layout.workers == loaded.workers)
         layouts.append(dataclasses.replace(fresh, cuts=loaded.cuts))
     estimates, refusals = [], []
-    for layout in layouts:
+    for layout in [laned for whole in layouts for laned in _with_lanes(work, whole, wishes)]:
         try:
             estimates.append(estimate(work, cards, layout, wishes.exchange))
         except NoRoomError as refusal:

@@ -39,32 +39,33 @@ class Dispatcher:
         self._pool, self._layout, self._attention = pool, layout, attention
         self._kept: dict[int, dict[tuple[int, int], Lookahead]] = {}
         self._observed: dict[Grid, Request] = {}
-        self._learned: dict[Grid, tuple[int, ...]] = {}
+        self._learned: dict[tuple[Grid, tuple[float, ...]], tuple[int, ...]] = {}
 
-    def _owners(self, grid: Grid) -> tuple[int, ...]:
-        pattern, speeds = self._attention.pattern, self._layout.speeds
-        if grid not in self._learned and grid in self._observed and self._observed[grid].done:
+    def _owners(self, grid: Grid, speeds: tuple[float, ...]) -> tuple[int, ...]:
+        pattern, key = self._attention.pattern, (grid, speeds)
+        if key not in self._learned and len(speeds) > 1 and grid in self._observed and self._observed[grid].done:
             assert isinstance(pattern, Dynamic)
             seen = [reply["demand"] for reply in self._observed[grid].replies.values() if reply["demand"] is not None]
-            self._learned[grid] = owners_for(pattern, grid, speeds)
+            self._learned[key] = owners_for(pattern, grid, speeds)
             if seen:
                 counts = torch.stack(seen).sum(0)
-                self._learned[grid] = owners_by_demand(pattern, grid, speeds, counts[:, :-1] / counts[:, -1:])
-        return self._learned.get(grid) or owners_for(pattern, grid, speeds)
+                self._learned[key] = owners_by_demand(pattern, grid, speeds, counts[:, :-1] / counts[:, -1:])
+        return self._learned.get(key) or owners_for(pattern, grid, speeds)
 
     def submit(
         self, model: str, items: Sequence[Item], sparse: bool, label: str, caching: Caching | None = None
     ) -> list[Request]:
-        layout, attention, requests = self._layout, self._attention, []
+        lanes, attention, requests = self._layout.lanes_for(len(items)), self._attention, []
         caching = caching or Caching(0, None, False)
         ahead = self._kept.pop(caching.window + 1, {}) if caching.uses else {}
         unread = [f"{caching.window + 1}{branch}" for branch in ahead.keys() - {item.branch for item in items}]
         kept: dict[tuple[int, int], Lookahead] = {}
         if caching.keeps:
             self._kept[caching.window] = kept
-        learns = sparse and isinstance(attention.pattern, Dynamic) and layout.ranks > 1 and layout.exchange == "routed"
+        learns = sparse and isinstance(attention.pattern, Dynamic) and self._layout.exchange == "routed"
         for index, item in enumerate(items):
-            owners, keep, use = self._owners(item.grid), None, None
+            layout = lanes[index % len(lanes)]
+            owners, keep, use = self._owners(item.grid, layout.speeds), None, None
             if caching.keeps and item.branch not in kept:
                 kept[item.branch] = Lookahead(item.grid, owners, *caching.keeps)
                 keep = (f"{caching.window}{item.branch}", *caching.keeps)
@@ -81,12 +82,13 @@ class Dispatcher:
                 keep=keep,
                 use=use,
                 drop=() if index else tuple(unread),
-                observe=learns and item.grid not in self._observed,
+                observe=learns and layout.ranks > 1 and item.grid not in self._observed,
             )
             requests.append(self._pool.submit(layout.members, "forward", job=job.to_plain(), inputs=item.inputs))
             if job.observe:
                 self._observed[item.grid] = requests[-1]
         return requests
 
-    def output(self, request: Request) -> Any:
-        return request.replies[self._layout.workers[-1][0]]["output"]
+    @staticmethod
+    def output(request: Request) -> Any:
+        return next(reply["output"] for reply in request.replies.values() if reply["output"] is not None)

@@ -106,6 +106,15 @@ def test_the_planner_takes_ranks_for_one_window_and_stages_for_a_long_video_on_s
     assert choice("wan-1.3b", "4x4090", 1025, link=1.5).layout.stages == 4
 
 
+@pytest.mark.parametrize(
+    ("cards", "cfg", "stages", "lanes"),
+    [("4x4090", 5, 0, 2), ("4x4090", 1, 0, 1), ("4x4090", 5, 1, 1), ("4090,3060", 5, 0, 1)],
+)
+def test_equal_cards_take_a_branch_of_guidance_each_unless_the_layout_is_forced(cards, cfg, stages, lanes):
+    work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, cfg, BlockSettings())
+    assert planner.choose(work, parse_cards(cards), planner.Wishes(stages=stages)).layout.lanes == lanes
+
+
 def test_the_planner_splits_two_experts_so_that_both_fit():
     best = choice("wan-a14b", "2x4090", 1025)
     assert (best.layout.stages, best.layout.swap_group) == (2, 0)

@@ -7,7 +7,7 @@ import torch
 
 from sparsp_core.plan import cost, planner
 from sparsp_core.pool.startup import Started
-from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, stock
+from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, stock
 
 
 @pytest.fixture
@@ -94,6 +94,28 @@ def test_a_worker_at_half_speed_gets_half_the_layers_or_tokens(change_cards):
     assert as_stages.report["layout"]["layers"] == [4, 2]
     assert as_ranks.report["layout"]["token_shares"] == [0.667, 0.333]
     assert max(error(got.samples, stock(inputs)) for got in (as_stages, as_ranks)) < 1e-4
+
+
+@pytest.mark.parametrize("pattern", ["dense", "radial", "sparge"])
+def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch, pattern):
+    """The second expert has no guidance, so the lanes join for its steps."""
+    attention = node("SparSPAttention", pattern=pattern, dense_steps=0.0, sparge_keep=1.0)
+    inputs = job(wan, empty(5, 20, 24), steps=4, low_noise_model=wan, low_noise_cfg=1.0, attention=attention)
+    whole = ours(inputs, pool=pool(1, 4, exchange="routed"))
+    monkeypatch.setattr(planner, "_with_lanes", lambda _, layout, __: [dataclasses.replace(layout, lanes=2)])
+    parted = ours(inputs, pool=pool(1, 4, exchange="routed"))
+    assert error(parted.samples, whole.samples) < 1e-4
+    assert parted.report["traffic"]["ring_bytes"] * 9 == whole.report["traffic"]["ring_bytes"] * 5
+
+
+def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
+    from sparsp_core.host import live
+
+    change_cards(lambda *_: {})
+    inputs = job(small, empty(9, 14, 18))
+    assert error(pooled(inputs, pool=node("SparSPPool", devices="cpu,cpu")), stock(inputs)) < 1e-4
+    report = live.runs[""].state["report"]
+    assert (report["layout"]["lanes"], report["traffic"]["kv_bytes"]) == (2, 0)
 
 
 def test_auto_leaves_out_a_card_that_would_slow_the_job(small, change_cards, monkeypatch):

@@ -38,9 +38,12 @@ class CarriedDecoder:
         """Timed once for each size, which also shows before any sampling that the decoder fits."""
         if cells not in self._timed:
             self.decode(torch.zeros(1, channels, 3, *cells), False, check)
-            start = clock(self._device)
-            self.decode(torch.zeros(1, channels, 2, *cells), False, check)
-            self._timed[cells] = (clock(self._device) - start) / 2
+            times = []
+            for _ in range(2):  # the first may still be choosing its kernels
+                start = clock(self._device)
+                self.decode(torch.zeros(1, channels, 2, *cells), False, check)
+                times.append(clock(self._device) - start)
+            self._timed[cells] = min(times) / 2
             self.restart()
         return self._timed[cells]
 
