@@ -103,14 +103,17 @@ class Bench:
             spinner.kill()
 
 
-def stand_ins(models: Path) -> tuple[Job, Job]:
-    """Wan's proportions, with half of the work in attention; and one layer with 70% there at 21 x 30 x 52 tokens."""
+def stand_ins(models: Path) -> tuple[Job, Job, Job]:
+    """Half of the work in attention, at Wan's depth and shallower; and a layer with 70% at 21 x 30 x 52 tokens."""
     import_comfy(os.environ["COMFYUI_DIR"], {"cpu": True})
-    random_models.save(random_models.wan(2, 6, ffn_dim=704), models / "diffusion_models" / "half.safetensors")
+    for name, layers in (("deep", 30), ("half", 6)):
+        weights = random_models.wan(2, layers, ffn_dim=704)
+        random_models.save(weights, models / "diffusion_models" / f"{name}.safetensors")
     random_models.save(random_models.wan(1, 1, ffn_dim=13000), models / "diffusion_models" / "wide.safetensors")
     random_models.save(random_models.wan_vae(2), models / "vae" / "thin.safetensors")
     usual = Job(model="half.safetensors", width=160, height=128, text_tokens=24, vae="thin.safetensors")
-    return usual, Job(model="wide.safetensors", width=832, height=480, text_tokens=24, radial_dense_layers=0)
+    large = Job(model="wide.safetensors", width=832, height=480, text_tokens=24, radial_dense_layers=0)
+    return dataclasses.replace(usual, model="deep.safetensors"), usual, large
 
 
 def plot(rows: dict[str, Any]) -> None:
@@ -126,9 +129,11 @@ def plot(rows: dict[str, Any]) -> None:
     figure.savefig(IMAGES / "speed.png", dpi=110)
 
 
-def run_rows(bench: Bench, usual: Job, large: Job, wanted: list[str], results: Results) -> None:
+def run_rows(bench: Bench, jobs: tuple[Job, Job, Job], wanted: list[str], results: Results) -> None:
+    short, usual, large = jobs
+
     def job(frames: int, **changes: Any) -> Job:
-        return dataclasses.replace(usual, **{"frames": frames, "vae": None, **changes})
+        return dataclasses.replace(short if frames == 81 else usual, **{"frames": frames, "vae": None, **changes})
 
     few = (bench.repeats + 1) // 2
     rows = {
@@ -168,14 +173,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         models = args.models.resolve() if args.models else Path(scratch, "models")
         real = Job(model=args.model, width=832, height=480, text_tokens=512, vae=args.vae)
-        usual, large = (
-            (real, dataclasses.replace(real, vae=None, radial_dense_layers=-1)) if args.models else stand_ins(models)
-        )
+        radial = dataclasses.replace(real, vae=None, radial_dense_layers=-1)
+        jobs = (real, real, radial) if args.models else stand_ins(models)
         flags = ["--cpu"] * devices.startswith("cpu")
         with serve(Path(scratch, "a"), models, flags) as alone, serve(Path(scratch, "b"), models, flags) as pooled:
-            seconds = timed(
-                lambda: run_rows(Bench(alone, pooled, devices, args.repeats), usual, large, args.rows, results)
-            )
+            seconds = timed(lambda: run_rows(Bench(alone, pooled, devices, args.repeats), jobs, args.rows, results))
     plot(results.rows)
     print(f"Done in {seconds:.0f} s.")
 

@@ -16,6 +16,7 @@ from sparsp_core.plan.work import Card, Work
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
+    family: str  # its adapter's key in FAMILIES
     width: int
     heads: int
     feed_forward: int
@@ -28,11 +29,11 @@ class Shape:
 
 
 MODELS = {
-    "wan-1.3b": Shape(1536, 12, 8960, 30, 2),
-    "wan-14b": Shape(5120, 40, 13824, 40, 1),
-    "wan-a14b": Shape(5120, 40, 13824, 40, 1, experts=2),
-    "wan-5b": Shape(3072, 24, 14336, 30, 2, pixels_per_token=32, trained_latents=31),
-    "ltx-2b": Shape(2048, 32, 8192, 28, 2, pixels_per_token=32, frames_per_latent=8, trained_latents=16),
+    "wan-1.3b": Shape("WAN21", 1536, 12, 8960, 30, 2),
+    "wan-14b": Shape("WAN21", 5120, 40, 13824, 40, 1),
+    "wan-a14b": Shape("WAN21", 5120, 40, 13824, 40, 1, experts=2),
+    "wan-5b": Shape("WAN22", 3072, 24, 14336, 30, 2, pixels_per_token=32, trained_latents=31),
+    "ltx-2b": Shape("LTXV", 2048, 32, 8192, 28, 2, pixels_per_token=32, frames_per_latent=8, trained_latents=16),
 }
 
 
@@ -98,9 +99,9 @@ def describe(
         return work
     from sparsp_core.attention.settings import AttentionSettings  # only masks need torch
     from sparsp_core.attention.tiles import Grid
-    from sparsp_core.host.families.wan import Wan
+    from sparsp_core.host.families import FAMILIES
 
-    resolved = AttentionSettings(pattern=attention).resolve(Wan().published(shape.experts))
+    resolved = AttentionSettings(pattern=attention).resolve(FAMILIES[shape.family].published(shape.experts))
     return dataclasses.replace(work, sparsity=resolved.sparsity(Grid(work.longest, rows, columns), steps))
 
 

@@ -1,4 +1,4 @@
-"""One adapter for each family of models. Nothing outside this package names a model."""
+"""One adapter for each family of models. The engine knows models only through them."""
 
 from typing import Any
 
