@@ -130,18 +130,18 @@ def plot(rows: dict[str, Any]) -> None:
 
 
 def run_rows(bench: Bench, jobs: tuple[Job, Job, Job], wanted: list[str], results: Results) -> None:
-    short, usual, large = jobs
+    deep, shallow, large = jobs
 
-    def job(frames: int, **changes: Any) -> Job:
-        return dataclasses.replace(short if frames == 81 else usual, **{"frames": frames, "vae": None, **changes})
+    def job(frames: int, like: Job = shallow, **changes: Any) -> Job:
+        return dataclasses.replace(like, **{"frames": frames, "vae": None, **changes})
 
     few = (bench.repeats + 1) // 2
     rows = {
-        "81": ("81 frames, CFG 1", job(81), {"one_worker": True, "ceiling": True}),
-        "81-cfg": ("81 frames, CFG 5", job(81, cfg=5.0), {"one_worker": True}),
+        "81": ("81 frames, CFG 1", job(81, deep), {"one_worker": True, "ceiling": True}),
+        "81-cfg": ("81 frames, CFG 5", job(81, deep, cfg=5.0), {"one_worker": True}),
         "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few}),
         "1025": ("1,025 frames", job(1025), {"repeats": few}),
-        "decode": ("1,025 frames, decoded", job(1025, vae=usual.vae), {"repeats": few}),
+        "decode": ("1,025 frames, decoded", job(1025, deep, vae=deep.vae), {"repeats": few}),
         "radial": ("81 frames at 480p, radial", large, {"repeats": few}),
     }
     for key, (name, which, options) in rows.items():
@@ -157,7 +157,7 @@ def run_rows(bench: Bench, jobs: tuple[Job, Job, Job], wanted: list[str], result
             results.add(f"layouts, {frames} frames, 40 MB/s", **bench.layouts(job(frames)))
     if "half-speed" in wanted and bench.first_device == "cpu":
         with bench.second_worker_at_half_speed():
-            results.add("289 frames, one worker at half speed", **bench.compare(job(289), repeats=few))
+            results.add("289 frames, one worker at half speed", **bench.compare(job(289, deep), repeats=few))
 
 
 def main() -> None:
