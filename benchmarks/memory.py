@@ -77,6 +77,6 @@ def activations(scratch: Path, job: Job, results: Results) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        usual, _ = stand_ins(Path(folder, "models"))
+        _, usual, _ = stand_ins(Path(folder, "models"))
         activations(Path(folder), dataclasses.replace(usual, frames=1025, steps=1, vae=None), Results("memory"))
         ram(Path(folder), Results("memory"))

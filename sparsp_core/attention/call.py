@@ -72,18 +72,23 @@ class Call:
             parts = [*parts, attend(q, self.shared.k[heads], self.shared.v[heads], self.shared.bias)]
         return merge([part for part in parts if part is not None])
 
-    def attend_shared_queries(self, q: Tensor, bias: Tensor | None = None) -> Tensor:
+    def start_shared_queries(self, q: Tensor, bias: Tensor | None = None) -> Callable[[], Tensor]:
         """Dense attention for queries that every rank has, with a bias for each on all the video's keys.
 
         Each rank attends to its own keys and the results are merged, so that none has to fetch them all.
+        The function returned waits for the others' parts, which can travel during other work.
         """
         mine = attend(q, self.k, self.v)
         self.peers.send(self.routing.others, "partial", mine)
-        ranks = range(self.routing.spread.ranks)
-        parts = [mine if r == self.routing.rank else Partial(*self.peers.receive(r, "partial")) for r in ranks]
-        if bias is not None:
-            parts = [Partial(part.out, part.lse + bias) for part in parts]
-        return self.finish(slice(None), q, parts)
+
+        def result() -> Tensor:
+            ranks = range(self.routing.spread.ranks)
+            parts = [mine if r == self.routing.rank else Partial(*self.peers.receive(r, "partial")) for r in ranks]
+            if bias is not None:
+                parts = [Partial(part.out, part.lse + bias) for part in parts]
+            return self.finish(slice(None), q, parts)
+
+        return result
 
 
 def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:

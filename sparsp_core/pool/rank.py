@@ -121,10 +121,11 @@ class Rank:
             )
 
         exchange = _EXCHANGES[job.exchange if sparse else job.dense_exchange]
+        started = call(key_bias).start_shared_queries(shared_q, guide_bias) if shared_q.shape[1] else None
         out = exchange(call(key_bias if guide_bias is None else guide_bias))
-        if not spare and not shared_q.shape[1]:
+        if not spare and not started:
             return out
-        rest = call(key_bias).attend_shared_queries(shared_q, guide_bias) if shared_q.shape[1] else shared_q
+        rest = started() if started else shared_q
         return torch.cat([rest[:, :before], out, q.new_zeros(len(q), spare, q.shape[2]), rest[:, before:]], 1)
 
     def attend_from_shared(self, qkv: Sequence[Tensor], dense: Dense) -> Tensor:
@@ -132,4 +133,4 @@ class Rank:
         q, k, v = qkv
         everywhere = Shared(k[:, self.carried :], v[:, self.carried :]) if k.shape[1] > self.carried else None
         call = Call(q, k[:, : self.count], v[:, : self.count], self.routing, self._peers, dense, None, everywhere)
-        return call.attend_shared_queries(q)
+        return call.start_shared_queries(q)()
