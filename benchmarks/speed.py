@@ -125,7 +125,7 @@ def plot(rows: dict[str, Any]) -> None:
     ranges = [[abs(row[end] - row["median"]) for row in shown.values()] for end in ("low", "high")]
     axes.barh(list(shown), medians, xerr=ranges, color="#3c9a5f")
     axes.axvline(1, color="grey", linewidth=1)
-    axes.set_xlabel("speed of the pool over stock ComfyUI on one device (median and range)")
+    axes.set_xlabel("speed over stock on one device (median and range)")
     figure.savefig(IMAGES / "speed.png", dpi=110)
 
 
