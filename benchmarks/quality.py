@@ -19,7 +19,6 @@ from sparsp_core import toy
 from sparsp_core.plan.blocks import Blocks, BlockSettings
 from sparsp_core.plan.windows import plan_windows
 
-SEEDS = 16
 _INDEPENDENT = {"noise_mode": "independent"}
 TEXT_ROWS: dict[str, dict[str, Any]] = {
     "blend": {"context_mode": "blend"},
@@ -49,14 +48,18 @@ def _context_windows(model: Any, like: Blocks, freenoise: bool) -> Any:
     return node("ContextWindowsManual", model=model, **sizes, **kind, freenoise=freenoise)
 
 
+def _mean_and_error(values: torch.Tensor) -> list[float]:
+    return [round(float(values.mean()), 4), round(float(values.std()) / len(values) ** 0.5, 4)]
+
+
 class Bench:
     """No prompt names the background, or with an image the shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, seeds: int) -> None:
         self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
         self.vae = node("VAELoader", vae_name=toy.VAE_FILE.name)
         random.seed(0)
-        self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(SEEDS)])
+        self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(seeds)])
 
     def _inputs(self, seed: int, from_image: bool, latents: int, steps: int) -> dict[str, Any]:
         usual = {"seed": seed, "steps": steps, "cfg": 1.0, "scheduler": "simple", "model": self.models[from_image]}
@@ -79,7 +82,7 @@ class Bench:
         chosen = BlockSettings(context_mode="blend") if "stock" in row else BlockSettings(**row)
         blocks = chosen.resolve(latents=latents, trained=21, from_image=from_image, can_cache=True)
         plan, videos = plan_windows(blocks, latents), []
-        for seed in range(SEEDS):
+        for seed in range(len(self.starts)):
             inputs = self._inputs(seed, from_image, latents, steps)
             if "stock" in row:
                 inputs["model"] = _context_windows(inputs["model"], blocks, **row["stock"])
@@ -108,7 +111,7 @@ class Bench:
 
 @torch.inference_mode()
 def main(args: argparse.Namespace) -> None:
-    bench, results, shown = Bench(), Results("quality"), {}
+    bench, results, shown = Bench(args.seeds), Results("quality"), {}
     for steps in args.steps:
         for latents in args.latents:
             for name in args.rows:
@@ -118,10 +121,8 @@ def main(args: argparse.Namespace) -> None:
                 found = measures(
                     bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start
                 )
-                figures = {
-                    key: [round(float(v.mean()), 4), round(float(v.std()) / SEEDS**0.5, 4)] for key, v in found.items()
-                }
-                results.add(f"{name} | {steps} | {latents}", **figures, passes=round(steps * cost / 21))
+                figures = {key: _mean_and_error(values) for key, values in found.items()}
+                results.add(f"{name} | {steps} | {latents} | {args.seeds}", **figures, passes=round(steps * cost / 21))
                 if (steps, latents) == (4, 257) and "independent" not in name and "no " not in name:
                     shown[name] = samples[:1]
     if len(shown) > 3:
@@ -135,6 +136,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--steps", nargs="+", type=int, default=[4, 30])
     parser.add_argument("--latents", nargs="+", type=int, default=[137, 257], help="137 is ten windows of blend")
+    parser.add_argument("--seeds", type=int, default=16)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as base:
         in_process.start(Path(base))
