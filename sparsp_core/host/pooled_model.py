@@ -76,7 +76,7 @@ class _Run:
         except BaseException:
             self.close()
             raise
-        self.ready, self._planned_jobs = False, 0
+        self.planned_jobs = 0  # for each call; none until the weights are loaded
 
     def close(self) -> None:
         self._stack.close()
@@ -96,11 +96,11 @@ class _Run:
         )
         self.session.load(self.attention)
         self.live.say("Sampling")
-        self.ready, self._planned_jobs = True, jobs
+        self.planned_jobs = jobs
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """A method of the network that needs its weights."""
-        if not self.ready:
+        if not self.planned_jobs:
             self._load(torch.empty(self._shape, device="meta"), 1, args[0].shape[1])
         workers = self.session.layout.members[:1]
         (result,) = self.session.pool.call(
@@ -114,7 +114,7 @@ class _Run:
         sparse = self.attention.pattern.name != "dense" and sigma <= self._sparse_from
         while True:
             try:
-                if len(items) > self._planned_jobs:
+                if len(items) > self.planned_jobs:
                     self._load(inputs["x"], len(items), inputs["context"].shape[1])
                 dispatcher = self.session.dispatcher
                 requests = dispatcher.submit(self.model.key, items, sparse, f"sigma {sigma:.3f}")
@@ -145,7 +145,7 @@ def _sample(
             guider.model_options[patches.KEY] = stand_in = run.model.stand_in(run.forward, run.call)
             stand_in.current_patcher = guider.model_patcher
             samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-            if run.ready:
+            if run.planned_jobs:
                 settings = {"attention": run.attention.to_json(), "dtype": str(run.model.dtype).removeprefix("torch.")}
                 live.report(
                     {
