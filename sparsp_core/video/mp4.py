@@ -12,7 +12,8 @@ from av.video.reformatter import ColorRange, Colorspace
 
 # Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
 _FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
-_X264 = {"preset": "fast", "profile": "high", "x264-params": "bframes=0:stitchable=1"}
+# Without cpu-independent, x264's AVX-512 rate control gives a file that depends on what the heap held before.
+_X264 = {"preset": "fast", "profile": "high", "x264-params": "bframes=0:stitchable=1:cpu-independent=1"}
 _BT709 = 1
 
 

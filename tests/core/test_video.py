@@ -1,7 +1,11 @@
 """Segments and the joined file, read back with FFmpeg."""
 
 import json
+import os
+import subprocess
+import sys
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -48,3 +52,24 @@ def test_a_lower_crf_makes_a_larger_file(tmp_path):
     for crf in (0, 40):
         mp4.write_segment(tmp_path / f"{crf}.mp4", frames, 16, crf, lambda: None)
     assert (tmp_path / "0.mp4").stat().st_size > 2 * (tmp_path / "40.mp4").stat().st_size
+
+
+ENCODE_A_PAN = """
+import sys, numpy as np
+from sparsp_core.video import mp4
+random = np.random.default_rng(0)
+picture = random.integers(9, 246, (60, 104, 3)).repeat(8, 0).repeat(8, 1)
+frames = [(np.roll(picture, x, 1) + random.integers(-9, 9, picture.shape)).astype(np.uint8) for x in range(8)]
+mp4.write_segment(sys.argv[1], frames, 16, 19, lambda: None)
+"""
+
+
+def test_the_same_frames_make_the_same_file_whatever_the_heap_held(tmp_path):
+    for filling in ("1", "200"):  # glibc fills new memory with this byte's complement
+        subprocess.run(
+            [sys.executable, "-c", ENCODE_A_PAN, tmp_path / filling],
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, "MALLOC_PERTURB_": filling},
+            check=True,
+        )
+    assert packets(tmp_path / "1") == packets(tmp_path / "200")

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from sparsp_core.video import mp4
 from tests.host import kit
 
 
@@ -27,3 +29,16 @@ def small_i2v(comfy_base):
 @pytest.fixture(scope="session")
 def vae(comfy_base):
     return kit.node("VAELoader", vae_name="sparsp_toy_vae.safetensors")
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The frames that reach the encoder, by batch item."""
+    found, write = {}, mp4.write_segment
+
+    def record(path, frames, *rest):
+        found.setdefault(int(path.name.split("_")[0]), []).append(torch.from_numpy(frames.copy()))
+        write(path, frames, *rest)
+
+    monkeypatch.setattr(mp4, "write_segment", record)
+    return found

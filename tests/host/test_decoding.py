@@ -7,21 +7,7 @@ import torch
 
 from scripts import random_models
 from sparsp_core.host.families.wan_vae import CausalSteps
-from sparsp_core.video import mp4
 from tests.host.kit import blocks, empty, error, job, load, node, ours, randn, text
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The frames that reach the encoder, by batch item."""
-    found, write = {}, mp4.write_segment
-
-    def record(path, frames, *rest):
-        found.setdefault(int(path.name.split("_")[0]), []).append(torch.from_numpy(frames.copy()))
-        write(path, frames, *rest)
-
-    monkeypatch.setattr(mp4, "write_segment", record)
-    return found
 
 
 @pytest.mark.parametrize(("latents", "block", "context"), [(1, 4, 2), (2, 1, 0), (7, 1, 1), (8, 3, 2), (12, 5, 1)])

@@ -160,14 +160,21 @@ def test_after_a_cancel_the_next_job_runs_on_the_same_workers(vae, phase):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_after_one_death_the_run_carries_on(vae, phase):
+def test_after_one_death_the_run_carries_on(vae, encoded, tmp_path, phase):
     op, count, layout = PHASES[phase]
-    reference = ours(fresh_job(vae))
+    reference, expected = ours(fresh_job(vae)), torch.cat(encoded.pop(0))
     with before(op, count, kill):
         got = ours(fresh_job(vae), pool=pool(*layout))
     assert "cpu (number 1) died" in got.report["notes"][-1]
     assert error(got.samples, reference.samples) < 1e-4
-    assert error(got.video.get_components().images, reference.video.get_components().images) < 0.02
+    # H.264 magnifies a rounding's worth of difference, so frames are compared before it, and the file with those.
+    written = encoded.pop(0)
+    assert (torch.cat(written).int() - expected).abs().max() <= 1
+    segments = [tmp_path / f"0_{index}.mp4" for index in range(len(written))]
+    for path, frames in zip(segments, written, strict=True):
+        mp4.write_segment(path, frames.numpy(), 16, 19, lambda: None)
+    mp4.join(segments, whole := tmp_path / "whole.mp4", 16, {})
+    assert torch.equal(got.video.get_components().images, type(got.video)(str(whole)).get_components().images)
 
 
 def test_a_stock_sampler_carries_on_after_one_death_too(small):
