@@ -1,33 +1,23 @@
 """A queue's progress: ComfyUI's own bar, the status event and rough previews of the blocks in flight."""
 
-import base64
-import io
 import time
 from typing import Any
 
 import comfy.utils
-import latent_preview
 from torch import Tensor
 
 from sparsp_core.host.live import Live
+from sparsp_core.host.previews import Previewer
 from sparsp_core.host.session import Session
 from sparsp_core.plan.windows import Plan
 
 _SECONDS = 0.5
-_PREVIEW_PIXELS = 160
-
-
-def _previewer(patcher: Any) -> Any:
-    """The one that ComfyUI is set to use, else its plain map from latents to colours."""
-    form = patcher.get_model_object("latent_format")
-    chosen = latent_preview.get_previewer(patcher.load_device, form)
-    return chosen or latent_preview.Latent2RGBPreviewer(form.latent_rgb_factors, form.latent_rgb_factors_bias)
 
 
 class Progress:
     def __init__(self, live: Live, plan: Plan, steps: int, frames: int, patcher: Any) -> None:
         self._live, self._plan, self._steps, self._frames = live, plan, steps, frames
-        self._previewer, self._device = _previewer(patcher), patcher.load_device
+        self._previewer = Previewer(patcher)
         self._done = [0] * len(plan.blocks)
         self._fresh: dict[int, Tensor] = {}
         self._bar = comfy.utils.ProgressBar(steps * len(plan.blocks))
@@ -61,10 +51,7 @@ class Progress:
             self._head_start = done
         self._bar.update_absolute(done)
         for block, latent in self._fresh.items():
-            image, data = self._previewer.decode_latent_to_preview(latent.to(self._device)), io.BytesIO()
-            image.thumbnail((_PREVIEW_PIXELS, _PREVIEW_PIXELS))
-            image.save(data, "JPEG")
-            self._live.preview(block, f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}")
+            self._live.preview(block, self._previewer.data_url(latent))
         self._fresh.clear()
         self._live.previews = {b: image for b, image in self._live.previews.items() if self._done[b] < self._steps}
         elapsed, share = self._shown - self._began, (done - self._head_start) / total
