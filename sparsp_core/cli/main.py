@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so `run` works without torch."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,7 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(command=module.main)
     args = parser.parse_args(arguments)
     try:
-        return int(args.command(args))
+        code = int(args.command(args))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # a reader such as `head` has seen enough; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

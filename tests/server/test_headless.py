@@ -53,6 +53,16 @@ def test_run_exits_with_the_servers_reason(server, tmp_path):
     assert "devices has the entry 'tpu'" in done.stderr
 
 
+def test_a_reader_that_leaves_early_causes_no_error_message():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-m", "sparsp_core", "plan"], cwd=ROOT, stdout=pipe, stderr=subprocess.PIPE
+        )
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
 def test_the_documented_client_works(server, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "headless.md").read_text(encoding="utf-8"), re.DOTALL)
     graph = toy_job(server, seconds=4, seed=21)
