@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from scripts import in_process, random_models
+from sparsp_core.errors import InputError
 from tests.host.kit import empty, error, job, load, model_path, node, ours, pool, pooled, stock, with_lora
 
 FP8 = torch.float8_e4m3fn
@@ -100,6 +102,24 @@ def test_a_format_with_loras_equals_stock(make, rounding):
         assert error(pooled(inputs | {"model": model}, pool=pool(1, 2)), results[-1]) < rounding
     assert min(error(results[0], results[1]), error(results[0], results[2])) > 0.1
     assert torch.equal(stock(inputs, model=stacks[0]), results[0])
+
+
+def test_mixed_fp8_that_a_files_metadata_describes_equals_stock_or_is_refused_on_an_old_host():
+    import comfy.supported_models_base
+
+    weights = random_models.wan(heads=1, layers=2)
+    layers = {name: {"format": "float8_e4m3fn"} for name in _in_layers(weights)[::2]}
+    for name in layers:
+        scale = weights[f"{name}.weight_scale"] = weights[f"{name}.weight"].abs().max() / 400
+        weights[f"{name}.weight"] = (weights[f"{name}.weight"] / scale).to(FP8)
+    (path := model_path("diffusion_models", "described")).parent.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(weights, path, {"_quantization_metadata": json.dumps({"layers": layers})})
+    inputs = job(node("UNETLoader", unet_name=path.name), empty(2))
+    if hasattr(comfy.supported_models_base.BASE, "layer_quant_config"):
+        with pytest.raises(InputError, match=r"mixed-precision weights.*Update ComfyUI"):
+            ours(inputs)
+    else:
+        assert error(ours(inputs).samples, stock(inputs)) < 1e-4
 
 
 @pytest.mark.newer

@@ -1,7 +1,10 @@
 """Stopping, cancelling, killing and freeing a real ComfyUI."""
 
+import base64
 import os
+import socket
 import urllib.error
+import urllib.parse
 from pathlib import Path
 
 import psutil
@@ -35,6 +38,25 @@ def test_cancel_leaves_a_playable_file(server):
     status = server.request("/sparsp/runs")[-1]["status"]
     assert status["phase"] == "cancelled"
     assert frames_in(path_of(server, status["videos"][0])) >= 29
+
+
+def test_a_browser_that_reads_nothing_does_not_hold_up_the_run(server):
+    graph, address = toy_job(server, seconds=4, seed=16), urllib.parse.urlsplit(server.address)
+    inputs = graph.nodes[graph.sampler.node]["inputs"]
+    inputs["model"] = [graph.add("TestClog", model=inputs["model"]).node, 0]
+    with socket.create_connection((address.hostname, address.port), timeout=60) as browser:
+        headers = f"Host: {address.netloc}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13"
+        key = base64.b64encode(bytes(16)).decode()
+        browser.sendall(f"GET /ws?clientId=asleep HTTP/1.1\r\n{headers}\r\nSec-WebSocket-Key: {key}\r\n\r\n".encode())
+        received = bytearray(browser.recv(4096))
+        prompt = server.request("/prompt", {"prompt": graph.nodes, "client_id": "asleep"})["prompt_id"]
+        assert eventually(lambda: server.request(f"/history/{prompt}"), 120)
+        while b"execution_success" not in received[-(2**21) :]:
+            received += (more := browser.recv(2**20))
+            assert more
+    assert received.index(b"sparsp.block") > 2**25
+    outputs = server.request(f"/history/{prompt}")[prompt]["outputs"]
+    assert frames_in(path_of(server, outputs[graph.sampler.node]["images"][0])) == 65
 
 
 @pytest.mark.parametrize("body", [{}, [], {"node": [], "prompt_id": 1}, {"node": "../x", "prompt_id": ""}])

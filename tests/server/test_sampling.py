@@ -12,6 +12,7 @@ from scripts import random_models
 from scripts.graph import inputs_of
 from scripts.submit import submit
 from sparsp_core.cli.client import ServerError
+from tests.core.test_video import packets
 from tests.host.kit import error
 from tests.server.kit import frames_in, latents, new_graph, path_of, toy_job
 
@@ -100,8 +101,9 @@ def test_blocks_stream_early_and_make_up_the_saved_video(server):
     before_first = [data for _, kind, data in outcome.events[: kinds.index("sparsp.block")] if kind == "progress"]
     assert before_first[-1]["value"] < before_first[-1]["max"] / 2
     assert outcome.of_kind("progress")[-1]["value"] == 19 * 4
-    for node in (graph.sampler, copy):
-        video = path_of(server, outcome.outputs[node.node]["images"][0])
+    videos = [path_of(server, outcome.outputs[node.node]["images"][0]) for node in (graph.sampler, copy)]
+    assert packets(videos[1]) == packets(videos[0])  # so Save Video never held the frames
+    for video in videos:
         assert frames_in(video) == 309 == sum(block["frames"] for block in blocks)
         with av.open(str(video)) as file:
             assert file.streams.video[0].average_rate == 16

@@ -71,7 +71,18 @@ def _slowed(model, seconds):
     return (slowed,)
 
 
+def _clogged(model):
+    """Send the client more than its socket can hold."""
+    from server import PromptServer
+
+    server = PromptServer.instance
+    for _ in range(32):
+        server.send_sync("ballast", "." * 2**20, server.client_id)
+    return (model,)
+
+
 NODE_CLASS_MAPPINGS = {
+    "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
     "TestClip": _node(("CLIP",), lambda **form: (Clip(**form),), width="INT", masked="BOOLEAN"),
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
