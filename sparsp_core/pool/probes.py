@@ -25,6 +25,8 @@ def _rate(work: Callable[[], object], device: torch.device) -> float:
 
 def speeds(device: torch.device) -> dict[str, float]:
     on_card = device.type == "cuda"
+    # Until it has freed a large block, as any job makes it do, glibc returns each result's pages to the system.
+    torch.empty(24 << 20, dtype=torch.uint8)
     dtype, tokens, width = (torch.float16, 8192, 4096) if on_card else (torch.float32, 1536, 384)
     x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, width))
     q = x.view(1, -1, tokens, 128)
