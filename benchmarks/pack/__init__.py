@@ -38,7 +38,7 @@ class BenchEnd:
         for warm in pools.warm_pools() if link else ():
             pool = warm.started.pool
             pool.call(pool.everyone, "throttle", bytes_per_second=link)
-            for measured in warm.started.measured:
+            for measured in warm.started.links:
                 measured |= {"link_bytes": link, "copies_compete": False}
         return ()
 

@@ -22,7 +22,6 @@ from sparsp_core.pool.pool import Request
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.pool.trace import write_trace
 
-_UNEVEN_SECONDS = 10
 _WARM_MODELS = 3  # two experts, and one of them again with another LoRA
 
 
@@ -131,9 +130,7 @@ class Session:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_trace(self.pool, path)
             self._trace = str(path)
-        busy = [worker["compute_s"] for worker in workers]
-        if max(busy) - min(busy) > max(_UNEVEN_SECONDS, 0.2 * max(busy)):
-            self.warm.started.measure_again()  # another program may have had a card when it was measured
+        self.warm.started.speeds.review([worker["compute_s"] for worker in workers])
         estimated = self.estimated_seconds
         if as_planned and seconds > 1:
             self.warm.pace = seconds / self.estimate.seconds

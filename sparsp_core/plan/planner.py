@@ -16,6 +16,7 @@ from sparsp_core.plan.work import Card, Work
 
 SWAP_GROUP = 8  # windows that one expert serves before the other is loaded, when both do not fit
 _ALIKE = 1.2  # cards measured within this ratio count as equal, since measurements are noisy
+_ALIKE_CORES = 1.4  # a CPU core loses up to a quarter of its speed while its twin thread is busy
 _KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower, besides the time to send them
 _SENT_BYTES_PER_SECOND = 5e8
 _SIMULATED_PASSES = 2000
@@ -46,9 +47,10 @@ class NoRoomError(InputError):
 def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
     """Each card's speed relative to the fastest."""
     measured = [cost.speed(work, card) for card in cards]
+    alike = _ALIKE_CORES if all(card.name == "cpu" for card in cards) else _ALIKE
     levels: list[float] = []
     for speed in sorted(measured, reverse=True):
-        if not levels or levels[-1] > _ALIKE * speed:
+        if not levels or levels[-1] > alike * speed:
             levels.append(speed)
     return [round(min(level for level in levels if level >= speed) / levels[0], 2) or 0.01 for speed in measured]
 

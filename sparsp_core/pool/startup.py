@@ -14,6 +14,7 @@ from sparsp_core.errors import WorkerError
 from sparsp_core.plan.work import Card
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
+from sparsp_core.pool.speeds import Speeds
 
 LINK_SECONDS = 20
 _TEST_BYTES = 24 << 20  # more than a ring holds
@@ -28,22 +29,18 @@ class _BadLinkError(Exception):
 class Started:
     pool: Pool
     transport: str
-    measured: list[dict[str, Any]]
+    speeds: Speeds
+    links: list[dict[str, Any]]
     notes: list[str]
-
-    def measure_again(self) -> None:
-        for measured, speeds in zip(self.measured, self.pool.call(self.pool.everyone, "speeds"), strict=True):
-            measured.update(speeds)
 
     def cards(self, reserve: int = 0) -> list[Card]:
         """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card."""
         pool, cards = self.pool, []
         memories = pool.call(pool.everyone, "memory")
-        for device, measured, (free, _) in zip(pool.devices, self.measured, memories, strict=True):
+        for worker, (device, (free, _)) in enumerate(zip(pool.devices, memories, strict=True)):
             held = [bytes_ for other, (_, bytes_) in zip(pool.devices, memories, strict=True) if other == device]
-            on_cpu = device.index is None
-            memory = (free + sum(held) - (0 if on_cpu else reserve)) // len(held)
-            cards.append(Card(name=device.name, memory=memory, **{"copies_compete": on_cpu, **measured}))
+            memory = (free + sum(held) - (0 if device.index is None else reserve)) // len(held)
+            cards.append(Card(name=device.name, memory=memory, **self.links[worker], **self.speeds.by_worker[worker]))
         return cards
 
 
@@ -111,10 +108,13 @@ def start(
                 notes.append(f"The {way} transport failed its test ({error}).")
                 logging.warning("SparSP: %s", notes[-1])
                 continue
-            speeds = pool.call(pool.everyone, "speeds")
+            speeds = Speeds(pool)
         except BaseException:
             pool.close()
             raise
-        measured = [{**speed, "link_bytes": rate} for speed, rate in zip(speeds, rates, strict=True)]
-        return Started(pool=pool, transport=used, measured=measured, notes=notes)
+        links = [
+            {"link_bytes": rate, "copies_compete": device.index is None}
+            for device, rate in zip(devices, rates, strict=True)
+        ]
+        return Started(pool=pool, transport=used, speeds=speeds, links=links, notes=notes)
     raise WorkerError(f"No link between the workers works. {' '.join(notes)} Try fewer devices.")

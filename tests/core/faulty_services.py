@@ -25,3 +25,15 @@ class Slow(Service):
         while time.monotonic() < end:
             x @ x
         return "done"
+
+
+class Disturbed(Service):
+    """Worker 1's probes give these speeds in turn."""
+
+    def __init__(self, link):
+        super().__init__(link)
+        self.script = [100, 100, 100] if link.mesh.me == 0 else [50, 70, 100]
+
+    def speeds(self):
+        rate = self.script.pop(0)
+        return {"matmul_flops": rate, "attention_flops": rate, "elementwise_bytes": rate, "bf16": True}

@@ -115,6 +115,17 @@ def test_equal_cards_take_a_branch_of_guidance_each_unless_the_layout_is_forced(
     assert planner.choose(work, parse_cards(cards), planner.Wishes(stages=stages)).layout.lanes == lanes
 
 
+@pytest.mark.parametrize(
+    ("name", "slower", "share"), [("cuda:0", 1.1, 1), ("cuda:0", 1.25, 0.8), ("cpu", 1.25, 1), ("cpu", 2, 0.5)]
+)
+def test_a_gap_within_a_probes_noise_leaves_the_shares_equal(name, slower, share):
+    work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
+    fast = dataclasses.replace(parse_cards("4090")[0], name=name)
+    rates = {rate: getattr(fast, rate) / slower for rate in ("matmul_flops", "attention_flops", "elementwise_bytes")}
+    chosen = planner.choose(work, [fast, dataclasses.replace(fast, **rates)], planner.Wishes(stages=1))
+    assert chosen.layout.speeds == (1, share)
+
+
 def test_the_planner_splits_two_experts_so_that_both_fit():
     best = choice("wan-a14b", "2x4090", 1025)
     assert (best.layout.stages, best.layout.swap_group) == (2, 0)
