@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from sparsp_core.plan.windows import Plan
 
+RATES = ("matmul_flops", "attention_flops", "elementwise_bytes")  # the fields of a Card that give its speed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Card:

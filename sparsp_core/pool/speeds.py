@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sparsp_core.plan.work import RATES
 from sparsp_core.pool.pool import Pool
 
-_RATES = ("matmul_flops", "attention_flops", "elementwise_bytes")
 _UNEVEN = 0.15
 _PATIENCE_SECONDS = (1, 3, 10)  # it grows, since a layout may be uneven by nature and each probe takes a second
 
@@ -22,10 +22,10 @@ class Speeds:
     def _measure(self) -> list[dict[str, Any]]:
         """A worker that seems slower than another gets a second chance."""
         first = self._pool.call(self._pool.everyone, "speeds")
-        if not any(_uneven([speeds[rate] for speeds in first]) for rate in _RATES):
+        if not any(_uneven([speeds[rate] for speeds in first]) for rate in RATES):
             return first
         second = self._pool.call(self._pool.everyone, "speeds")
-        return [a | {rate: max(a[rate], b[rate]) for rate in _RATES} for a, b in zip(first, second, strict=True)]
+        return [a | {rate: max(a[rate], b[rate]) for rate in RATES} for a, b in zip(first, second, strict=True)]
 
     def review(self, busy_seconds: Sequence[float]) -> None:
         """Measure again after a run that kept the workers busy for unequal times."""

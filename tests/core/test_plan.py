@@ -17,7 +17,7 @@ from sparsp_core.plan import planner
 from sparsp_core.plan.blocks import MODES, BlockSettings
 from sparsp_core.plan.simulate import Machine, simulate
 from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import Decoding
+from sparsp_core.plan.work import RATES, Decoding
 
 
 @st.composite
@@ -121,7 +121,7 @@ def test_equal_cards_take_a_branch_of_guidance_each_unless_the_layout_is_forced(
 def test_a_gap_within_a_probes_noise_leaves_the_shares_equal(name, slower, share):
     work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
     fast = dataclasses.replace(parse_cards("4090")[0], name=name)
-    rates = {rate: getattr(fast, rate) / slower for rate in ("matmul_flops", "attention_flops", "elementwise_bytes")}
+    rates = {rate: getattr(fast, rate) / slower for rate in RATES}
     chosen = planner.choose(work, [fast, dataclasses.replace(fast, **rates)], planner.Wishes(stages=1))
     assert chosen.layout.speeds == (1, share)
 

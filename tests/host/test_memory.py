@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from sparsp_core.plan import cost, planner
+from sparsp_core.plan.work import RATES
+from sparsp_core.pool.speeds import Speeds
 from sparsp_core.pool.startup import Started
 from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, stock
 
@@ -83,8 +85,7 @@ def test_a_card_without_bf16_makes_the_whole_job_avoid_it(small, change_cards):
 
 
 def slowed(factor):
-    rates = ("matmul_flops", "attention_flops", "elementwise_bytes")
-    return lambda worker, card: {rate: getattr(card, rate) / (factor if worker else 1) for rate in rates}
+    return lambda worker, card: {rate: getattr(card, rate) / (factor if worker else 1) for rate in RATES}
 
 
 def test_a_worker_at_half_speed_gets_half_the_layers_or_tokens(change_cards):
@@ -94,6 +95,13 @@ def test_a_worker_at_half_speed_gets_half_the_layers_or_tokens(change_cards):
     assert as_stages.report["layout"]["layers"] == [4, 2]
     assert as_ranks.report["layout"]["token_shares"] == [0.667, 0.333]
     assert max(error(got.samples, stock(inputs)) for got in (as_stages, as_ranks)) < 1e-4
+
+
+def test_a_run_hands_its_workers_busy_times_to_the_review_of_their_speeds(small, monkeypatch):
+    reviewed = []
+    monkeypatch.setattr(Speeds, "review", lambda _, busy: reviewed.append(busy))
+    report = ours(job(small, empty(3))).report
+    assert reviewed == [[worker["compute_s"] for worker in report["workers"]]]
 
 
 @pytest.mark.parametrize("pattern", ["dense", "radial", "sparge"])
