@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.attention_service import SERVICE, even_spread, job_for
+from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
 from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.patterns import Radial
@@ -24,6 +24,7 @@ from sparsp_core.plan.work import Work
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
+from sparsp_core.worker.link_service import Begin, ProbeLink, Throttle
 
 GRIDS = (Grid(21, 30, 52), Grid(21, 45, 80))
 RADIAL = Radial(0.2, True)
@@ -63,7 +64,7 @@ def link(results: Results) -> None:
         return (
             size
             / pool.call(
-                [0, 1], "test_link", sender=0, readers=[1], size=size, repeats=2, burst=max(1, (64 << 20) // size)
+                [0, 1], ProbeLink(sender=0, readers=[1], size=size, repeats=2, burst=max(1, (64 << 20) // size))
             )[0]
         )
 
@@ -95,19 +96,19 @@ def exchanges(results: Results) -> None:
     with _start("shared") as pool:
 
         def run(grid: Grid, way: str) -> float:
-            job = job_for(even_spread(grid, RADIAL, 2), "ulysses" if "ulysses" in way else "routed").to_plain()
-            pool.call([0, 1], "begin", trace=False)
-            return max(pool.call([0, 1], "time_attention", job=job, shape=(HEADS, WIDTH), way=way))
+            job = job_for(even_spread(grid, RADIAL, 2), "ulysses" if "ulysses" in way else "routed")
+            pool.call([0, 1], Begin())
+            return max(pool.call([0, 1], TimeAttention(job, (HEADS, WIDTH), way)))
 
         for grid in GRIDS:
-            pool.call([0, 1], "throttle", bytes_per_second=None)
+            pool.call([0, 1], Throttle(None))
             compute = run(grid, "routed")
             moved = max(pool.meters[rank]["kv_bytes"] for rank in (0, 1))
             pairs = float(RADIAL.mask(grid, RADIAL.key_tiles(grid)).float().mean()) * grid.tokens**2
             flops = 4 * pairs * WIDTH * HEADS / 2 / compute
             for name, link_bytes in CARD_LINKS.items():
                 rate = 2 * link_bytes * flops / CARD_FLOPS  # twice, since values here have four bytes
-                pool.call([0, 1], "throttle", bytes_per_second=rate)
+                pool.call([0, 1], Throttle(rate))
                 ways = {way: run(grid, way) for way in ("routed", "ulysses", "blocking ulysses", "ring")}
                 figures: dict[str, Any] = {
                     f"{way} over routed": round(ways[way] / ways["routed"], 2)

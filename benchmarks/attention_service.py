@@ -1,6 +1,7 @@
 """Workers that run attention alone, on made-up tensors. They need only torch. The tests use them too."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -14,11 +15,12 @@ from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.placement import owners_for
 from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.parallel.job import Job
+from sparsp_core.parallel.rank import Rank
 from sparsp_core.plan.cost import QUERIES_PER_GROUP
-from sparsp_core.pool.job import Job
-from sparsp_core.pool.rank import Rank
-from sparsp_core.pool.service import Service
+from sparsp_core.pool.protocol import Request, serves
 from sparsp_core.timing import clock
+from sparsp_core.worker.service import Service
 
 SERVICE = "benchmarks.attention_service:AttentionService"
 
@@ -46,15 +48,32 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
 
 
+@dataclass(frozen=True)
+class Attend(Request[Tensor | None]):
+    """Attention on whole tensors [3, heads, tokens, width], answered by the first rank."""
+
+    job: Job
+    qkv: Tensor
+
+
+@dataclass(frozen=True)
+class TimeAttention(Request[float]):
+    """Besides the exchanges, `way` may be the baselines: ring and blocking ulysses."""
+
+    job: Job
+    shape: tuple[int, int]
+    way: str
+
+
 class AttentionService(Service):
     _cache = FeatureCache()
 
-    def _rank(self, job: dict[str, Any]) -> Rank:
-        return Rank(Job.from_plain(job), self.link, self._cache, lambda keys, _: keys)
+    def _rank(self, job: Job) -> Rank:
+        return Rank(job, self.link, self._cache, lambda keys, _: keys)
 
-    def attend(self, job: dict[str, Any], qkv: Tensor) -> Tensor | None:
-        """Attention on whole tensors [3, heads, tokens, width], answered by the first rank."""
-        rank = self._rank(job)
+    @serves(Attend)
+    def attend(self, request: Attend) -> Tensor | None:
+        rank, qkv = self._rank(request.job), request.qkv
         return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, _dense), 1, 0)
 
     def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -73,9 +92,9 @@ class AttentionService(Service):
                 k, v = self.link.receive((me - 1) % ranks, "ring")
         return merge(parts)
 
-    def time_attention(self, job: dict[str, Any], shape: tuple[int, int], way: str) -> float:
-        """Besides the exchanges, `way` may be the baselines: ring and blocking ulysses."""
-        rank = self._rank(job)
+    @serves(TimeAttention)
+    def time_attention(self, request: TimeAttention) -> float:
+        rank, shape, way = self._rank(request.job), request.shape, request.way
         dtype = torch.float16 if self.device.type == "cuda" else torch.float32
         qkv: Sequence[Tensor] = torch.randn(
             3, shape[0], rank.carried, shape[1], device=self.device, dtype=dtype

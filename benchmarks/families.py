@@ -53,7 +53,7 @@ def ltx_stream(base: Path, results: Results) -> None:
     """Streamed frames against the whole decode, for a random decoder with the released one's five layers a scale."""
     import comfy.sd
 
-    from sparsp_core.host.decoders import OverlappedDecoder
+    from sparsp_core.host.decode.decoders import OverlappedDecoder
     from sparsp_core.host.families.ltx import Ltx
 
     weights, config = random_models.ltx_vae(layers=5)

@@ -29,7 +29,7 @@ class SparSP(ComfyExtension):
         if complaint := seams.complaint():
             logging.error(complaint)
         elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
-            from sparsp_core.host.routes import add_routes
+            from sparsp_core.host.ui.routes import add_routes
 
             add_routes(server)
 

@@ -26,6 +26,6 @@ class SparSPModel(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, pool: Any = None, attention: Any = None) -> io.NodeOutput:
         seams.require()
-        from sparsp_core.host.pooled_model import on_pool
+        from sparsp_core.host.sampling.pooled_model import on_pool
 
         return io.NodeOutput(on_pool(model, pool, attention))

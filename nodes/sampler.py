@@ -58,6 +58,6 @@ class SparSPSampler(io.ComfyNode):
         cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float, **inputs: Any
     ) -> io.NodeOutput:
         seams.require()
-        from sparsp_core.host.recipe import Sampling
+        from sparsp_core.host.sampling.recipe import Sampling
 
         return sampler_base.sample(Sampling.stock(seed, steps, sampler_name, scheduler, denoise), cls.hidden, inputs)

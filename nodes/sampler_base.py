@@ -116,16 +116,16 @@ def stops_so_far() -> int:
     """Part of a node's cache key, so that a stopped run is never served as a whole one."""
     if seams.complaint():
         return 0
-    from sparsp_core.host import live
+    from sparsp_core.host.ui import live
 
     return live.stops[live.current_node()]
 
 
 def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    from sparsp_core.host.output import OutputSettings
-    from sparsp_core.host.recipe import make_recipe
-    from sparsp_core.host.run import run
-    from sparsp_core.host.task import Task
+    from sparsp_core.host.sampling.recipe import make_recipe
+    from sparsp_core.host.sampling.run import run
+    from sparsp_core.host.sampling.task import Task
+    from sparsp_core.host.ui.output import OutputSettings
 
     def taken(*names: str) -> dict[str, Any]:
         return {name: inputs.pop(name) for name in names if name in inputs}

@@ -29,6 +29,6 @@ class SparSPSamplerCustom(io.ComfyNode):
     @classmethod
     def execute(cls, noise: Any, sampler: Any, sigmas: Any, **inputs: Any) -> io.NodeOutput:
         seams.require()
-        from sparsp_core.host.recipe import Sampling
+        from sparsp_core.host.sampling.recipe import Sampling
 
         return sampler_base.sample(Sampling.custom(noise, sampler, sigmas), cls.hidden, inputs)

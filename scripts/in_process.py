@@ -27,7 +27,7 @@ def start(base: Path, cpu: bool = True) -> None:
     for name in _EXTRAS.split():
         load(folder / "comfy_extras" / f"nodes_{name}.py")
     load(ROOT)
-    from sparsp_core.host import pools
+    from sparsp_core.host.engine import pools
 
     atexit.register(sys.modules["comfy.model_management"].unload_all_models)  # while its modules still exist
     atexit.register(pools.release)

@@ -37,7 +37,7 @@ def comfy_base(host, tmp_path_factory):
     base = tmp_path_factory.mktemp("comfy")
     in_process.start(base)
     yield base
-    from sparsp_core.host import pools
+    from sparsp_core.host.engine import pools
 
     pools.release()
 

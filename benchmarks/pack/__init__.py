@@ -33,11 +33,12 @@ class BenchEnd:
         }
 
     def run(self, link: float, **_: Any) -> tuple[()]:
-        from sparsp_core.host import pools
+        from sparsp_core.host.engine import pools
+        from sparsp_core.worker.link_service import Throttle
 
         for warm in pools.warm_pools() if link else ():
             pool = warm.started.pool
-            pool.call(pool.everyone, "throttle", bytes_per_second=link)
+            pool.call(pool.everyone, Throttle(link))
             for measured in warm.started.links:
                 measured |= {"link_bytes": link, "copies_compete": False}
         return ()

@@ -14,8 +14,10 @@ from torch import Tensor
 from sparsp_core.attention import radial
 from sparsp_core.attention.partial import Partial
 from sparsp_core.attention.tiles import Grid, Tiles, tile_means
+from sparsp_core.transport.values import record
 
 
+@record
 @dataclass(frozen=True)
 class Pattern:
     """Dense attention, and what the other patterns share. A query tile is a whole number of key tiles."""
@@ -39,6 +41,7 @@ class Pattern:
         return {"name": self.name, **asdict(self)}
 
 
+@record
 @dataclass(frozen=True)
 class Radial(Pattern):
     name: ClassVar[str] = "radial"
@@ -77,6 +80,7 @@ def _likeness(x: Tensor, sizes: Tensor) -> Tensor:
     return tile_means(torch.nn.functional.normalize(x.float(), dim=-1), sizes).square().sum(-1, keepdim=True)
 
 
+@record
 @dataclass(frozen=True)
 class Sparge(Dynamic):
     """SpargeAttn: each query tile keeps its best-scoring share of key tiles. A tile of unlike tokens stays dense."""
@@ -98,6 +102,7 @@ class Sparge(Dynamic):
         return mask.scatter_(-1, best, True), None
 
 
+@record
 @dataclass(frozen=True)
 class Sol(Dynamic):
     """Sol-Attn: tiles that score over `tau` deviations are exact, and each other tile counts as one pooled token."""
@@ -130,7 +135,3 @@ class Sol(Dynamic):
 
 
 PATTERNS: dict[str, type[Pattern]] = {kind.name: kind for kind in (Radial, Sparge, Sol, Pattern)}
-
-
-def pattern_from_json(values: dict[str, Any]) -> Pattern:
-    return PATTERNS[values["name"]](**{key: value for key, value in values.items() if key != "name"})

@@ -1,17 +1,18 @@
 """Who holds which keys of a window, and which of them must travel to whom."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsp_core.attention.mask import TileMask
-from sparsp_core.attention.patterns import Pattern, Radial, Rows, pattern_from_json
+from sparsp_core.attention.patterns import Pattern, Radial, Rows
 from sparsp_core.attention.tiles import Grid, Tiles, positions_of
+from sparsp_core.transport.values import record
 
 
+@record
 @dataclass(frozen=True)
 class Lookahead:
     """Keys that another window left in the feature cache: `count` of its latents, from `first`."""
@@ -22,6 +23,7 @@ class Lookahead:
     count: int
 
 
+@record
 @dataclass(frozen=True)
 class Spread:
     """A window laid over the ranks. `owners` has a rank for each query tile."""
@@ -31,21 +33,6 @@ class Spread:
     ranks: int
     owners: tuple[int, ...]
     ahead: Lookahead | None = None
-
-    def to_json(self) -> list[Any]:
-        ahead = self.ahead and [
-            astuple(self.ahead.grid),
-            bytes(self.ahead.owners).hex(),
-            self.ahead.first,
-            self.ahead.count,
-        ]
-        return [astuple(self.grid), self.pattern.to_json(), self.ranks, bytes(self.owners).hex(), ahead]
-
-    @classmethod
-    def from_json(cls, values: list[Any]) -> "Spread":
-        grid, pattern, ranks, owners, ahead = values
-        ahead = ahead and Lookahead(Grid(*ahead[0]), tuple(bytes.fromhex(ahead[1])), *ahead[2:])
-        return cls(Grid(*grid), pattern_from_json(pattern), ranks, tuple(bytes.fromhex(owners)), ahead)
 
     def _keys_of(self, grid: Grid, owners: tuple[int, ...]) -> tuple[Tiles, Tensor]:
         tiles = self.pattern.key_tiles(grid)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsp_core.transport.values import record
 
+
+@record
 @dataclass(frozen=True)
 class Grid:
     """A window's video tokens, numbered in raster order."""

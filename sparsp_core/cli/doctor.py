@@ -32,7 +32,8 @@ def main(args: argparse.Namespace) -> int:
     settings = PoolSettings(devices=args.devices, transport=args.transport)
     with tempfile.TemporaryDirectory(prefix="sparsp-") as base:
         import_comfy(str(folder), {"cpu": not torch.cuda.is_available(), "base_directory": base})
-        from sparsp_core.host import doctor, pools
+        from sparsp_core.host import doctor
+        from sparsp_core.host.engine import pools
 
         try:
             return int(not doctor.examine(settings, print)[1])

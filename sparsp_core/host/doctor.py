@@ -17,13 +17,16 @@ import torch
 from sparsp_core import toy
 from sparsp_core.attention.settings import AttentionSettings
 from sparsp_core.errors import InputError
-from sparsp_core.host import bootstrap, pooled_model, pools, seams
-from sparsp_core.host.output import OutputSettings
-from sparsp_core.host.recipe import Sampling, make_recipe
-from sparsp_core.host.run import run
-from sparsp_core.host.task import Task
+from sparsp_core.host import bootstrap, seams
+from sparsp_core.host.engine import pools
+from sparsp_core.host.sampling import pooled_model
+from sparsp_core.host.sampling.recipe import Sampling, make_recipe
+from sparsp_core.host.sampling.run import run
+from sparsp_core.host.sampling.task import Task
+from sparsp_core.host.ui.output import OutputSettings
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
+from sparsp_core.worker.kernel_service import ChooseKernel
 
 _TOLERANCE = 2e-3  # in fp32, with room for a card's TF32 convolutions
 _LATENTS, _CELLS = 9, 16
@@ -68,7 +71,7 @@ def _workers(settings: PoolSettings) -> Iterator[str]:
             )
             halves = [torch.float16, torch.bfloat16][: 1 + card.bf16] if device.index is not None else []
             for dtype in (torch.float32, *halves):
-                ((name, reason),) = pool.call([worker], "kernel", dtype=dtype, width=128)
+                ((name, reason),) = pool.call([worker], ChooseKernel(dtype, 128))
                 yield f"  {dtype} kernel: {name} ({reason})"
 
 

@@ -12,8 +12,6 @@ SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/attention.py measu
 _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: norms, RoPE, modulation, residuals
 _MESSAGE_SECONDS = 3e-4
 _CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers
-_HIDDEN_COPIES = 16  # live at a layer's peak, with the feed-forward network's wider ones
-_RUNTIME_BYTES = 64 << 20
 
 
 def _compute(work: Work, card: Card, tokens: float, pairs: float) -> tuple[float, float]:
@@ -99,15 +97,6 @@ def stage_seconds(
             seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
         times.append((seconds, _hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
     return times
-
-
-def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
-    """A worker's memory apart from weights: activations, received K/V, the feature cache and the decoder."""
-    row, tokens = work.network.width * work.network.value_bytes, work.longest * work.area
-    activations = tokens * row * (_HIDDEN_COPIES * share + (4 if share < 1 else 0))
-    cached = work.plan.settings.lookahead_latents * work.area * share if len(work.plan.windows) > 1 else 0
-    cache = 2 * cached * row * (layers + 1) * max(work.jobs)
-    return int(activations + cache + _RUNTIME_BYTES) + (work.decoding.memory if decodes and work.decoding else 0)
 
 
 def traffic_bytes(work: Work, layout: Layout) -> tuple[float, float]:

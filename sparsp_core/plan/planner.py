@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sparsp_core.errors import InputError
 from sparsp_core.plan import cost
 from sparsp_core.plan.layout import Layout
+from sparsp_core.plan.memory import working_bytes
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.plan.simulate import Machine, Timeline, simulate
 from sparsp_core.plan.windows import plan_windows
@@ -57,8 +58,7 @@ def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
 
 def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
     return {
-        worker: cards[worker].memory
-        - cost.working_bytes(work, speed / sum(lane.speeds), layers, worker == layout.decoder)
+        worker: cards[worker].memory - working_bytes(work, speed / sum(lane.speeds), layers, worker == layout.decoder)
         for lane in layout.lanes_for(layout.lanes)
         for worker, speed in zip(lane.workers[stage], lane.speeds, strict=True)
     }

@@ -31,6 +31,8 @@ _RTX_4090 = Card(
     elementwise_bytes=900e9,
     link_bytes=5.3e9,
     memory=23 << 30,
+    upload_bytes=25e9,
+    overhead=1 << 30,
 )
 
 

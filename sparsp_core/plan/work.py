@@ -18,6 +18,8 @@ class Card:
     elementwise_bytes: float
     link_bytes: float
     memory: int
+    upload_bytes: float = 0.0  # from RAM to the device; 0 where it computes on RAM itself
+    overhead: int = 0  # of `memory`, what its libraries and its allocator's pool take beside our tensors
     bf16: bool = True
     copies_compete: bool = False  # on a CPU, the core that computes also moves the bytes
 
@@ -49,7 +51,10 @@ class Sparsity:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
+    """`memory` is held all through a run, and `passing` only during a decode, when no job runs on that worker."""
+
     memory: int
+    passing: int = 0
     seconds: float = 0.0  # for one latent
     worker: int | None = None  # set when the memory must be on a given worker's card
 

@@ -6,13 +6,14 @@ import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 import torch
 
 from sparsp_core.errors import WorkerError, WorkerLostError
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.process import Process
+from sparsp_core.pool.protocol import Reply, Request, Reset
 from sparsp_core.transport import values, wiring
 from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import Message
@@ -24,10 +25,12 @@ _TICK = 0.1
 
 
 @dataclass(eq=False)
-class Request:
-    op: str
+class Pending(Generic[Reply]):
+    """A request that was sent, and its replies so far, by worker."""
+
+    kind: type[Request[Reply]]
     workers: list[int]
-    replies: dict[int, Any] = field(default_factory=dict)
+    replies: dict[int, Reply] = field(default_factory=dict)
 
     @property
     def done(self) -> bool:
@@ -51,7 +54,7 @@ class Pool:
         self.closed = False
         self.processes: list[Process] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._open: dict[int, Request] = {}
+        self._open: dict[int, Pending[Any]] = {}
         self._next_id = 0
         self._heard, self._silent = [0] * len(devices), [0.0] * len(devices)
         self._watched = time.monotonic()
@@ -66,27 +69,27 @@ class Pool:
             self.close()
             raise
 
-    def submit(self, workers: Iterable[int], op: str, /, *, on_cpu: bool = False, **args: Any) -> Request:
-        """Tensors in `args` arrive on the workers' devices, unless `on_cpu`. They must not be changed afterwards."""
+    def submit(self, workers: Iterable[int], request: Request[Reply]) -> Pending[Reply]:
+        """Send a request and return at once. Its tensors must not be changed afterwards."""
         if self.closed:
             raise WorkerLostError("The pool was closed while it was in use.")
         tensors: list[torch.Tensor] = []
-        body = {"id": self._next_id, "op": op, "args": values.pack(args, tensors)}
-        request = self._open[self._next_id] = Request(op, list(workers))
+        body = {"id": self._next_id, "request": values.pack(request, tensors)}
+        pending = self._open[self._next_id] = Pending(type(request), list(workers))
         self._next_id += 1
-        self._mesh.send(request.workers, "request", body, tensors, on_cpu=on_cpu)
-        return request
+        self._mesh.send(pending.workers, "request", body, tensors, on_cpu=request.on_cpu)
+        return pending
 
-    def wait(self, request: Request, seconds: float = float("inf")) -> list[Any]:
+    def wait(self, pending: Pending[Reply], seconds: float = float("inf")) -> list[Reply]:
         deadline = time.monotonic() + seconds
-        while not request.done:
+        while not pending.done:
             self.pump()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"no answer in {seconds:g} s")
-        return [request.replies[worker] for worker in request.workers]
+        return [pending.replies[worker] for worker in pending.workers]
 
-    def call(self, workers: Iterable[int], op: str, /, **args: Any) -> list[Any]:
-        return self.wait(self.submit(workers, op, **args))
+    def call(self, workers: Iterable[int], request: Request[Reply]) -> list[Reply]:
+        return self.wait(self.submit(workers, request))
 
     def pump(self) -> None:
         """Take in one reply, or wait a moment for one."""
@@ -99,9 +102,9 @@ class Pool:
         """End the moment that `pump` is waiting. Any thread may call this."""
         self._inbox.put(Message(wiring.HOST, "wake"))
 
-    def void(self, spare: str | None = None) -> None:
-        """Withdraw the open requests, except those for the `spare` operation, which must involve no peers."""
-        self._open = {number: request for number, request in self._open.items() if request.op == spare}
+    def void(self, spare: type | None = None) -> None:
+        """Withdraw the open requests, except those of the `spare` kind, which must involve no peers."""
+        self._open = {number: request for number, request in self._open.items() if request.kind is spare}
         self._mesh.send(self.everyone, "abort", {"floor": self._next_id, "spared": list(self._open)})
 
     def abort(self) -> None:
@@ -111,7 +114,7 @@ class Pool:
         self.check = _carry_on
         self.void()
         try:
-            self.wait(self.submit(self.everyone, "reset"), _ABORT_SECONDS)
+            self.wait(self.submit(self.everyone, Reset()), _ABORT_SECONDS)
         except (TimeoutError, WorkerError):
             self.close()
 

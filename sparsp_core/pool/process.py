@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from sparsp_core import remembered
 from sparsp_core.pool import devices
 from sparsp_core.transport import wiring
 
@@ -20,9 +21,10 @@ class Process:
         orders = orders | {
             "wiring": wiring.export(ends),
             "device": "cpu" if device.index is None else "cuda:0",
+            "remembered": remembered.folder() and str(remembered.folder()),
             "path": [entry for entry in sys.path if entry],
         }
-        command = [*devices.python(), "-u", "-X", "utf8", str(Path(__file__).with_name("main.py"))]
+        command = [*devices.python(), "-u", "-X", "utf8", str(Path(__file__).parent.parent / "worker" / "main.py")]
         self._child = wiring.spawn(command, ends, device.environment())
         self.pid = self._child.pid
         self._reader = threading.Thread(target=self._read, name="sparsp-log", daemon=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from sparsp_core.plan.work import RATES
 from sparsp_core.pool.pool import Pool
+from sparsp_core.worker.service import MeasureSpeeds
 
 _UNEVEN = 0.15
 _PATIENCE_SECONDS = (1, 3, 10)  # it grows, since a layout may be uneven by nature and each probe takes a second
@@ -21,10 +22,10 @@ class Speeds:
 
     def _measure(self) -> list[dict[str, Any]]:
         """A worker that seems slower than another gets a second chance."""
-        first = self._pool.call(self._pool.everyone, "speeds")
+        first = self._pool.call(self._pool.everyone, MeasureSpeeds())
         if not any(_uneven([speeds[rate] for speeds in first]) for rate in RATES):
             return first
-        second = self._pool.call(self._pool.everyone, "speeds")
+        second = self._pool.call(self._pool.everyone, MeasureSpeeds())
         return [a | {rate: max(a[rate], b[rate]) for rate in RATES} for a, b in zip(first, second, strict=True)]
 
     def review(self, busy_seconds: Sequence[float]) -> None:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from sparsp_core.pool.pool import Pool
+from sparsp_core.worker.link_service import ReadSpans
 
 
 def write_trace(pool: Pool, path: Path) -> None:
-    timelines = pool.call(pool.everyone, "spans")
+    timelines = pool.call(pool.everyone, ReadSpans())
     origin = min(start for spans in timelines for _, _, start, _ in spans)
     events: list[dict[str, Any]] = []
     for worker, spans in enumerate(timelines):

@@ -1,13 +1,26 @@
 """Nested Python values as JSON and a list of tensors."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from sparsp_core.transport.message import DTYPES, ProtocolError
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "list": list}
+_RECORDS: dict[str, Any] = {}
+Kind = TypeVar("Kind", bound=type)
+
+
+def record(kind: Kind) -> Kind:
+    """Let a dataclass travel as its fields. Only classes that a process has marked so are ever built there."""
+    _RECORDS[_name(kind)] = kind
+    return kind
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def pack(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -26,6 +39,9 @@ def pack(value: Any, tensors: list[torch.Tensor]) -> Any:
     for kind, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
             return [kind, [pack(item, tensors) for item in value]]
+    if (name := _name(type(value))) in _RECORDS:
+        fields = {field.name: pack(getattr(value, field.name), tensors) for field in dataclasses.fields(value)}
+        return ["record", [name, fields]]
     raise TypeError(f"{type(value).__name__} is not plain data")
 
 
@@ -46,6 +62,9 @@ def unpack(packed: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return tensors[content]
         if kind == "dtype":
             return DTYPES[content]
+        if kind == "record":
+            name, fields = content
+            return _RECORDS[name](**{field: unpack(item, tensors) for field, item in dict(fields).items()})
         if kind == "dict":
             return {unpack(key, tensors): unpack(item, tensors) for key, item in content}
         return (set if kind == "set" else _SEQUENCES[kind])([unpack(item, tensors) for item in content])

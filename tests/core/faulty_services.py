@@ -1,14 +1,16 @@
 """Workers that misbehave."""
 
 import time
+from dataclasses import dataclass
 
 import torch
 
-from sparsp_core.pool.service import Service
+from sparsp_core.pool.protocol import Request, serves
+from sparsp_core.worker.service import Service
 
 
 class Stalling(Service):
-    def connect(self, store, workers):
+    def connect(self, request):
         time.sleep(600)
 
 
@@ -19,8 +21,14 @@ class Corrupting(Service):
         link.send = lambda workers, tag, tensors: send(workers, tag, [tensor.flip(0) for tensor in tensors])
 
 
+@dataclass
+class Think(Request):
+    pass
+
+
 class Slow(Service):
-    def think(self):
+    @serves(Think)
+    def think(self, _):
         x, end = torch.randn(500, 500), time.monotonic() + 5
         while time.monotonic() < end:
             x @ x
@@ -34,6 +42,6 @@ class Disturbed(Service):
         super().__init__(link)
         self.script = [100, 100, 100] if link.mesh.me == 0 else [50, 70, 100]
 
-    def speeds(self):
+    def measure_speeds(self, _):
         rate = self.script.pop(0)
         return {"matmul_flops": rate, "attention_flops": rate, "elementwise_bytes": rate, "bf16": True}

@@ -5,10 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.attention_service import even_spread, job_for
+from benchmarks.attention_service import Attend, even_spread, job_for
 from sparsp_core.attention.patterns import Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.routing import Lookahead, Spread
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.worker.link_service import Begin
 from tests.core import definitions
 
 PATTERNS = [Pattern(), Radial(0.2, True), Sparge(0.3, 0.4), Sol(0.5)]
@@ -22,8 +23,8 @@ def tensors(heads, tokens, seed=0):
 
 
 def attend(workers, spread, exchange, qkv, **more):
-    workers.call(workers.everyone, "begin", trace=False)
-    return workers.call(range(spread.ranks), "attend", job=job_for(spread, exchange, **more).to_plain(), qkv=qkv)[0]
+    workers.call(workers.everyone, Begin())
+    return workers.call(range(spread.ranks), Attend(job_for(spread, exchange, **more), qkv))[0]
 
 
 @pytest.mark.parametrize("exchange", ["routed", "ulysses"])

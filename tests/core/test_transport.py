@@ -5,7 +5,6 @@ import json
 import queue
 import random
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsp_core.errors import WorkerError
-from sparsp_core.pool import pool as pool_module
-from sparsp_core.pool import startup
+from sparsp_core.pool import links, startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.transport import values, wiring
 from sparsp_core.transport.mesh import Mesh
@@ -59,14 +57,9 @@ def test_the_rings_survive_random_sizes_and_delays():
         mesh.close()
 
 
-@pytest.fixture(autouse=True)
-def _services_on_the_path(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
-
-
 def test_a_link_that_stalls_falls_back(monkeypatch):
-    monkeypatch.setattr(startup, "LINK_SECONDS", 4)
-    started = startup.start([Device()] * 2, "distributed", "faulty_services:Stalling", {}, lambda: None)
+    monkeypatch.setattr(links, "LINK_SECONDS", 4)
+    started = startup.start([Device()] * 2, "distributed", "tests.core.faulty_services:Stalling", {}, lambda: None)
     started.pool.close()
     assert started.transport == "shared"
     assert "The distributed transport failed its test" in started.notes[0]
@@ -74,27 +67,7 @@ def test_a_link_that_stalls_falls_back(monkeypatch):
 
 def test_a_link_that_changes_bytes_is_never_used():
     with pytest.raises(WorkerError, match=r"No link.*wrong bytes arrived from cpu"):
-        startup.start([Device()] * 2, "auto", "faulty_services:Corrupting", {}, lambda: None)
-
-
-def test_a_disturbed_probe_is_repeated_at_once_and_after_an_uneven_run():
-    started = startup.start([Device()] * 2, "shared", "faulty_services:Disturbed", {}, lambda: None)
-    with contextlib.closing(started.pool):
-        seen = []
-        for busy in ([60, 58], [0.5, 0.1], [8.4, 6.9], [8.4, 6.9]):  # a fourth probe would find the script empty
-            started.speeds.review(busy)
-            seen.append([card.matmul_flops for card in started.cards()])
-    assert seen == [[100, 70], [100, 70], [100, 100], [100, 100]]
-
-
-def test_a_slow_step_is_left_alone_and_one_that_ignores_a_cancel_is_killed(monkeypatch):
-    monkeypatch.setattr(pool_module, "SILENT_SECONDS", 3)
-    with contextlib.closing(pool_module.Pool([Device()], "faulty_services:Slow", {})) as pool:
-        assert pool.call([0], "think") == ["done"]
-        pool.submit([0], "think")
-        time.sleep(1)
-        pool.abort()
-        assert pool.closed
+        startup.start([Device()] * 2, "auto", "tests.core.faulty_services:Corrupting", {}, lambda: None)
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)

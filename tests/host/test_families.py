@@ -139,8 +139,8 @@ def test_dense_equals_stock(family, layouts):
 def test_a_pattern_equals_its_plain_definition(family, pattern):
     from sparsp_core.attention.patterns import Sparge
     from sparsp_core.attention.settings import AttentionSettings
-    from sparsp_core.host import live
     from sparsp_core.host.families import family_of
+    from sparsp_core.host.ui import live
 
     class AlwaysChoosing(AttentionSettings):  # tokens of random weights are never alike, which would leave sparge dense
         def resolve(self, published):

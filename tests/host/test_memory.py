@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from sparsp_core.plan import cost, planner
+from sparsp_core.plan import planner
 from sparsp_core.plan.work import RATES
 from sparsp_core.pool.speeds import Speeds
 from sparsp_core.pool.startup import Started
@@ -29,7 +29,7 @@ def change_cards(monkeypatch):
 @pytest.fixture
 def cap(change_cards, monkeypatch):
     """Leave each worker this much room for weights."""
-    monkeypatch.setattr(cost, "working_bytes", lambda *_: 0)
+    monkeypatch.setattr(planner, "working_bytes", lambda *_: 0)
     return lambda room: change_cards(lambda *_: {"memory": room})
 
 
@@ -117,7 +117,7 @@ def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch,
 
 
 def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
-    from sparsp_core.host import live
+    from sparsp_core.host.ui import live
 
     change_cards(lambda *_: {})
     inputs = job(small, empty(9, 14, 18))
@@ -127,7 +127,7 @@ def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
 
 
 def test_auto_leaves_out_a_card_that_would_slow_the_job(small, change_cards, monkeypatch):
-    from sparsp_core.host import pools
+    from sparsp_core.host.engine import pools
     from sparsp_core.pool.devices import Device
 
     monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
@@ -181,7 +181,7 @@ def test_windows_default_of_one_card_is_told_from_a_users_mask(monkeypatch, syst
 
 @pytest.mark.parametrize(("mask", "listed", "noted"), [("0", "auto", True), ("0,1", "auto", False), ("0", "0", False)])
 def test_cards_that_a_mask_hides_from_auto_are_noted(monkeypatch, mask, listed, noted):
-    from sparsp_core.host import pools
+    from sparsp_core.host.engine import pools
 
     cards = [pools.Device(index, "RTX", f"id{index}") for index in (0, 1)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)

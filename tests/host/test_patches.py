@@ -55,7 +55,7 @@ def test_a_model_wrapper_works_through_the_model_node_and_is_refused_by_the_samp
 
 @pytest.fixture
 def no_pool(monkeypatch):
-    from sparsp_core.host import pools
+    from sparsp_core.host.engine import pools
 
     monkeypatch.setattr(pools, "borrow", lambda *_: pytest.fail("a pool was asked for"))
 

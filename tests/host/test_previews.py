@@ -14,7 +14,7 @@ from tests.host.kit import empty, error, job, model_path, ours, stock
 
 @pytest.fixture
 def shown(monkeypatch):
-    from sparsp_core.host.live import Live
+    from sparsp_core.host.ui.live import Live
 
     found = []
     monkeypatch.setattr(Live, "preview", lambda _, block, url: found.append(base64.b64decode(url.partition(",")[2])))

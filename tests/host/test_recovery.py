@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from scripts import random_models
+from sparsp_core.attention.tiles import Grid
 from sparsp_core.denoise.block_queue import NotFiniteError
 from sparsp_core.errors import WorkerError, WorkerLostError
 from sparsp_core.pool import pool as pool_module
@@ -29,12 +30,12 @@ def before(op, count, act):
     """Call `act` with the pool and the arguments, ahead of these requests of one kind."""
     submit, seen = pool_module.Pool.submit, []
 
-    def watched(self, workers, name, **args):
-        if name == op:
-            seen.append(name)
+    def watched(self, workers, request):
+        if type(request).__name__ == op:
+            seen.append(op)
             if len(seen) in (count if isinstance(count, tuple) else (count,)):
-                act(self, args)
-        return submit(self, workers, name, **args)
+                act(self, request)
+        return submit(self, workers, request)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pool_module.Pool, "submit", watched)
@@ -70,10 +71,10 @@ def fresh_job(vae):
 
 
 PHASES = {
-    "loading": ("add_weights", 2, (2, 1)),
-    "sampling": ("forward", 30, (2, 1)),
-    "transfer": ("forward", 30, (1, 2)),
-    "decoding": ("decode", 3, (2, 1)),
+    "loading": ("AddWeights", 2, (2, 1)),
+    "sampling": ("RunJob", 30, (2, 1)),
+    "transfer": ("RunJob", 30, (1, 2)),
+    "decoding": ("Decode", 3, (2, 1)),
 }
 
 
@@ -86,7 +87,7 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     inputs = job(small, empty(21, 4, 4), blocks=settings, sampler_name=sampler, cfg=1.0, denoise=0.9)
     whole = ours(inputs)
     passes = whole.report["window_passes"]
-    cancelled(inputs, "forward", done := passes * 3 // 4)
+    cancelled(inputs, "RunJob", done := passes * 3 // 4)
     resumed = ours(inputs, pool=pool(1, 2) if sampler == "heun" else pool(2))
     assert error(resumed.samples, whole.samples) < 1e-5
     assert resumed.report["resumed_blocks"] >= 2
@@ -96,7 +97,7 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
 
 def test_one_block_resumes_between_its_steps(small):
     inputs = job(small, empty(3), steps=8, cfg=1.0, sampler_name="euler_ancestral")
-    cancelled(inputs, "forward", 6)
+    cancelled(inputs, "RunJob", 6)
     resumed = ours(inputs)
     assert resumed.report["window_passes"] == 3
     assert error(resumed.samples, stock(inputs)) < 1e-5
@@ -105,7 +106,7 @@ def test_one_block_resumes_between_its_steps(small):
 def test_any_damaged_file_costs_time_but_never_the_result(small, journals, tmp_path):
     inputs = job(small, empty(21, 4, 4), blocks=blocks("blend", 2, 1), cfg=1.0, steps=2, sampler_name="uni_pc")
     whole = ours(inputs)
-    cancelled(inputs, "forward", 17)
+    cancelled(inputs, "RunJob", 17)
     (folder,) = journals.iterdir()
     shutil.copytree(folder, tmp_path / "intact")
     newest = max(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns).name
@@ -124,7 +125,7 @@ def test_only_the_same_job_picks_up_a_journal(journals):
     inputs = job(
         node("RescaleCFG", model=model, multiplier=0.5), empty(19, 4, 4), blocks=blocks("blend", 2, 1), steps=2
     )
-    cancelled(inputs, "forward", 32)
+    cancelled(inputs, "RunJob", 32)
     nudged = {**weights, "blocks.1.ffn.2.bias": weights["blocks.1.ffn.2.bias"] + 1e-3}
     others = [with_lora(load("nudged", nudged), weights, 1), with_lora(model.parent, weights, 1, 0.9)]
     changes = [
@@ -179,7 +180,7 @@ def test_after_one_death_the_run_carries_on(vae, encoded, tmp_path, phase):
 
 def test_a_stock_sampler_carries_on_after_one_death_too(small):
     inputs = job(small, empty(3))
-    with before("forward", 3, kill):
+    with before("RunJob", 3, kill):
         assert error(pooled(inputs, pool=pool(2)), stock(inputs)) < 1e-4
 
 
@@ -190,28 +191,28 @@ def test_a_frozen_worker_is_noticed_and_a_second_loss_ends_the_run(vae, monkeypa
         psutil.Process(pool.processes[0].pid).suspend()
 
     with (
-        before("forward", (20, 40), freeze),
+        before("RunJob", (20, 40), freeze),
         pytest.raises(WorkerLostError, match=r"cpu \(number 0\) froze.*are safe in"),
     ):
         ours(fresh_job(vae))
     assert not worker_pids()
 
 
-def spoil(pool, args):
-    args.update(unexpected=1)
+def spoil(pool, request):
+    vars(request).update(dict.fromkeys(vars(request)))
 
 
-def exhaust(pool, args):
-    args["inputs"]["x"] = torch.zeros(1, 16, 1, 2, 2)
-    args["job"]["spread"][0] = (2**40, 1, 1)
+def exhaust(pool, request):
+    request.inputs["x"] = torch.zeros(1, 16, 1, 2, 2)
+    vars(request.job.spread)["grid"] = Grid(2**40, 1, 1)
 
 
 @pytest.mark.parametrize(
     ("op", "count", "act", "message"),
     [
-        ("add_weights", 2, spoil, "failed: TypeError"),
-        ("forward", 40, exhaust, "ran out of memory"),
-        ("decode", 3, spoil, r"(?s)failed.*are safe in"),
+        ("AddWeights", 2, spoil, "failed: KeyError"),
+        ("RunJob", 40, exhaust, "ran out of memory"),
+        ("Decode", 3, spoil, r"(?s)failed.*are safe in"),
     ],
 )
 def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, message):
@@ -219,7 +220,7 @@ def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, messa
     with before(op, count, act), pytest.raises(WorkerError, match=message) as failure:
         ours(inputs)
     assert "The worker on cpu" in str(failure.value)
-    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "add_weights")
+    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "AddWeights")
 
 
 def test_a_full_disk_loses_no_latents(vae, monkeypatch, journals):

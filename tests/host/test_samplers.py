@@ -70,7 +70,7 @@ def test_two_experts_equal_two_chained_samplers(small, sampler):
 
 
 def test_two_pooled_models_stay_warm_before_two_stock_samplers(small):
-    from sparsp_core.host import live
+    from sparsp_core.host.ui import live
 
     low, inputs = load_wan("small_low", heads=1, layers=2, seed=1), job(small, empty(3), steps=4)
     high_on_pool, low_on_pool = (node("SparSPModel", model=model, pool=pool(1, 2)) for model in (small, low))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsp_core.attention.settings import Published
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.pool.rank import Rank
+from sparsp_core.parallel.rank import Rank
 
 Args = dict[str, Any]
 

@@ -1,0 +1,134 @@
+"""The queue's model: stock samplers for blocks, and stock conditioning for windows that run on the pool."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sampler_helpers
+import comfy.samplers
+import torch
+from torch import Tensor
+
+from sparsp_core.denoise.block_queue import Question
+from sparsp_core.denoise.coroutine import Coroutine
+from sparsp_core.denoise.noise import block_seed
+from sparsp_core.host.families.base import Args
+from sparsp_core.host.model.model import joined
+from sparsp_core.host.sampling import samplers
+from sparsp_core.host.sampling.conditioning import Cutter
+from sparsp_core.host.sampling.task import Task
+from sparsp_core.parallel.dispatch import Caching, Dispatcher
+from sparsp_core.parallel.job import Outcome
+from sparsp_core.plan.schedule import Pass
+from sparsp_core.plan.windows import Window
+from sparsp_core.pool.pool import Pending
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Flight:
+    requests: list[Pending[Outcome]]
+    prediction: Callable[[], Tensor]
+
+    @property
+    def done(self) -> bool:
+        return all(request.done for request in self.requests)
+
+
+class PoolDenoiser:
+    def __init__(
+        self, task: Task, latents: Tensor, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor], None]
+    ) -> None:
+        self._task, self._recipe, self._plan = task, task.recipe, task.plan
+        self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
+        self._dispatcher, self._stepped = dispatcher, stepped
+        self._network: Callable[[Args], Tensor] | None = None
+        self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
+        self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
+        for patcher in self._patchers:
+            patcher.pre_run()
+
+    def _forward(self, inputs: Args) -> Tensor:
+        assert self._network
+        return self._network(inputs)
+
+    def sampler(self, block: int) -> Coroutine:
+        span, whole = self._plan.blocks[block], self._plan.whole
+        seed = self._recipe.sampling.seed if whole else block_seed(self._recipe.sampling.seed, block)
+        mask = self._cutter.mask
+        work = samplers.Block(
+            noise=self._task.noise.at(span),
+            latents=self._recipe.samples[:, :, span.start : span.stop],
+            mask=None if mask is None else mask[:, :, span.start : span.stop],
+            seed=seed,
+            random_state=self._task.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
+            device=self._recipe.experts[0].model.patcher.load_device if whole else _CPU,
+            stepped=lambda steps, estimate: self._stepped(block, steps, estimate),
+        )
+        return samplers.block_sampler(self._recipe, work)
+
+    def settled(self, finished: Tensor, latents: range, at: Question | None) -> Tensor:
+        model = self._patchers[at.expert if at else -1].model
+        clean = model.process_latent_in(finished)
+        if at is None:
+            return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
+        return model.scale_latent_inpaint(
+            x=clean, sigma=at.sigma, noise=self._task.noise.at(latents), latent_image=clean
+        )
+
+    def _process_conds(self, window: Window, expert: int, x: Tensor) -> dict[str, Any]:
+        recipe, cutter = self._recipe, self._cutter
+        sides = {"positive": recipe.positive, "negative": recipe.negative}
+        conds = {
+            name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
+        }
+        mask = cutter.denoise_mask(window)
+        mask = None if mask is None else mask.expand(x.shape)
+        return comfy.samplers.process_conds(
+            self._patchers[expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
+        )
+
+    def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
+        if (key := (of.window, question.expert)) not in self._latest_conds:
+            self._latest_conds = {key: self._process_conds(self._plan.windows[of.window], question.expert, x)}
+        sides = zip(("positive", "negative"), question.branches, strict=True)
+        return [self._latest_conds[key][name] for name, wanted in sides if wanted]
+
+    def launch(self, of: Pass, x: Tensor, question: Question) -> _Flight:
+        """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""
+        plan, window = self._plan, self._plan.windows[of.window]
+        model, stand_in = self._recipe.experts[question.expert].model, self._patchers[question.expert].model
+        conds = self._conds(of, x, question)
+        calls: list[Args] = []
+
+        def evaluate(network: Callable[[Args], Tensor]) -> list[Tensor]:
+            self._network = network
+            try:
+                options = {"transformer_options": question.options}
+                return comfy.samplers.calc_cond_batch(stand_in, conds, x, question.sigma, options)
+            finally:
+                self._network = None
+
+        def record(inputs: Args) -> Tensor:
+            calls.append(inputs)
+            return x.new_zeros(()).expand(len(inputs["x"]), x.shape[1], *inputs["x"].shape[2:])
+
+        evaluate(record)
+        groups = [model.items(call) for call in calls]
+        keeps = (window.dropped, plan.lookahead(of.window - 1)) if of.keeps else None
+        requests = self._dispatcher.submit(
+            model.key,
+            [item for group in groups for item in group],
+            float(question.sigma[0]) <= self._task.sparse_from,
+            f"window {of.window}, step {question.step + 1}",
+            Caching(of.window, keeps, of.uses),
+        )
+        counts = [len(group) for group in groups]
+
+        def prediction() -> Tensor:
+            outputs = map(self._dispatcher.output, requests)
+            answers = (joined([next(outputs) for _ in range(count)], _CPU) for count in counts)
+            return torch.stack(evaluate(lambda _: next(answers)))
+
+        return _Flight(requests, prediction)

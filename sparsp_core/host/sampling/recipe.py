@@ -1,0 +1,169 @@
+"""What a sampler node was asked to make, checked before any work starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.sample
+import comfy.samplers
+from torch import Tensor
+
+from sparsp_core import limits
+from sparsp_core.denoise.timeline import Conditioning
+from sparsp_core.errors import InputError
+from sparsp_core.host.families.base import LongVideo
+from sparsp_core.host.model.model import Model
+
+Latent = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Expert:
+    model: Model
+    sigmas: Tensor
+    cfg: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """`sigmas` gives a MODEL's whole schedule, and `noise` the noise for a LATENT."""
+
+    name: str
+    sampler: Any
+    seed: int
+    sigmas: Callable[[Any], Tensor]
+    noise: Callable[[Latent], Tensor]
+
+    @classmethod
+    def stock(cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float) -> "Sampling":
+        """As KSampler does it."""
+        limits.at_most("steps", steps, limits.STEPS, "Use fewer.")
+        if denoise > 0:
+            limits.at_most("steps / denoise", round(steps / denoise), 1000 * limits.STEPS, "Raise denoise.")
+        return cls(
+            name=sampler_name,
+            sampler=comfy.samplers.sampler_object(sampler_name),
+            seed=seed,
+            sigmas=lambda model: comfy.samplers.KSampler(model, steps, "cpu", sampler_name, scheduler, denoise).sigmas,
+            noise=lambda latent: comfy.sample.prepare_noise(latent["samples"], seed, latent.get("batch_index")),
+        )
+
+    @classmethod
+    def custom(cls, noise: Any, sampler: Any, sigmas: Tensor) -> "Sampling":
+        limits.at_most("The number of sigmas", len(sigmas), limits.STEPS + 1, "Use fewer steps.")
+        function = getattr(sampler, "sampler_function", type(sampler))
+        name = getattr(function, "__name__", "custom").removeprefix("sample_")
+        return cls(name=name, sampler=sampler, seed=noise.seed, sigmas=lambda _: sigmas, noise=noise.generate_noise)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    experts: list[Expert]
+    sampling: Sampling
+    positive: Conditioning
+    negative: Conditioning
+    latent: Latent
+    beginning: Tensor | None
+    video: LongVideo
+
+    @property
+    def samples(self) -> Tensor:
+        return self.latent["samples"]
+
+    @property
+    def steps(self) -> int:
+        return sum(max(0, len(expert.sigmas) - 1) for expert in self.experts)
+
+    @property
+    def ends_clean(self) -> bool:
+        return not self.steps or float(self.experts[-1].sigmas[-1]) == 0
+
+
+def long_video(model: Model) -> LongVideo:
+    video = model.family.long_video(model.patcher.model)
+    if video is None:
+        raise InputError(
+            f"{model.socket} is a {type(model.patcher.model).__name__}, for which this node has no long video or "
+            "streaming. Connect it to SparSP Model and use a stock sampler."
+        )
+    return video
+
+
+def _experts(
+    model: Model, low_noise: Any, sampling: Sampling, cfg: float, switch_step: int, low_noise_cfg: float
+) -> list[Expert]:
+    sigmas = sampling.sigmas(model.patcher).cpu()
+    if low_noise is None or not len(sigmas):
+        return [Expert(model, sigmas, cfg)]
+    low, steps = Model(low_noise, "low_noise_model"), len(sigmas) - 1
+    ours, theirs = (m.blueprint["unet_config"] | {"class": type(m.patcher.model).__name__} for m in (model, low))
+    if differing := [
+        f"{k} {theirs.get(k)} against {ours.get(k)}" for k in ours if k != "dtype" and ours[k] != theirs.get(k)
+    ]:
+        raise InputError(f"low_noise_model has another shape than model: {', '.join(differing)}. Use a matching pair.")
+    switch = switch_step or steps // 2
+    if not 0 < switch < steps:
+        raise InputError(
+            f"switch_step is {switch_step}, but the schedule has {steps} steps and each expert needs one. "
+            f"Use 2 steps or more, and set it below their number, or to 0 for half."
+        )
+    later = sampling.sigmas(low_noise).cpu()[switch:]
+    return [Expert(model, sigmas[: switch + 1], cfg), Expert(low, later, cfg if low_noise_cfg < 0 else low_noise_cfg)]
+
+
+def _latent(latent: Latent, model: Model, video: LongVideo) -> Latent:
+    samples = latent["samples"]
+    if not isinstance(samples, Tensor) or samples.ndim not in (4, 5) or not samples.numel():
+        raise InputError("latent_image is not a video latent. Connect an empty video latent, or an encoded video.")
+    limits.check_latent(samples.shape if samples.ndim == 5 else samples[:, :, None].shape, video.pixels_per_cell)
+    ratios = {key: latent[key] for key in ("downscale_ratio_spacial", "downscale_ratio_temporal") if key in latent}
+    samples = comfy.sample.fix_empty_latent_channels(model.patcher, samples, **ratios)
+    if samples.shape[1] != (channels := model.patcher.get_model_object("latent_format").latent_channels):
+        raise InputError(
+            f"latent_image has {samples.shape[1]} channels, but the model takes {channels}. Use its own VAE."
+        )
+    return {**{key: value for key, value in latent.items() if key not in ratios}, "samples": samples}
+
+
+def _beginning(continue_from: Latent | None, samples: Tensor) -> Tensor | None:
+    if continue_from is None:
+        return None
+    given = continue_from["samples"]
+    if given.ndim != 5 or (given.shape[:2], given.shape[3:]) != (samples.shape[:2], samples.shape[3:]):
+        raise InputError(
+            f"continue_from has the shape {tuple(given.shape)} and latent_image {tuple(samples.shape)}. "
+            "Give both the same batch size, width and height."
+        )
+    if given.shape[2] >= samples.shape[2]:
+        raise InputError(
+            f"continue_from has {given.shape[2]} latents and latent_image {samples.shape[2]}. "
+            "Make latent_image longer: it is the length of the whole video."
+        )
+    return given
+
+
+def make_recipe(
+    sampling: Sampling,
+    *,
+    model: Any,
+    positive: Conditioning,
+    negative: Conditioning,
+    latent_image: Latent,
+    cfg: float,
+    low_noise_model: Any = None,
+    continue_from: Latent | None = None,
+    switch_step: int = 0,
+    low_noise_cfg: float = -1,
+) -> Recipe:
+    first = Model(model)
+    video = long_video(first)
+    latent = _latent(latent_image, first, video)
+    return Recipe(
+        experts=_experts(first, low_noise_model, sampling, cfg, switch_step, low_noise_cfg),
+        sampling=sampling,
+        positive=positive,
+        negative=negative,
+        latent=latent,
+        beginning=_beginning(continue_from, latent["samples"]),
+        video=video,
+    )

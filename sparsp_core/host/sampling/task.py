@@ -1,0 +1,131 @@
+"""A recipe with every automatic choice made and checked: its windows, noise and calls, and its journal's name."""
+
+import dataclasses
+from typing import Any
+
+import comfy.model_base
+import comfy.model_patcher
+import torch
+
+from sparsp_core import limits
+from sparsp_core.attention.settings import AttentionSettings
+from sparsp_core.denoise import timeline
+from sparsp_core.denoise.fingerprint import fingerprint
+from sparsp_core.denoise.noise import Noise
+from sparsp_core.errors import InputError
+from sparsp_core.host.model import patches, weights
+from sparsp_core.host.sampling import conditioning, pooled_model, samplers
+from sparsp_core.host.sampling.recipe import Recipe
+from sparsp_core.host.ui.output import Output, OutputSettings
+from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.plan.windows import plan_windows
+from sparsp_core.plan.work import Decoding, Work
+from sparsp_core.pool.settings import PoolSettings
+
+# Raise it whenever the same inputs come to give other latents, so that no run resumes from stale blocks.
+_METHOD = 1
+
+
+class Task:
+    """Making one checks every input, and starts no worker."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        output: OutputSettings,
+        vae: Any = None,
+        pool: PoolSettings | None = None,
+        blocks: BlockSettings | None = None,
+        attention: AttentionSettings | None = None,
+    ) -> None:
+        self.recipe, self.vae, self.models = recipe, vae, [expert.model for expert in recipe.experts]
+        first, video, shape = self.models[0], recipe.video, recipe.samples.shape
+        choice = pooled_model.chosen(first.patcher, pool, attention)
+        self.pool, self.attention = choice.pool, choice.attention.resolve(first.family.published(len(self.models)))
+        settings = (blocks or BlockSettings()).resolve(
+            latents=shape[2],
+            trained=video.trained_latents,
+            from_image=conditioning.starts_from_image(recipe) or output.trim_latents > 0,
+            can_cache=video.can_cache,
+        )
+        self.plan = plan_windows(settings, shape[2], 0 if recipe.beginning is None else recipe.beginning.shape[2])
+        longest = max(len(window.latents) for window in self.plan.windows)
+        self.grid = first.family.grid({"x": torch.empty((*shape[:2], longest, *shape[3:]), device="meta")})
+        asked_fps = output.fps or recipe.latent.get(timeline.FPS_KEY) or recipe.positive[0][1].get("frame_rate")
+        self.fps = float(asked_fps or video.fps)
+        self._check(output)
+        sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
+        self.sparse_from = self.attention.sparse_from(sigmas)
+        self._questions = samplers.rehearse(recipe, not self.plan.whole) if recipe.steps else []
+        self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
+        self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)
+        self.random_state = torch.get_rng_state()  # as a stock sampler would find it
+
+    def _check(self, output: OutputSettings) -> None:
+        recipe, (_, channels, latents, *_) = self.recipe, self.recipe.samples.shape
+        limits.at_most(
+            "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
+        )
+        for model in self.models:
+            patches.check_for_queue(model.patcher, model.socket, not self.plan.whole)
+        conditioning.check(recipe, self.plan)
+        if not 0 <= output.trim_latents < latents:
+            raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
+        if self.vae is not None and (self.vae.latent_channels, self.vae.latent_dim) != (channels, 3):
+            raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load its own.")
+        if not recipe.ends_clean and self.plan.settings.context_mode == "chain" and len(self.plan.windows) > 1:
+            raise InputError("context_mode chain needs finished blocks, but the sigmas stop above zero. Use blend.")
+        pooled_model.check_layout(self.models[0], self.pool)
+
+    def _draw(self, latents: int) -> torch.Tensor:
+        return self.recipe.sampling.noise({**self.recipe.latent, "samples": self.recipe.samples[:, :, :latents]})
+
+    @property
+    def calls(self) -> int:
+        """How often a block's sampler calls the model."""
+        return len(self._questions)
+
+    @property
+    def no_video(self) -> str:
+        """Why nothing will be decoded, if so."""
+        if self.vae is None:
+            return "No vae is connected to the SparSP sampler, so it made no video."
+        return "" if self.recipe.ends_clean else "The sigmas stop above zero, so the noisy latents were not decoded."
+
+    def identity(self) -> str:
+        """It covers everything that decides the latents, and nothing else."""
+        recipe = self.recipe
+        experts = [
+            (weights.digest(m.patcher), m.blueprint, m.patcher.object_patches, m.patcher.model_options, e.sigmas, e.cfg)
+            for m, e in zip(self.models, recipe.experts, strict=True)
+        ]
+        sampling = (recipe.sampling.sampler, recipe.sampling.seed, self.noise.order, self.noise.pool)
+        timed = self.fps if any(timeline.KEY in values for _, values in recipe.positive + recipe.negative) else None
+        content = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, timed)
+        opaque = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
+        return fingerprint((_METHOD, experts, sampling, content, self.plan.settings, self.attention), opaque)
+
+    def work(self, decoding: Decoding | None) -> Work:
+        facts = [model.facts(self.recipe.positive[0][0].shape[1]) for model in self.models]
+        sparsity = self.attention.sparsity(self.grid, self.recipe.steps)
+        dense_calls = sum(float(question.sigma[0]) > self.sparse_from for question in self._questions)
+        return Work(
+            network=max(facts, key=lambda network: sum(network.layer_bytes)),
+            plan=self.plan,
+            area=self.grid.area,
+            jobs=tuple(len(self.recipe.samples) * sum(question.branches) for question in self._questions) or (1,),
+            switch=next((call for call, question in enumerate(self._questions) if question.expert), None),
+            sparsity=sparsity and dataclasses.replace(sparsity, dense_calls=dense_calls),
+            decoding=decoding,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The values used, for the report."""
+        return {
+            **dataclasses.asdict(self.plan.settings),
+            "attention": self.attention.to_json(),
+            "steps": self.recipe.steps,
+            "switch_step": len(self.recipe.experts[0].sigmas) - 1 if len(self.models) > 1 else None,
+            "fps": self.fps,
+            "dtype": str(self.models[0].dtype).removeprefix("torch."),
+        }

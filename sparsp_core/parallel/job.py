@@ -1,0 +1,48 @@
+"""A job: one forward pass of one batch item, through every stage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from sparsp_core.attention.routing import Spread
+from sparsp_core.pool.protocol import Request
+from sparsp_core.transport.values import record
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Layers from `first_sparse` on use the spread's pattern.
+
+    `keep` is an entry to make in the feature cache (its name, first latent and count) and `use` one to read (its
+    name, and whether this is the last use); `drop` names entries that no job will read. With `observe`, each
+    worker reports what a dynamic pattern chose.
+    """
+
+    model: str
+    label: str
+    workers: tuple[tuple[int, ...], ...]
+    spread: Spread
+    first_sparse: int | None
+    exchange: str
+    dense_exchange: str
+    keep: tuple[str, int, int] | None = None
+    use: tuple[str, bool] | None = None
+    drop: tuple[str, ...] = ()
+    observe: bool = False
+
+
+@record
+@dataclass(frozen=True)
+class Outcome:
+    """A worker's answer to a job. Only the last stage's first rank has the `output`."""
+
+    output: Any
+    demand: Tensor | None
+
+
+@dataclass(frozen=True)
+class RunJob(Request[Outcome]):
+    job: Job
+    inputs: dict[str, Any]

@@ -1,0 +1,136 @@
+"""One worker's part in a job, as far as it does not depend on the model: its tokens, attention and hand-overs."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsp_core.attention import kernels
+from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.attention.call import Call, Shared
+from sparsp_core.attention.routed import routed
+from sparsp_core.attention.routing import Routing
+from sparsp_core.attention.ulysses import ulysses
+from sparsp_core.parallel.job import Job
+from sparsp_core.worker.link import Link, Ranks
+
+Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+_EXCHANGES = {"routed": routed, "ulysses": ulysses}
+_routing = functools.lru_cache(maxsize=16)(Routing)
+
+
+class Rank:
+    """A model's sequences hold the video's tokens among shared ones (text, audio, references), which every rank keeps.
+
+    `before` says how many of those come first. A rank with no video tokens carries a spare one, which nothing
+    attends to, because the models cannot take an empty sequence.
+    """
+
+    def __init__(self, job: Job, link: Link, cache: FeatureCache, move: Callable[[Tensor, int], Tensor]) -> None:
+        self.job, self.link, self.grid = job, link, job.spread.grid
+        self.stage = next(stage for stage, workers in enumerate(job.workers) if link.mesh.me in workers)
+        self.index = job.workers[self.stage].index(link.mesh.me)
+        self.routing = _routing(job.spread, self.index, link.device)
+        self.count = len(self.routing.tokens)
+        self.carried = max(1, self.count)
+        self.uncut = job.spread.ranks == 1 and bool((self.routing.queries.tokens.diff() == 1).all())
+        self.stock = self.uncut and job.first_sparse is None and not job.keep and not job.use
+        self.demand: Tensor | None = None
+        self._peers = Ranks(link, job.workers[self.stage])
+        for name in job.drop:
+            cache.drop(name)
+        self._keep = job.keep and cache.keeper(job.keep[0], self.routing, *job.keep[1:])
+        self._extend = None
+        if job.use and job.spread.ahead:
+            shift = self.grid.latents - job.spread.ahead.first
+            self._extend = cache.extender(job.use[0], lambda k: move(k, shift), job.use[1])
+
+    def positions(self, length: int, before: int) -> Tensor:
+        """Where this rank's tokens lie in a whole sequence."""
+        every = torch.arange(length, device=self.link.device)
+        own = self.routing.tokens if self.count else every[:1]
+        return torch.cat([every[:before], before + own, every[before + self.grid.tokens :]])
+
+    def cut(self, whole: Tensor, dim: int, before: int = 0) -> Tensor:
+        """This rank's part of a tensor with an entry for each token, or with one entry for all of them."""
+        if self.uncut or whole.shape[dim] == 1:
+            return whole
+        return whole.index_select(dim, self.positions(whole.shape[dim], before))
+
+    def take_over(self) -> list[Tensor]:
+        return list(self.link.receive(self.job.workers[self.stage - 1][self.index], "hidden", blocked_as="wait"))
+
+    def hand_over(self, hidden: Sequence[Tensor]) -> None:
+        self.link.send([self.job.workers[self.stage + 1][self.index]], "hidden", hidden)
+
+    def gather(self, part: Tensor, dim: int, before: int) -> Tensor | None:
+        """The whole sequence on the stage's first rank, and None on the others."""
+        workers = self.job.workers[self.stage]
+        if self.uncut:
+            return part
+        own = [self.routing.tokens, part.narrow(dim, before, self.count)]
+        if self.index:
+            self.link.send(workers[:1], "gather", own)
+            return None
+        head, _, tail = part.tensor_split([before, before + self.carried], dim)
+        video = part.new_empty((*part.shape[:dim], self.grid.tokens, *part.shape[dim + 1 :]))
+        for tokens, rows in [own, *(self.link.receive(worker, "gather") for worker in workers[1:])]:
+            video.index_copy_(dim, tokens, rows)
+        return video if part.shape[dim] == self.carried else torch.cat([head, video, tail], dim)
+
+    def _observe(self, tiles: Tensor, allowed: Tensor) -> None:
+        count = len(self.routing.queries)
+        query_size, key_size = self.job.spread.pattern.tile_sizes(self.grid)
+        if self.demand is None:
+            self.demand = torch.zeros(count, count + 1)  # the last column counts the heads seen
+        chosen = allowed.sum(0).float().cpu()[:, : count * query_size // key_size : query_size // key_size]
+        self.demand[tiles, : chosen.shape[1]] += chosen
+        self.demand[tiles, -1] += len(allowed)
+
+    def attend(
+        self,
+        qkv: Sequence[Tensor],
+        layer: int,
+        dense: Dense,
+        before: int = 0,
+        key_bias: Tensor | None = None,
+        guide_bias: Tensor | None = None,
+    ) -> Tensor:
+        """Self-attention on this rank's [heads, tokens, width], with a `key_bias` for each shared token.
+
+        A `guide_bias` instead weakens both ways between each shared token and the video.
+        """
+        job, spare = self.job, self.carried - self.count
+        q, k, v = (x[:, before : before + self.count] for x in qkv)
+        shared_q, shared_k, shared_v = (torch.cat([x[:, :before], x[:, before + self.carried :]], 1) for x in qkv)
+        if self._keep:
+            self._keep(k, v)
+        if self._extend:
+            k, v = self._extend(k, v)
+        sparse = job.first_sparse is not None and layer >= job.first_sparse
+        kernel = kernels.choose(q.device, q.dtype, q.shape[-1]).kernel if sparse else None
+        self.link.meter.counts["ring_bytes"] += (job.spread.ranks - 1) * (k.nbytes + v.nbytes)
+        self.link.meter.sample_memory()
+
+        def call(bias: Tensor | None) -> Call:
+            shared = Shared(shared_k, shared_v, bias) if shared_k.shape[1] else None
+            return Call(
+                q, k, v, self.routing, self._peers, dense, kernel, shared, self._observe if job.observe else None
+            )
+
+        exchange = _EXCHANGES[job.exchange if sparse else job.dense_exchange]
+        started = call(key_bias).start_shared_queries(shared_q, guide_bias) if shared_q.shape[1] else None
+        out = exchange(call(key_bias if guide_bias is None else guide_bias))
+        if not spare and not started:
+            return out
+        rest = started() if started else shared_q
+        return torch.cat([rest[:, :before], out, q.new_zeros(len(q), spare, q.shape[2]), rest[:, before:]], 1)
+
+    def attend_from_shared(self, qkv: Sequence[Tensor], dense: Dense) -> Tensor:
+        """Cross-attention from queries that every rank has to keys that are spread like the video's."""
+        q, k, v = qkv
+        everywhere = Shared(k[:, self.carried :], v[:, self.carried :]) if k.shape[1] > self.carried else None
+        call = Call(q, k[:, : self.count], v[:, : self.count], self.routing, self._peers, dense, None, everywhere)
+        return call.start_shared_queries(q)()

@@ -1,0 +1,42 @@
+"""Measurements that are kept on disk, so that a later start need not repeat them. Losing one only costs its time."""
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+_folder: Path | None = None
+
+
+def use_folder(folder: Path | None) -> None:
+    """Until a process is given a folder, it remembers nothing."""
+    global _folder
+    _folder = folder
+
+
+def folder() -> Path | None:
+    return _folder
+
+
+def _path(key: str) -> Path | None:
+    return _folder and _folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def recall(key: str) -> Any:
+    """What was kept under this key, or None. A key names all that its value depends on: the card, the versions."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if (path := _path(key)) and (entry := json.loads(path.read_bytes()))["version"] == VERSION:
+            return entry["value"]
+    return None
+
+
+def keep(key: str, value: Any) -> None:
+    if path := _path(key):
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(f".{os.getpid()}")  # workers on alike cards may write at once
+            partial.write_text(json.dumps({"version": VERSION, "key": key, "value": value}), encoding="utf-8")
+            partial.replace(path)

@@ -1,0 +1,61 @@
+"""A worker's line to the other workers, for the request that it is serving."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsp_core.transport.mailbox import Mailbox
+from sparsp_core.transport.mesh import Mesh
+from sparsp_core.worker.meter import Meter
+
+
+class Aborted(BaseException):
+    """The host no longer wants the request that is being served."""
+
+
+class Link:
+    """Every worker in a request knows it by one number, which keeps its messages apart.
+
+    Requests below `floor` are void, except the `spared` ones.
+    """
+
+    mesh: Mesh
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.mailbox, self.meter = device, Mailbox(), Meter(device)
+        self.request = self.floor = 0
+        self.spared: list[int] = []
+
+    def check(self) -> None:
+        if self.request < self.floor and self.request not in self.spared:
+            raise Aborted
+
+    def send(self, workers: Iterable[int], tag: str, tensors: Sequence[Tensor]) -> None:
+        self.mesh.send(workers, f"{self.request}/{tag}", tensors=tensors)
+
+    def receive(self, worker: int, tag: str, blocked_as: str = "transfer") -> Sequence[Tensor]:
+        tag = f"{self.request}/{tag}"
+        blocked = not self.mailbox.has(worker, tag)
+        if blocked:
+            self.meter.enter(blocked_as)
+        tensors = self.mailbox.take(worker, tag, self.check).tensors
+        if blocked:
+            self.meter.enter("compute")
+        return tensors
+
+
+class Ranks:
+    """The workers of one stage, by rank. It counts what attention receives."""
+
+    def __init__(self, link: Link, workers: Sequence[int]) -> None:
+        self._link, self._workers = link, workers
+
+    def send(self, ranks: Iterable[int], tag: str, tensors: Sequence[Tensor]) -> None:
+        self._link.send([self._workers[rank] for rank in ranks], tag, tensors)
+
+    def receive(self, rank: int, tag: str) -> Sequence[Tensor]:
+        tensors = self._link.receive(self._workers[rank], tag)
+        kind = "kv_bytes" if tag in ("kv", "qkv", "out") else "other_bytes"
+        self._link.meter.counts[kind] += sum(tensor.nbytes for tensor in tensors)
+        return tensors

@@ -1,0 +1,98 @@
+"""A worker's main loop: it serves the host's requests one at a time, in order."""
+
+import faulthandler
+import importlib
+import logging
+import os
+import queue
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparsp_core import remembered
+from sparsp_core.pool import protocol
+from sparsp_core.transport import copier, values, wiring
+from sparsp_core.transport.mesh import Mesh
+from sparsp_core.transport.message import Message
+from sparsp_core.transport.wiring import HOST
+from sparsp_core.worker.link import Aborted, Link
+
+BEAT_SECONDS = 0.5
+
+
+class Worker:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._orders = orders
+        self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        if orders["device"] != "cpu":
+            torch.cuda.init()  # its memory statistics do not do this for themselves
+        self._link = Link(torch.device(orders["device"]))
+        ends = wiring.adopt(orders["wiring"])
+        self._link.mesh = Mesh(ends, self._link.device, self._deliver, self._lose, pin=orders["pin"])
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        while True:
+            self._link.mesh.beat(HOST)
+            time.sleep(BEAT_SECONDS)
+
+    def _deliver(self, message: Message) -> None:
+        if message.tag == "request":
+            self._requests.put(message)
+        elif message.tag == "abort":
+            self._link.spared = message.body["spared"]
+            self._link.floor = message.body["floor"]
+        elif int(message.tag.partition("/")[0]) >= self._link.floor:
+            self._link.mailbox.put(message)
+
+    def _lose(self, peer: int, error: Exception) -> None:
+        if not isinstance(error, EOFError):
+            self._fail(error)
+        elif peer == HOST:
+            os._exit(0)
+
+    def _fail(self, error: BaseException) -> None:
+        memory = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+        body = {"cause": f"{type(error).__name__}: {error}", "traceback": "".join(traceback.format_exception(error))}
+        self._link.mesh.send([HOST], "failed", {**body, "memory": memory})
+        threading.Event().wait()  # the host ends the pool; leaving first would look like a crash
+
+    def _serve(self, service: Any, request: Message) -> None:
+        link = self._link
+        link.request = request.body["id"]
+        try:
+            link.check()
+            copier.claim(request.tensors)
+            link.meter.enter("compute")
+            asked = values.unpack(request.body["request"], request.tensors)
+            link.meter.label = type(asked).__name__
+            result = protocol.answer(service, asked)
+        except Aborted:
+            return
+        finally:
+            link.meter.enter("wait")
+        tensors: list[torch.Tensor] = []
+        body = {"id": link.request, "result": values.pack(result, tensors), "meter": link.meter.read()}
+        link.mesh.send([HOST], "reply", body, tensors, on_cpu=True)
+
+    def run(self) -> None:
+        try:
+            module, name = self._orders["service"].split(":")
+            service = getattr(importlib.import_module(module), name)(self._link, **self._orders["setup"])
+            with torch.inference_mode():
+                while True:
+                    self._serve(service, self._requests.get())
+        except Exception as error:
+            self._fail(error)
+
+
+def serve(orders: dict[str, Any]) -> None:
+    faulthandler.enable()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    torch.set_num_threads(orders["threads"])
+    remembered.use_folder(orders["remembered"] and Path(orders["remembered"]))
+    Worker(orders).run()

@@ -1,0 +1,16 @@
+"""A worker process starts here, by file path, and reads its orders from standard input."""
+
+import json
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    here = Path(__file__).resolve().parent
+    orders = json.load(sys.stdin.buffer)
+    # The pack's root goes last, or its nodes/ would hide ComfyUI's module of that name.
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
+    sys.path += [entry for entry in [*orders["path"], str(here.parent.parent)] if entry not in sys.path]
+
+    from sparsp_core.worker.loop import serve
+
+    serve(orders)

@@ -1,0 +1,29 @@
+"""Starting and supervising workers."""
+
+import contextlib
+import time
+
+from sparsp_core.pool import pool as pool_module
+from sparsp_core.pool import startup
+from sparsp_core.pool.devices import Device
+from tests.core.faulty_services import Think
+
+
+def test_a_disturbed_probe_is_repeated_at_once_and_after_an_uneven_run():
+    started = startup.start([Device()] * 2, "shared", "tests.core.faulty_services:Disturbed", {}, lambda: None)
+    with contextlib.closing(started.pool):
+        seen = []
+        for busy in ([60, 58], [0.5, 0.1], [8.4, 6.9], [8.4, 6.9]):  # a fourth probe would find the script empty
+            started.speeds.review(busy)
+            seen.append([card.matmul_flops for card in started.cards()])
+    assert seen == [[100, 70], [100, 70], [100, 100], [100, 100]]
+
+
+def test_a_slow_step_is_left_alone_and_one_that_ignores_a_cancel_is_killed(monkeypatch):
+    monkeypatch.setattr(pool_module, "SILENT_SECONDS", 3)
+    with contextlib.closing(pool_module.Pool([Device()], "tests.core.faulty_services:Slow", {})) as pool:
+        assert pool.call([0], Think()) == ["done"]
+        pool.submit([0], Think())
+        time.sleep(1)
+        pool.abort()
+        assert pool.closed
