@@ -13,9 +13,9 @@ import torch
 
 from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
 from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
+from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.patterns import Radial
-from sparsp_core.attention.portable import gathered
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.plan import cost, profiles

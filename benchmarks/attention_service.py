@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from sparsp_core.attention import call, kernels
 from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.attention.exchanges import call
+from sparsp_core.attention.kernels.choice import choose
 from sparsp_core.attention.partial import Partial, merge
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.placement import owners_for
@@ -79,7 +80,7 @@ class AttentionService(Service):
     def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The baseline: all K/V goes round, and each part travels while the one before is attended."""
         ranks, me, parts = rank.job.spread.ranks, rank.index, list[Partial]()
-        whole, kernel = rank.routing.mask_by_rank, kernels.choose(q.device, q.dtype, q.shape[-1]).kernel
+        whole, kernel = rank.routing.mask_by_rank, choose(q.device, q.dtype, q.shape[-1]).kernel
         rows, columns = ([len(tiles) for tiles in side] for side in (rank.routing.query_tiles, rank.routing.key_tiles))
         mine = slice(sum(rows[:me]), sum(rows[: me + 1]))
         mask = type(whole)(whole.allowed[:, mine], whole.q_sizes[mine], whole.k_sizes)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sparsp_core.attention import kernels
 from sparsp_core.attention.cache import FeatureCache
-from sparsp_core.attention.call import Call, Shared
-from sparsp_core.attention.routed import routed
+from sparsp_core.attention.exchanges.call import Call, Shared
+from sparsp_core.attention.exchanges.routed import routed
+from sparsp_core.attention.exchanges.ulysses import ulysses
+from sparsp_core.attention.kernels.choice import choose
 from sparsp_core.attention.routing import Routing
-from sparsp_core.attention.ulysses import ulysses
 from sparsp_core.parallel.job import Job
 from sparsp_core.worker.link import Link, Ranks
 
@@ -110,7 +110,7 @@ class Rank:
         if self._extend:
             k, v = self._extend(k, v)
         sparse = job.first_sparse is not None and layer >= job.first_sparse
-        kernel = kernels.choose(q.device, q.dtype, q.shape[-1]).kernel if sparse else None
+        kernel = choose(q.device, q.dtype, q.shape[-1]).kernel if sparse else None
         self.link.meter.counts["ring_bytes"] += (job.spread.ranks - 1) * (k.nbytes + v.nbytes)
         self.link.meter.sample_memory()
 

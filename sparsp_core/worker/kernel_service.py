@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsp_core.attention import kernels
+from sparsp_core.attention.kernels.choice import choose
 from sparsp_core.pool.protocol import Request, serves
 
 
@@ -21,5 +21,5 @@ class KernelService:
 
     @serves(ChooseKernel)
     def choose_kernel(self, request: ChooseKernel) -> tuple[str, str]:
-        choice = kernels.choose(self.device, request.dtype, request.width)
+        choice = choose(self.device, request.dtype, request.width)
         return choice.name, choice.reason

@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsp_core.attention import kernels, placement
+from sparsp_core.attention import placement
+from sparsp_core.attention.kernels.choice import fastest_correct
+from sparsp_core.attention.kernels.portable import gathered, in_batches
 from sparsp_core.attention.mask import TileMask, plain
 from sparsp_core.attention.partial import Partial
 from sparsp_core.attention.patterns import Radial, Sol
-from sparsp_core.attention.portable import gathered, in_batches
 from sparsp_core.attention.routing import parcels_for
 from sparsp_core.attention.settings import AttentionSettings, Published
 from sparsp_core.attention.tiles import Grid
@@ -119,7 +120,7 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over():
     def broken(*_):
         raise ImportError("no compiler")
 
-    choice = kernels.fastest_correct(
+    choice = fastest_correct(
         {"wrong": wrong, "broken": broken, "good": gathered}, torch.device("cpu"), torch.float32, 16
     )
     assert choice.name == "good"

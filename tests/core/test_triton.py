@@ -24,8 +24,8 @@ def test_it_compiles_within_a_geforce_cards_shared_memory(architecture, dtype, t
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from sparsp_core.attention.kernels.triton_kernel import LAUNCH, sparse_attention
     from sparsp_core.attention.mask import PIECE
-    from sparsp_core.attention.triton_kernel import LAUNCH, sparse_attention
 
     kinds = [f"*{dtype}"] * 4 + ["*fp32"] + ["*i32"] * 5 + ["i32"] * 3 + ["fp32", "constexpr", "constexpr"]
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(10)}

@@ -21,7 +21,7 @@ def check(kernel, device, dtype, tolerance):
 if __name__ == "__main__":
     from triton.runtime import interpreter
 
-    from sparsp_core.attention.triton_kernel import fused
+    from sparsp_core.attention.kernels.triton_kernel import fused
 
     def patch_tensor(tensor, *scope, patch=interpreter._patch_lang_tensor):
         patch(tensor, *scope)

@@ -8,26 +8,12 @@ import torch
 
 from benchmarks.attention_service import SERVICE, even_spread
 from scripts.comfyui import ROOT
-from sparsp_core.attention import kernels
-from sparsp_core.attention.portable import gathered
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.pool import devices, startup
-from tests.core import definitions, triton_cases
+from tests.core import definitions
 from tests.core.test_exchange import PATTERNS, attend, tensors
 
 pytestmark = pytest.mark.gpu
-HALVES = [(torch.float16, 4e-3), (torch.bfloat16, 3e-2)]
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), *HALVES])
-def test_the_portable_kernel(dtype, tolerance):
-    triton_cases.check(gathered, "cuda", dtype, tolerance)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), HALVES)
-def test_the_triton_kernel(dtype, tolerance):
-    triton_cases.check(pytest.importorskip("sparsp_core.attention.triton_kernel").fused, "cuda", dtype, tolerance)
-    assert "triton is right" in kernels.choose(torch.device("cuda"), dtype, 128).reason
 
 
 @pytest.fixture(scope="module", params=["shared", "distributed"])

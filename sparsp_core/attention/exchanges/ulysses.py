@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from sparsp_core.attention.call import Call, head_groups, joined
+from sparsp_core.attention.exchanges.call import Call, head_groups, joined
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.patterns import Dynamic
 from sparsp_core.plan.cost import share_heads

@@ -7,7 +7,7 @@ rank's own keys; the later groups have had that time to arrive.
 import torch
 from torch import Tensor
 
-from sparsp_core.attention.call import Call, head_groups, joined
+from sparsp_core.attention.exchanges.call import Call, head_groups, joined
 from sparsp_core.attention.mask import Kernel, TileMask
 from sparsp_core.attention.patterns import Dynamic
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import Kernel, TileMask, plain
 from sparsp_core.attention.partial import Partial
-from sparsp_core.attention.portable import gathered
 from sparsp_core.timing import best_time
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -55,7 +55,7 @@ def fastest_correct(candidates: Mapping[str, Kernel], device: torch.device, dtyp
 
 
 def _triton(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: TileMask) -> Partial:
-    from sparsp_core.attention.triton_kernel import fused
+    from sparsp_core.attention.kernels.triton_kernel import fused
 
     return fused(q, k, v, mask)
 
