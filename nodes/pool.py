@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from sparsp_core import limits
-from sparsp_core.pool.settings import EXCHANGES, TRANSPORTS, PoolSettings
+from sparsp_core.pool.settings import EXCHANGES, LINK_PRECISIONS, TRANSPORTS, PoolSettings
 
 from .sockets import CATEGORY, Pool
 
@@ -15,7 +15,10 @@ class SparSPPool(io.ComfyNode):
             node_id="SparSPPool",
             display_name="SparSP Pool",
             category=CATEGORY,
-            description="Chooses the devices and how they share the work. It never changes the video.",
+            description=(
+                "Chooses the devices and how they share the work. With link_precision on exact, these settings "
+                "change the speed, and the video only by rounding."
+            ),
             inputs=[
                 io.String.Input(
                     "devices",
@@ -27,19 +30,28 @@ class SparSPPool(io.ComfyNode):
                     default=0,
                     min=0,
                     max=limits.WORKERS,
-                    tooltip="Groups that each hold some of the layers. 0 lets the planner choose.",
+                    tooltip=(
+                        "How many groups the devices form, each holding some of the model's layers. "
+                        "0 lets the planner choose the fastest."
+                    ),
                 ),
                 io.Combo.Input(
                     "exchange",
                     list(EXCHANGES),
                     default="auto",
-                    tooltip="How a stage's workers share attention. auto takes the faster.",
+                    tooltip=(
+                        "How devices that work on the same layers share attention: routed divides the tokens, and "
+                        "ulysses the heads. auto takes the faster."
+                    ),
                 ),
                 io.Combo.Input(
                     "transport",
                     list(TRANSPORTS),
                     default="auto",
-                    tooltip="shared works everywhere. distributed uses NCCL.",
+                    tooltip=(
+                        "How data moves between devices. shared goes through RAM and works everywhere. distributed "
+                        "uses NCCL, which Windows lacks. auto takes the faster one that passes its test."
+                    ),
                 ),
                 io.Float.Input(
                     "idle_minutes",
@@ -47,13 +59,24 @@ class SparSPPool(io.ComfyNode):
                     min=0,
                     max=10080,
                     step=1,
-                    tooltip="How long idle workers keep their weights. 0 ends them after each run.",
+                    tooltip="How long idle workers stay ready for the next run. 0 ends them after each run.",
                 ),
                 io.Boolean.Input(
                     "trace",
                     default=False,
                     optional=True,
                     tooltip="Write each worker's timeline to output/sparsp_traces, for Perfetto.",
+                ),
+                io.Combo.Input(
+                    "link_precision",
+                    list(LINK_PRECISIONS),
+                    default="exact",
+                    optional=True,
+                    tooltip=(
+                        "int8 about halves the data that moves between devices, which helps with four or more cards "
+                        "or slow slots. It is the one setting here that changes the video: slightly, and differently "
+                        "for each number of devices."
+                    ),
                 ),
             ],
             outputs=[Pool.Output(tooltip="For a SparSP sampler or SparSP Model.")],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sparsp_core.plan.windows import Plan
 
 RATES = ("matmul_flops", "attention_flops", "elementwise_bytes")  # the fields of a Card that give its speed
+INT8_GROUP = 32  # values that share a scale on a link of eight bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,7 @@ class Work:
     switch: int | None = None  # the first call to a second expert
     sparsity: Sparsity | None = None
     decoding: Decoding | None = None
+    link_precision: str = "exact"
 
     @property
     def experts(self) -> int:

@@ -8,6 +8,7 @@ from sparsp_core.pool import devices
 
 EXCHANGES = ("auto", "routed", "ulysses")
 TRANSPORTS = ("auto", "shared", "distributed")
+LINK_PRECISIONS = ("exact", "int8")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +19,11 @@ class PoolSettings:
     transport: str = "auto"
     idle_minutes: float = 10
     trace: bool = False
+    link_precision: str = "exact"
 
     def __post_init__(self) -> None:
         devices.parse(self.devices)
-        for name, options in (("exchange", EXCHANGES), ("transport", TRANSPORTS)):
+        for name, options in (("exchange", EXCHANGES), ("transport", TRANSPORTS), ("link_precision", LINK_PRECISIONS)):
             if getattr(self, name) not in options:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Choose one of: {', '.join(options)}.")
         for name in ("stages", "idle_minutes"):

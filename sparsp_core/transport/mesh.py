@@ -18,7 +18,8 @@ import torch
 
 from sparsp_core.transport import copier
 from sparsp_core.transport.message import MAX_HEADER_BYTES, Header, Message, ProtocolError, as_bytes
-from sparsp_core.transport.wiring import SLOT_BYTES, SLOTS, Wiring
+from sparsp_core.transport.wiring import SLOTS, Wiring
+from sparsp_core.transport.wiring import SMALL_SLOT_BYTES as SLOT_BYTES
 
 _NOTE = struct.Struct("<BBI")  # kind, slot, bytes used
 _FILLED, _READ, _ALIVE = range(3)
@@ -51,7 +52,8 @@ class Mesh:
         self.heard = dict.fromkeys(wiring.reads, 0)  # notes so far from each peer
         self._wiring, self._device, self._deliver, self._lose = wiring, device, deliver, lose
         with torch.inference_mode(False):  # the threads below write to it, and that mode is per thread
-            self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8).view(-1, SLOTS, SLOT_BYTES)
+            self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8)
+            self._rings = self._rings[: (len(wiring.reads) + 1) * SLOTS * SLOT_BYTES].view(-1, SLOTS, SLOT_BYTES)
         if pin and device.type == "cuda":
             copier.pin(self._rings)
         self._writes = dict(wiring.writes)

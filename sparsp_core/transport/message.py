@@ -19,10 +19,13 @@ class ProtocolError(RuntimeError):
 
 @dataclass(frozen=True)
 class Message:
+    """If its reader had no memory for the tensors, it has none, and the `error` for whoever wanted them."""
+
     sender: int
     tag: str
     body: dict[str, Any] = field(default_factory=dict)
     tensors: Sequence[torch.Tensor] = ()
+    error: Exception | None = None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,20 @@ if sys.platform == "win32":
 
 HOST = -1
 SLOTS = 8
-SLOT_BYTES = 2 << 20
+SMALL_SLOT_BYTES = 2 << 20
+_LARGE_SLOT_BYTES = 16 << 20
+_WORKERS_RING_BYTES = 896 << 20  # for all of them together
+
+
+def slot_bytes(workers: int) -> list[int]:
+    """The size of the slots in each ring, in worker order with the host's last. Only workers' peers get much data."""
+    fitting = _WORKERS_RING_BYTES // (SLOTS * workers) >> 20 << 20
+    return [min(_LARGE_SLOT_BYTES, fitting) if workers > 1 else SMALL_SLOT_BYTES] * workers + [SMALL_SLOT_BYTES]
+
+
+def ring_bytes(workers: int) -> int:
+    """The RAM that a pool of cards pins for its rings. CPU workers pin nothing, and touch only small slots' worth."""
+    return SLOTS * sum(slot_bytes(workers))
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,7 @@ class Wiring:
 
     def map_rings(self) -> mmap.mmap:
         """Every process's ring, in worker order with the host's last."""
-        size = (len(self.reads) + 1) * SLOTS * SLOT_BYTES
+        size = ring_bytes(len(self.reads))
         if sys.platform == "win32":
             return mmap.mmap(-1, size, tagname=self.memory)
         os.ftruncate(self.memory, size)

@@ -5,9 +5,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from sparsp_core.transport import precision
 from sparsp_core.transport.mailbox import Mailbox
 from sparsp_core.transport.mesh import Mesh
+from sparsp_core.transport.message import Message
 from sparsp_core.worker.meter import Meter
+
+_ATTENTION_TAGS = ("kv", "qkv", "out")
+_BULK_TAGS = (*_ATTENTION_TAGS, "hidden")  # what `precision` applies to
 
 
 class Aborted(BaseException):
@@ -26,23 +31,37 @@ class Link:
         self.device, self.mailbox, self.meter = device, Mailbox(), Meter(device)
         self.request = self.floor = 0
         self.spared: list[int] = []
+        self.precision = "exact"
 
     def check(self) -> None:
         if self.request < self.floor and self.request not in self.spared:
             raise Aborted
 
     def send(self, workers: Iterable[int], tag: str, tensors: Sequence[Tensor]) -> None:
-        self.mesh.send(workers, f"{self.request}/{tag}", tensors=tensors)
+        body, readers = {}, list(workers)
+        if readers and self.precision == "int8" and tag in _BULK_TAGS:
+            body["int8"], tensors = precision.pack(tensors)
+        self.mesh.send(readers, f"{self.request}/{tag}", body, tensors)
 
     def receive(self, worker: int, tag: str, blocked_as: str = "transfer") -> Sequence[Tensor]:
+        return _content(self.take(worker, tag, blocked_as))
+
+    def take(self, worker: int, tag: str, blocked_as: str = "transfer") -> Message:
+        """The next message as it travelled."""
         tag = f"{self.request}/{tag}"
         blocked = not self.mailbox.has(worker, tag)
         if blocked:
             self.meter.enter(blocked_as)
-        tensors = self.mailbox.take(worker, tag, self.check).tensors
+        message = self.mailbox.take(worker, tag, self.check)
         if blocked:
             self.meter.enter("compute")
-        return tensors
+        if message.error:
+            raise message.error
+        return message
+
+
+def _content(message: Message) -> Sequence[Tensor]:
+    return precision.unpack(message.body["int8"], message.tensors) if "int8" in message.body else message.tensors
 
 
 class Ranks:
@@ -55,7 +74,7 @@ class Ranks:
         self._link.send([self._workers[rank] for rank in ranks], tag, tensors)
 
     def receive(self, rank: int, tag: str) -> Sequence[Tensor]:
-        tensors = self._link.receive(self._workers[rank], tag)
-        kind = "kv_bytes" if tag in ("kv", "qkv", "out") else "other_bytes"
-        self._link.meter.counts[kind] += sum(tensor.nbytes for tensor in tensors)
-        return tensors
+        message = self._link.take(self._workers[rank], tag)
+        kind = "kv_bytes" if tag in _ATTENTION_TAGS else "other_bytes"
+        self._link.meter.counts[kind] += sum(tensor.nbytes for tensor in message.tensors)
+        return _content(message)

@@ -14,6 +14,7 @@ class Begin(Request[None]):
     """A run starts, and the meter with it."""
 
     trace: bool = False
+    link_precision: str = "exact"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class LinkService:
     @serves(Begin)
     def begin(self, request: Begin) -> None:
         self.link.meter.restart(request.trace)
+        self.link.precision = request.link_precision
 
     @serves(ReadSpans)
     def read_spans(self, _: ReadSpans) -> list[tuple[str, str, float, float]]:

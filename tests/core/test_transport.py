@@ -35,11 +35,13 @@ def test_the_rings_survive_random_sizes_and_delays():
         me: Mesh(end, torch.device("cpu"), slowly(me), lambda *loss: losses.append(loss)) for me, end in ends.items()
     }
     expected = {me: {sender: [] for sender in ends} for me in ends}
-    ring = wiring.SLOTS * wiring.SLOT_BYTES
+    ring = wiring.SLOTS * wiring.SMALL_SLOT_BYTES
     for number in range(300):
         sender, *readers = dice.sample(list(ends), dice.randint(2, 4))
         size = (
-            ring + 12345 if number % 50 == 0 else dice.choice([0, 1, 1000, wiring.SLOT_BYTES, dice.randrange(3 << 20)])
+            ring + 12345
+            if number % 50 == 0
+            else dice.choice([0, 1, 1000, wiring.SMALL_SLOT_BYTES, dice.randrange(3 << 20)])
         )
         meshes[sender].send(
             readers, "data", {"number": number}, [content(number, size), torch.tensor(0.5, dtype=torch.bfloat16)]
