@@ -1,33 +1,23 @@
 """DualParal's queue: a sampler for each block in flight, fed by passes over windows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from sparsp_core.denoise import resume
-from sparsp_core.denoise.coroutine import Coroutine, Returned
+from sparsp_core.denoise import checkpoint, resume
+from sparsp_core.denoise.coroutine import Returned
 from sparsp_core.denoise.journal import Journal
+from sparsp_core.denoise.keeper import Keeper
+from sparsp_core.denoise.sampler import Question, Sampler
+from sparsp_core.denoise.underway import Underway
 from sparsp_core.plan.schedule import Pass, Schedule
 from sparsp_core.plan.windows import Plan, Source
 
 
 class NotFiniteError(RuntimeError):
     """The model gave NaN or infinity."""
-
-
-@dataclass(frozen=True)
-class Question:
-    """A sampler's model call. It is answered with the predictions of the wanted `branches`, stacked."""
-
-    x: Tensor
-    sigma: Tensor
-    expert: int
-    step: int
-    branches: tuple[bool, ...]
-    options: Any = None
 
 
 class Flight(Protocol):
@@ -40,7 +30,7 @@ class Flight(Protocol):
 class Denoiser(Protocol):
     """The model's side of the queue. Latents are [batch, channels, latents, height, width]."""
 
-    def sampler(self, block: int) -> Coroutine:
+    def sampler(self, block: int) -> Sampler:
         """It asks Questions and returns the block's finished latents."""
 
     def settled(self, finished: Tensor, latents: range, at: Question | None) -> Tensor:
@@ -63,39 +53,71 @@ class BlockQueue:
     ) -> None:
         self._plan, self._schedule, self._denoiser, self._journal = plan, schedule, denoiser, journal
         self._latents, self._finished = latents, finished
-        self._samplers: dict[int, Coroutine] = {}
-        self._questions: dict[int, dict[int, Question]] = {}  # by block and call, while a window may need them
-        self._parts: dict[tuple[int, int], dict[int, Tensor]] = {}  # by block and call, then by window
+        self._underway: dict[int, Underway] = {}
+        self._keeper = Keeper(journal, plan, latents, self._underway)
         self._flights: list[tuple[Pass, Question, Flight]] = []
-        self._unsaved: tuple[int, int, Tensor] | None = None
+        self._landed = [0] * len(plan.windows)
+        self._at_rest = False  # no sampler is between an answer and its next question
         self.done = self.resumed = self.passes = 0
 
     def run(self, wait: Callable[[], None]) -> None:
         """`wait` blocks until something may have landed."""
         try:
             self._resume()
+            self._at_rest = True
             while self.done < len(self._plan.blocks):
                 while (of := self._schedule.next()) is not None:
                     self._launch(of)
-                self._save_pass()  # only now, so that the workers do not wait for the disk
+                self._keeper.write(self._checkpoint)
                 assert self._flights, "the schedule deadlocked"
                 if landed := next((entry for entry in self._flights if entry[2].done), None):
                     self._flights.remove(landed)
                     self._land(*landed)
+                    self._hand_on()
                 else:
                     wait()
+        except BaseException:
+            if self._at_rest:
+                self._keeper.write(self._checkpoint, leaving=True)
+            raise
         finally:
-            for sampler in self._samplers.values():
-                sampler.close()
+            for block in self._underway.values():
+                block.close()
 
-    def _save_pass(self) -> None:
-        if self._unsaved:
-            self._journal.save_pass(*self._unsaved)
-            self._unsaved = None
+    def _restart_call(self, window: int) -> int:
+        return resume.restart_call(self._plan, self._landed, self._schedule.finished, window)
+
+    def _checkpoint(self) -> checkpoint.Checkpoint:
+        calls = [self._restart_call(window) for window in range(len(self._landed))]
+        return checkpoint.Checkpoint(calls, self._schedule.finished, self._schedule.switch, self._underway)
 
     def _resume(self) -> None:
-        plan, start = self._plan, resume.restart(self._journal, self._plan, self._latents)
-        self.resumed = start.done - plan.given
+        start, saved = resume.restart(self._journal, self._plan, self._latents), None
+        try:
+            saved = checkpoint.load(self._journal, self._plan, self._latents, self._denoiser.sampler, start.done)
+        except RuntimeError as error:  # made-up predictions can also break a sampler's own arithmetic
+            self._journal.note(f"The job's checkpoint could not be used ({error}), so its steps are taken again.")
+        if saved:
+            self._restore(saved)
+        else:
+            self._journal.forget_checkpoint()
+            self._replay(start)
+        self.resumed = (self.done if saved else start.done) - self._plan.given
+
+    def _restore(self, saved: checkpoint.Checkpoint) -> None:
+        self._underway |= saved.underway
+        self._keeper.logging, self._landed = False, saved.calls
+        self._schedule.resume(list(saved.calls))
+        self._schedule.finished[:] = saved.finished
+        for index, block in saved.underway.items():
+            if block.sampler:
+                call = min(saved.calls[window] for window in self._plan.feeders[index])
+                self._schedule.ask(index, call, block.questions[call].expert)
+        self._schedule.switch = saved.switch
+        self._hand_on()
+
+    def _replay(self, start: resume.Restart) -> None:
+        plan, self._landed = self._plan, start.calls
         self._schedule.resume(list(start.calls))
         for block in range(start.done):
             self._schedule.finished[block] = block not in start.replayed
@@ -108,56 +130,62 @@ class BlockQueue:
                     prediction = self._journal.prediction(window, call)
                     assert prediction is not None
                     self._deliver(window, call, prediction)
+        self._hand_on()
 
-    def _begin(self, block: int) -> None:
-        if block not in self._samplers and not self._schedule.finished[block]:
-            self._samplers[block], self._questions[block] = self._denoiser.sampler(block), {}
-            self._advance(block, 0, None)
-
-    def _advance(self, block: int, call: int, prediction: Tensor | None) -> None:
-        event = self._samplers[block].send(prediction)
-        if not isinstance(event, Returned):
-            self._questions[block][call] = event
-            self._schedule.ask(block, call, event.expert)
-            return
-        self._samplers.pop(block).close()
-        self._schedule.finish(block)
-        if block < self.done:  # it was only replayed
-            return
-        if not event.value.isfinite().all():
-            raise NotFiniteError(f"Block {block} has NaN or infinite latents after its last step. Try another sampler.")
-        span = self._plan.blocks[block]
-        self._latents[:, :, span.start : span.stop] = event.value
-        self._save_pass()
-        self._journal.save_block(block, event.value, call)
+    def _hand_on(self) -> None:
         while self.done < len(self._plan.blocks) and self._schedule.finished[self.done]:
             self.done += 1
             self._finished(self.done - 1)
-        if self.done < len(self._plan.blocks):
-            resume.forget_old_passes(self._journal, self._plan, self.done)
+            self._keeper.moved_on(self.done)
+
+    def _begin(self, index: int) -> None:
+        if index not in self._underway and not self._schedule.finished[index]:
+            self._underway[index] = Underway(self._plan, index, self._denoiser.sampler(index))
+            self._advance(self._underway[index], 0, None)
+
+    def _advance(self, block: Underway, call: int, prediction: Tensor | None) -> None:
+        assert block.sampler
+        if call not in block.questions:  # else it was restored past this call, whose pass only refilled the cache
+            event = block.sampler.send(prediction)
+            if isinstance(event, Returned):
+                self._finish(block, event.value, call)
+            else:
+                block.asked(call, event, event.x.to("cpu", copy=True))
+        if block.sampler:
+            self._schedule.ask(block.block, call, block.questions[call].expert)
+
+    def _finish(self, block: Underway, latents: Tensor, calls: int) -> None:
+        block.close()
+        self._schedule.finish(block.block)
+        if block.block < self.done:  # it was only replayed
+            return
+        if not latents.isfinite().all():
+            raise NotFiniteError(
+                f"Block {block.block} has NaN or infinite latents after its last step. Try another sampler."
+            )
+        self._latents[:, :, block.span.start : block.span.stop] = latents
+        self._keeper.finished(block.block, latents, calls)
 
     def _source(self, source: Source, call: int, question: Question) -> Tensor:
-        span = source.latents
-        if source.lead is not None and (state := self._questions[source.block].get(call + source.lead)):
-            first = self._plan.blocks[source.block].start
-            return state.x[:, :, span.start - first : span.stop - first]
+        span, block = source.latents, self._underway.get(source.block)
+        if source.lead is not None and block and call + source.lead in block.states:
+            return block.x(call + source.lead, span)
         finished = self._latents[:, :, span.start : span.stop]
         return self._denoiser.settled(finished, span, question if source.lead is None else None)
 
+    def _moving(self, window: int) -> list[int]:
+        return sorted({source.block for source in self._plan.windows[window].sources if source.lead is not None})
+
     def _launch(self, of: Pass) -> None:
-        window, launched = self._plan.windows[of.window], self._schedule.launched
-        moving = {source.block for source in window.sources if source.lead is not None}
-        for block in sorted(moving):
+        window = self._plan.windows[of.window]
+        self._at_rest = False
+        for block in self._moving(of.window):
             self._begin(block)
-        question = self._questions[window.feeds.start][of.call]
+        self._at_rest = True
+        question = self._underway[window.feeds.start].questions[of.call]
         x = torch.cat([self._source(source, of.call, question) for source in window.sources], 2)
         self._flights.append((of, question, self._denoiser.launch(of, x, question)))
         self.passes += 1
-        for block in moving - ({0} if self._plan.settings.anchor else set()):
-            needed = min(
-                launched[w] + source.lead for w, source in self._plan.readers[block] if source.lead is not None
-            )
-            self._questions[block] = {call: asked for call, asked in self._questions[block].items() if call >= needed}
 
     def _land(self, of: Pass, question: Question, flight: Flight) -> None:
         window = self._plan.windows[of.window]
@@ -167,32 +195,27 @@ class BlockQueue:
                 f"The model gave NaN or infinite values in block {window.feeds.start} at step {question.step + 1}. "
                 "Check the model, its LoRAs and the conditioning, or compute in bf16 or fp32."
             )
-        self._unsaved = (of.window, of.call, prediction)
+        self._keeper.landed(of.window, of.call, prediction)
         self._schedule.land()
+        self._landed[of.window], self._at_rest = of.call + 1, False
         self._deliver(of.window, of.call, prediction)
+        self._at_rest = True
+        for index in self._moving(of.window):
+            if index in self._underway and not (index == 0 and self._plan.settings.anchor):
+                self._forget_states(self._underway[index])
+
+    def _forget_states(self, block: Underway) -> None:
+        readers = self._plan.readers[block.block]
+        block.forget_before(
+            min(self._restart_call(w) + source.lead for w, source in readers if source.lead is not None)
+        )
+        if not block.sampler and not block.states:
+            del self._underway[block.block]
 
     def _deliver(self, window: int, call: int, prediction: Tensor) -> None:
-        for block in self._plan.windows[window].feeds:
-            self._begin(block)
-            if block in self._samplers:
-                self._parts.setdefault((block, call), {})[window] = prediction
-            while len(self._parts.get(key := (block, self._schedule.asked[block] - 1), ())) == len(
-                self._plan.feeders[block]
-            ):
-                self._advance(block, key[1] + 1, self._blend(block, self._parts.pop(key)))
-
-    def _blend(self, block: int, parts: dict[int, Tensor]) -> Tensor:
-        """The weighted mean of the windows' predictions, added in window order whichever came first."""
-        span, sample = self._plan.blocks[block], next(iter(parts.values()))
-        total = sample.new_zeros((*sample.shape[:3], len(span), *sample.shape[4:]))
-        mass = sample.new_zeros(len(span), 1, 1)
-        for index, prediction in sorted(parts.items()):
-            window = self._plan.windows[index]
-            start, stop = max(span.start, window.kept.start), min(span.stop, window.kept.stop)
-            theirs, ours = (slice(start - first, stop - first) for first in (window.kept.start, span.start))
-            if len(parts) == 1:
-                return prediction[:, :, :, theirs]
-            weights = sample.new_tensor(window.weights[theirs]).view(-1, 1, 1)
-            total[:, :, :, ours].addcmul_(prediction[:, :, :, theirs], weights)
-            mass[ours] += weights
-        return total.div_(mass)
+        for index in self._plan.windows[window].feeds:
+            self._begin(index)
+            if (block := self._underway.get(index)) and block.sampler:
+                block.receive(window, call, prediction)
+                while block.sampler and (mean := block.take(asked := self._schedule.asked[index] - 1)) is not None:
+                    self._advance(block, asked + 1, mean)

@@ -1,97 +1,166 @@
-"""What a run has done so far, on disk: its finished blocks, and the passes that the others rest on.
+"""What a run has done so far, on disk: its finished blocks, and a log of passes or a checkpoint for the others.
 
 docs/recovery.md gives the format.
 """
 
 import contextlib
-import json
-import os
+import errno
+import logging
 import re
 import shutil
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
-from sparsp_core.transport.message import as_bytes
+from sparsp_core.denoise import journal_files
+from sparsp_core.denoise.journal_files import Entry
 
-VERSION = 1
 KEPT_BYTES = 20 << 30
+SPARED_BYTES = 256 << 20  # of the disk, for the video itself
 _PASS = re.compile(r"pass-([0-9]+)-([0-9]+)\.safetensors")
 
 
-class JournalError(OSError):
-    """The journal could not be written."""
-
-
-def _label(name: str, tensor: Tensor, calls: int) -> str:
-    check = zlib.crc32(f"{name} {calls} {tensor.dtype} {tuple(tensor.shape)}".encode())
-    return json.dumps({"version": VERSION, "calls": calls, "crc32": zlib.crc32(as_bytes(tensor).numpy().data, check)})
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 class Journal:
-    """A file that is missing, torn or not ours reads as None."""
+    """A file that is missing, torn or not ours reads as None. One that cannot be written is left out, with a note."""
 
     def __init__(self, root: Path, job: str) -> None:
         self.folder = root / job[:32]
-        names = (_PASS.fullmatch(path.name) for path in self.folder.glob("pass-*"))
-        self._passes = {(int(name[1]), int(name[2])) for name in names if name}
+        self.notes: list[str] = []
+        self.complete = True  # nothing was left out
+        self._passes: dict[tuple[int, int], int] = {}  # their sizes, by window and call
+        self._begun, self._generation = False, 0
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob("*.safetensors"):
+                self._begun |= path.stem != "choices"
+                if name := _PASS.fullmatch(path.name):
+                    self._passes[int(name[1]), int(name[2])] = path.stat().st_size
+        self._stored_choices = self._read_choices()
+        self._choices = dict(self._stored_choices)
 
-    def _write(self, name: str, tensor: Tensor, calls: int, durable: bool) -> None:
-        tensor, partial = tensor.cpu().contiguous(), self.folder / "partial"
-        data = safetensors.torch.save({"latents": tensor}, {"sparsp": _label(name, tensor, calls)})
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            logging.warning("SparSP: %s", text)
+            self.notes.append(text)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def _write(self, name: str, entry: Entry, durable: bool = True) -> bool:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(data)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(self.folder / f"{name}.safetensors")
+            if shutil.disk_usage(self.folder).free < entry.nbytes + SPARED_BYTES:
+                raise OSError(errno.ENOSPC, "The disk is nearly full")
+            if self._choices != self._stored_choices:
+                journal_files.write(self._path("choices"), Entry({}, {"choices": self._choices}), durable=True)
+                self._stored_choices = dict(self._choices)
+            journal_files.write(self._path(name), entry, durable)
         except OSError as error:
-            raise JournalError(f"Could not write the journal: {error}.") from error
+            if self.complete:
+                self.note(
+                    f"The journal in {self.folder} could not be written ({error.strerror or error}). The run goes on, "
+                    "but may have to start over if it is stopped. Make room on that disk, or let ComfyUI write there."
+                )
+            self.complete = False
+            return False
+        self._begun = True
+        return True
 
-    def _read(self, name: str) -> tuple[Tensor, int] | None:
-        try:
-            data = (self.folder / f"{name}.safetensors").read_bytes()
-            label = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["sparsp"]
-            tensor, calls = safetensors.torch.load(data)["latents"], json.loads(label)["calls"]
-        except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError):
-            return None
-        return (tensor, calls) if label == _label(name, tensor, calls) else None
+    def _unlink(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    def _read_choices(self) -> dict[str, str]:
+        entry = journal_files.read(self._path("choices"), 2)
+        if entry is None and self._begun and self._path("choices").exists():
+            self.note(f"The journal in {self.folder} is damaged, so the job starts over.")
+            self.remove()
+        return entry.facts["choices"] if entry and self._begun else {}
+
+    def choice(self, name: str, made: str, released: str) -> str:
+        """The value to use for a choice that is `made` at run time, and that a resumed run must keep.
+
+        `released` is what a journal that does not name this choice was computed with.
+        """
+        if self._begun:
+            return self._stored_choices.get(name, released)
+        self._choices[name] = made
+        return made
 
     def save_block(self, block: int, latents: Tensor, calls: int) -> None:
-        self._write(f"block-{block}", latents, calls, durable=True)
+        self._write(f"block-{block}", Entry({"latents": latents}, {"calls": calls}, 1))
 
     def block(self, block: int) -> tuple[Tensor, int] | None:
         """Its latents, and how often its sampler called the model."""
-        return self._read(f"block-{block}")
+        entry = journal_files.read(self._path(f"block-{block}"), 1)
+        return (entry.tensors["latents"], entry.facts["calls"]) if entry else None
 
-    def save_pass(self, window: int, call: int, prediction: Tensor) -> None:
-        self._write(f"pass-{window}-{call}", prediction, 0, durable=False)
-        self._passes.add((window, call))
+    @property
+    def pass_bytes(self) -> int:
+        return sum(self._passes.values())
+
+    def save_pass(self, window: int, call: int, prediction: Tensor) -> bool:
+        if saved := self._write(f"pass-{window}-{call}", Entry({"latents": prediction}, {"calls": 0}, 1), False):
+            self._passes[window, call] = prediction.nbytes
+        return saved
 
     def prediction(self, window: int, call: int) -> Tensor | None:
-        found = self._read(f"pass-{window}-{call}") if (window, call) in self._passes else None
-        return found and found[0]
+        entry = journal_files.read(self._path(f"pass-{window}-{call}"), 1) if (window, call) in self._passes else None
+        return entry.tensors["latents"] if entry else None
 
     def forget_passes(self, unneeded: Callable[[int], bool]) -> None:
         for window, call in [entry for entry in self._passes if unneeded(entry[0])]:
-            self._passes.remove((window, call))
-            with contextlib.suppress(OSError):
-                (self.folder / f"pass-{window}-{call}.safetensors").unlink()
+            del self._passes[window, call]
+            self._unlink(self._path(f"pass-{window}-{call}"))
+
+    def save_checkpoint(self, blocks: Mapping[int, Entry], facts: Mapping[str, Any]) -> None:
+        """The passes and the previous checkpoint go only once this one is whole."""
+        generation = self._generation + 1
+        listing = Entry({}, {**facts, "generation": generation, "blocks": list(blocks)})
+        written = (self._write(f"state-{generation}-{block}", entry) for block, entry in blocks.items())
+        if all(written) and self._write("checkpoint", listing):
+            self._generation = generation
+            self.forget_passes(lambda _: True)
+        self._keep_states_of(self._generation)
+
+    def _keep_states_of(self, generation: int | None) -> None:
+        with contextlib.suppress(OSError):
+            for path in list(self.folder.glob("state-*")):
+                if not path.name.startswith(f"state-{generation}-"):
+                    self._unlink(path)
+
+    def checkpoint(self) -> dict[str, Any] | None:
+        """Its facts, among them the `blocks` that it holds."""
+        if entry := journal_files.read(self._path("checkpoint"), 2):
+            self._generation = entry.facts["generation"]
+        return entry.facts if entry else None
+
+    def checkpoint_block(self, block: int) -> Entry | None:
+        return journal_files.read(self._path(f"state-{self._generation}-{block}"), 2)
+
+    def forget_checkpoint(self) -> None:
+        self._unlink(self._path("checkpoint"))
+        self._keep_states_of(None)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+        self._passes, self._stored_choices, self._begun = {}, {}, False
 
     def trim_others(self, kept_bytes: int = KEPT_BYTES) -> None:
-        """Remove other jobs' journals, oldest first, until they are within the limit."""
+        """Of other jobs' journals the newest stays, whatever its size. The rest go, oldest first, down to the limit."""
+        limit = kept_bytes
         with contextlib.suppress(OSError):  # another ComfyUI may be doing the same
             others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
-            for folder in sorted(others, key=lambda path: -path.stat().st_mtime):
-                kept_bytes -= sum(file.stat().st_size for file in folder.iterdir())
+            for folder in sorted(others, key=lambda path: -path.stat().st_mtime)[1:]:
+                kept_bytes -= (size := _size(folder))
                 if kept_bytes < 0:
                     shutil.rmtree(folder)
+                    self.note(
+                        f"The journal of an older unfinished job was removed ({folder}, {size / 2**30:.1f} GiB), "
+                        f"because such journals are kept only up to {limit / 2**30:.0f} GiB."
+                    )

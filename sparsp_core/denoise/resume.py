@@ -1,9 +1,10 @@
-"""Where a journal lets a run start again.
+"""Where a journal's log of passes lets a run start again.
 
-A sampler cannot be saved, so the blocks in flight are replayed: fresh samplers are fed the journal's predictions.
+The blocks that were underway are replayed: fresh samplers are fed the logged predictions.
 So are the few finished blocks whose earlier states the remaining windows read.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -36,6 +37,15 @@ def forget_old_passes(journal: Journal, plan: Plan, done: int) -> None:
     journal.forget_passes(lambda window: window < plan.feeders[first][0] and window not in needed)
 
 
+def restart_call(plan: Plan, landed: Sequence[int], finished: Sequence[bool], window: int) -> int:
+    """The call that a window would go on from. The feature cache is lost, so the passes that filled it run again."""
+    call, earlier = landed[window], window - 1
+    while call and earlier >= 0 and plan.lookahead(earlier) and not finished[plan.windows[earlier].feeds.start]:
+        call = min(call, max(0, landed[earlier] - (window - earlier)))
+        earlier -= 1
+    return call
+
+
 def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
     """Also put the finished blocks into `latents`."""
     done, total = plan.given, 0
@@ -53,9 +63,7 @@ def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
 
     while broken():
         done = min(broken())
-    for index, window in enumerate(plan.windows):
-        if window.feeds.stop <= done:
-            calls[index] = total
-        elif plan.lookahead(index):  # the feature cache is gone, so the passes that filled it run again
-            calls[index + 1] = min(calls[index + 1], max(0, calls[index] - 1))
+    landed = [total if window.feeds.stop <= done else made for window, made in zip(plan.windows, calls, strict=True)]
+    finished = [block < done for block in range(len(plan.blocks))]
+    calls = [restart_call(plan, landed, finished, window) for window in range(len(landed))]
     return Restart(done, _read_by_the_rest(plan, done), calls)

@@ -1,19 +1,15 @@
-"""What people type or bring: devices, timelines, journals and workflow files."""
+"""What people type or bring: devices, timelines and workflow files."""
 
 import contextlib
 import json
-import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsp_core.cli import workflow
 from sparsp_core.denoise import timeline
-from sparsp_core.denoise.journal import Journal
 from sparsp_core.errors import InputError
 from sparsp_core.pool import devices
 from sparsp_core.pool.devices import Device
@@ -78,36 +74,6 @@ def test_a_timeline_is_refused_or_its_shares_add_up(entries, seconds):
 def test_timeline_entries_out_of_order_are_named():
     with pytest.raises(InputError, match="start_seconds is 2, but the previous prompt starts at 5"):
         timeline.extend(timeline.extend([["a", {}]], [["b", {}]], 5, 1), [["c", {}]], 2, 1)
-
-
-@given(st.integers(0, 10**4), st.binary(max_size=6), st.booleans())
-def test_a_journal_file_reads_right_or_not_at_all(where, junk, torn):
-    latents = torch.arange(24.0).view(1, 2, 3, 2, 2)
-    with tempfile.TemporaryDirectory() as root:
-        journal = Journal(Path(root), "job")
-        journal.save_block(0, latents, 4)
-        data = (path := journal.folder / "block-0.safetensors").read_bytes()
-        where %= len(data)
-        path.write_bytes(damaged := data[:where] + junk + (b"" if torn else data[where + len(junk) :]))
-        found = journal.block(0)
-    assert (found is None and damaged != data) or (torch.equal(found[0], latents) and found[1] == 4)
-
-
-def test_a_journal_of_version_1_opens(tmp_path):
-    shutil.copytree(Path(__file__).with_name("journal_v1"), tmp_path / "job")
-    journal = Journal(tmp_path, "job")
-    assert (journal.block(0)[0].flatten().tolist(), journal.block(0)[1]) == ([0, 1, 2, 3], 4)
-    assert journal.prediction(1, 2).flatten().tolist() == [4, 5]
-
-
-def test_old_journals_are_removed_oldest_first(tmp_path):
-    import os
-
-    for age, name in enumerate(["new", "old", "older", "mine"]):
-        Journal(tmp_path, name).save_block(0, torch.zeros(1000), 1)
-        os.utime(tmp_path / name, (0, 1000 - age))
-    Journal(tmp_path, "mine").trim_others(9000)
-    assert {path.name for path in tmp_path.iterdir()} == {"new", "old", "mine"}
 
 
 GRAPH = {

@@ -1,10 +1,13 @@
 """What a run keeps on disk, and how it resumes from that."""
 
 import shutil
+from contextlib import closing
 
 import pytest
+import torch
 
 from scripts import random_models
+from sparsp_core.denoise.coroutine import Returned
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, stock, text, with_lora
 
@@ -26,6 +29,61 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     assert resumed.report["resumed_blocks"] >= 2
     assert resumed.report["window_passes"] <= passes - done + 5 + passes // 10  # those in flight, and one round
     assert not list(journals.iterdir())
+
+
+@pytest.mark.parametrize(("sampler", "bound"), [("euler", 7), ("dpmpp_2m_sde", 8), ("uni_pc", 13)])
+def test_the_journal_of_many_steps_stays_near_the_size_of_its_latents(small, journals, sampler, bound):
+    inputs = job(small, empty(28, 4, 4), blocks=blocks("blend", 8, 4), sampler_name=sampler, steps=16)
+    inputs |= {"low_noise_model": small, "switch_step": 3} if sampler == "euler" else {}
+    whole = ours(inputs)
+    cancelled(inputs, "RunJob", 72)  # the log of these passes would be 31 times the latents
+    assert sum(file.stat().st_size for file in journals.glob("*/*")) < bound * whole.samples.nbytes
+    resumed = ours(inputs)
+    assert torch.equal(resumed.samples, whole.samples)
+    assert resumed.report["window_passes"] <= 48 - 36 + 4  # and those that were in flight
+
+
+def test_every_sampler_goes_on_from_a_snapshot_as_it_would_have(small):
+    import comfy.samplers
+
+    from sparsp_core.host.sampling import samplers
+    from sparsp_core.host.sampling.recipe import Sampling, make_recipe
+
+    def go_on(sampler, event, calls):
+        while calls and not isinstance(event, Returned):
+            event, calls = sampler.send(torch.stack([event.x.sin(), event.x.cos()])), calls - 1
+        return event
+
+    def fresh(name):
+        model = node("APG", model=small, momentum=0.5, norm_threshold=1.0)  # it has a state of its own
+        inputs = {"model": model, "positive": text(1), "negative": text(2), "latent_image": empty(2, 4, 4), "cfg": 3.0}
+        noise, state = randn(1, 16, 2, 4, 4), torch.Generator().manual_seed(1).get_state()
+        block = samplers.Block(
+            noise=noise,
+            latents=0 * noise,
+            mask=None,
+            seed=1,
+            random_state=state,
+            device=noise.device,
+            stepped=lambda *_: None,
+        )
+        return samplers.block_sampler(make_recipe(Sampling.stock(1, 8, name, "simple", 0.9), **inputs), block)
+
+    for name in comfy.samplers.KSampler.SAMPLERS:
+        with torch.inference_mode(), closing(fresh(name)) as first, closing(fresh(name)) as second:
+            question = go_on(first, first.send(), 4)
+            *_, again = second.catch_up(4, first.tracker.snapshot())
+            assert not first.tracker.blind, name
+            assert torch.equal(go_on(second, again, -1).value, go_on(first, question, -1).value), name
+
+
+def test_a_journal_that_cannot_be_written_does_not_end_the_run(small, journals):
+    journals.parent.mkdir(parents=True, exist_ok=True)
+    journals.write_text("a file in the folder's place, which stops even an administrator")
+    try:
+        assert error(ours(inputs := job(small, empty(3))).samples, stock(inputs)) < 1e-5
+    finally:
+        journals.unlink()
 
 
 def test_one_block_resumes_between_its_steps(small):

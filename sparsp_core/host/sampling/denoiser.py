@@ -9,9 +9,8 @@ import comfy.samplers
 import torch
 from torch import Tensor
 
-from sparsp_core.denoise.block_queue import Question
-from sparsp_core.denoise.coroutine import Coroutine
 from sparsp_core.denoise.noise import block_seed
+from sparsp_core.denoise.sampler import Question, Sampler
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model.model import joined
 from sparsp_core.host.sampling import samplers
@@ -38,7 +37,7 @@ class _Flight:
 
 class PoolDenoiser:
     def __init__(
-        self, task: Task, latents: Tensor, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor], None]
+        self, task: Task, latents: Tensor, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor | None], None]
     ) -> None:
         self._task, self._recipe, self._plan = task, task.recipe, task.plan
         self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
@@ -53,7 +52,7 @@ class PoolDenoiser:
         assert self._network
         return self._network(inputs)
 
-    def sampler(self, block: int) -> Coroutine:
+    def sampler(self, block: int) -> Sampler:
         span, whole = self._plan.blocks[block], self._plan.whole
         seed = self._recipe.sampling.seed if whole else block_seed(self._recipe.sampling.seed, block)
         mask = self._cutter.mask

@@ -10,8 +10,8 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from sparsp_core.denoise.block_queue import Question
-from sparsp_core.denoise.coroutine import Coroutine, Returned
+from sparsp_core.denoise.coroutine import Returned
+from sparsp_core.denoise.sampler import Ask, Question, Sampler, Stepped
 from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
 from sparsp_core.host.sampling.recipe import Expert, Recipe
@@ -38,35 +38,30 @@ def light_patcher(expert: Expert, device: torch.device, forward: Callable[[Any],
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Block:
-    """`stepped` is told the steps done and the current estimate of the clean latents."""
-
     noise: Tensor
     latents: Tensor
     mask: Tensor | None
     seed: int
     random_state: Tensor
     device: torch.device
-    stepped: Callable[[int, Tensor], None]
+    stepped: Stepped
     guided: bool = True
 
 
-def _sample_with(recipe: Recipe, index: int, block: Block, ask: Callable[[Question], Tensor]) -> Tensor:
+def _sample_with(recipe: Recipe, index: int, block: Block, ask: Ask, stepped: Stepped) -> Tensor:
     expert = recipe.experts[index]
     step = first_step = sum(len(earlier.sigmas) - 1 for earlier in recipe.experts[:index])
 
     def predict(args: dict[str, Any]) -> list[Tensor]:
         x, branches = args["input"], tuple(cond is not None for cond in args["conds"])
         options = args["model_options"]["transformer_options"]
-        # Some samplers change x in place, and windows may read it later.
-        answers = iter(
-            ask(Question(x.to("cpu", copy=True), args["sigma"].cpu(), index, step, branches, options)).to(x.device)
-        )
+        answers = iter(ask(Question(x, args["sigma"].cpu(), index, step, branches, options)))
         return [next(answers) if wanted else torch.zeros_like(x) for wanted in branches]
 
     def callback(done: int, estimate: Tensor, *_: Any) -> None:
         nonlocal step
         step = first_step + done + 1
-        block.stepped(step, estimate)
+        stepped(step, estimate)
 
     patcher = light_patcher(expert, block.device)
     if not block.guided:
@@ -79,14 +74,14 @@ def _sample_with(recipe: Recipe, index: int, block: Block, ask: Callable[[Questi
     return guider.sample(block.noise, block.latents, sampler, sigmas, block.mask, callback, True, block.seed).cpu()
 
 
-def block_sampler(recipe: Recipe, block: Block) -> Coroutine:
-    def body(ask: Callable[[Question], Tensor]) -> Tensor:
-        latents = _sample_with(recipe, 0, block, ask)
+def block_sampler(recipe: Recipe, block: Block) -> Sampler:
+    def body(ask: Ask, stepped: Stepped) -> Tensor:
+        latents = _sample_with(recipe, 0, block, ask, stepped)
         if len(recipe.experts) == 1:
             return latents
-        return _sample_with(recipe, 1, dataclasses.replace(block, latents=latents, noise=0 * block.noise), ask)
+        return _sample_with(recipe, 1, dataclasses.replace(block, latents=latents, noise=0 * block.noise), ask, stepped)
 
-    return Coroutine(body, block.random_state)
+    return Sampler(body, block.random_state, block.stepped)
 
 
 def _rehearse(recipe: Recipe, seed: int) -> list[Question]:
