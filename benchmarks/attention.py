@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import statistics
 from typing import Any
 
 import psutil
@@ -13,6 +12,8 @@ import torch
 
 from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
 from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
+from benchmarks.link import link
+from benchmarks.slow_link import Throttle
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.patterns import Radial
@@ -24,7 +25,7 @@ from sparsp_core.plan.work import Work
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
-from sparsp_core.worker.link_service import Begin, ProbeLink, Throttle
+from sparsp_core.worker.link_service import Begin
 
 GRIDS = (Grid(21, 30, 52), Grid(21, 45, 80))
 RADIAL = Radial(0.2, True)
@@ -57,27 +58,6 @@ def kernel(results: Results) -> None:
 
 def _start(transport: str) -> "contextlib.closing[Pool]":
     return contextlib.closing(startup.start([Device()] * 2, transport, SERVICE, {}, lambda: None).pool)
-
-
-def link(results: Results) -> None:
-    def seconds(pool: Pool, size: int) -> float:
-        return (
-            size
-            / pool.call(
-                [0, 1], ProbeLink(sender=0, readers=[1], size=size, repeats=2, burst=max(1, (64 << 20) // size))
-            )[0]
-        )
-
-    with _start("shared") as shared, _start("distributed") as gloo:
-        for size in (1 << 20, 16 << 20, 128 << 20):
-            runs = {name: functools.partial(seconds, pool, size) for name, pool in (("shared", shared), ("gloo", gloo))}
-            found = interleaved(dict(runs), 7)
-            rate = round(size / statistics.median(found["shared"]) / 1e9, 1)
-            results.add(
-                f"link at {size >> 20} MB",
-                over_gloo=speed_up(found["gloo"], found["shared"]),
-                gigabytes_per_second=rate,
-            )
 
 
 def _auto(grid: Grid, link_bytes: float) -> str:
@@ -120,7 +100,7 @@ def exchanges(results: Results) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kernel, link, exchanges)}
+    parts: dict[str, Any] = {part.__name__: part for part in (kernel, link, exchanges)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=parts, default=list(parts))
     for row in parser.parse_args().rows:

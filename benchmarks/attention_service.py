@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from benchmarks.slow_link import SlowLink
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges import call
 from sparsp_core.attention.kernels.choice import choose
@@ -66,7 +67,7 @@ class TimeAttention(Request[float]):
     way: str
 
 
-class AttentionService(Service):
+class AttentionService(SlowLink, Service):
     _cache = FeatureCache()
 
     def _rank(self, job: Job) -> Rank:

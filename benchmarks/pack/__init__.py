@@ -1,9 +1,16 @@
 """Nodes for the benchmarks."""
 
 import gc
+import importlib
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # ComfyUI may load this before the pack itself
+pools: Any = importlib.import_module("sparsp_core.host.engine.pools")
+pools.SERVICE = "benchmarks.slow_service:SlowService"
 
 # ComfyUI collects garbage after a prompt, for half a second. That would land in whichever run came next.
 gc.freeze()
@@ -33,8 +40,7 @@ class BenchEnd:
         }
 
     def run(self, link: float, **_: Any) -> tuple[()]:
-        from sparsp_core.host.engine import pools
-        from sparsp_core.worker.link_service import Throttle
+        from benchmarks.slow_link import Throttle
 
         for warm in pools.warm_pools() if link else ():
             pool = warm.started.pool

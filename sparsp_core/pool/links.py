@@ -1,37 +1,64 @@
 """The links between a pool's workers: which transports to try, and their timed, content-checked test."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from sparsp_core import remembered
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
+from sparsp_core.transport import wiring
 from sparsp_core.worker.link_service import Connect, ProbeLink
 
-LINK_SECONDS = 20
-_TEST_BYTES = 24 << 20  # more than a ring holds
-_LONE_LINK = 8e9  # a single worker has no link to time; this prices its offloading
+LINK_SECONDS = 20  # for each two workers
+_LONE_LINK = 8e9  # a single worker has no link to time
+_SAME_LINK = 1.5  # a quick test within this ratio of the remembered rate confirms it; another slot would halve it
 
 
 class BadLinkError(Exception):
     pass
 
 
-def _time_links(pool: Pool) -> list[float]:
-    """Each worker's bytes per second to all the others."""
-    if len(pool.everyone) == 1:
-        return [_LONE_LINK]
-    rates = []
-    for sender in pool.everyone:
-        readers = [worker for worker in pool.everyone if worker != sender]
-        test = pool.submit([sender, *readers], ProbeLink(sender=sender, readers=readers, size=_TEST_BYTES, repeats=3))
-        rate, *right = pool.wait(test, LINK_SECONDS)
-        if not all(right):
-            raise BadLinkError(f"wrong bytes arrived from {pool.devices[sender].name}")
-        rates.append(rate)
+def _patience(pool: Pool) -> float:
+    return LINK_SECONDS * (len(pool.everyone) // 2)
+
+
+def _probe(pool: Pool, rounds: int) -> list[float]:
+    """Each worker's bytes per second while all send to all, as they do in a layer, and so share the machine's RAM."""
+    workers = pool.everyone
+    on_cards = any(device.index is not None for device in pool.devices)
+    slot = wiring.slot_bytes(len(workers))[0] if on_cards else wiring.SMALL_SLOT_BYTES
+    # A message is larger than a slot, and together they are more than a ring holds.
+    size, burst = slot * 5 // 4, math.ceil(wiring.SLOTS / (len(workers) - 1))
+    test = ProbeLink(workers=workers, senders=workers, size=size, burst=burst, rounds=rounds)
+    answers = pool.wait(pool.submit(workers, test), _patience(pool))
+    if wrong := [sender for _, senders in answers for sender in senders]:
+        raise BadLinkError(f"wrong bytes arrived from {pool.devices[wrong[0]].name}")
+    return [size * burst * (len(workers) - 1) / seconds for seconds, _ in answers]
+
+
+def _key(pool: Pool, way: str) -> str:
+    devices = [f"{device.name} {device.uuid}" for device in pool.devices]
+    return f"link {way} {devices} torch {torch.__version__} slots {wiring.slot_bytes(len(devices))}"
+
+
+def _recall(pool: Pool, way: str) -> list[float] | None:
+    rates = remembered.recall(_key(pool, way))
+    whole = isinstance(rates, list) and len(rates) == len(pool.everyone)
+    return rates if whole and all(isinstance(rate, float) and rate > 0 for rate in rates) else None
+
+
+def _rates(pool: Pool, way: str) -> list[float]:
+    """The content is checked at every start. Rates that this confirms are kept, so the same job gets the same plan."""
+    quick, known = _probe(pool, 2), _recall(pool, way)  # the first round pays for fresh memory
+    if known and all(1 / _SAME_LINK < now / before < _SAME_LINK for now, before in zip(quick, known, strict=True)):
+        return known
+    rates = list(map(max, quick, _probe(pool, 3)))
+    remembered.keep(_key(pool, way), rates)
     return rates
 
 
@@ -55,13 +82,18 @@ def ways(devices: Sequence[Device], transport: str, notes: list[str]) -> list[st
 
 
 def open_links(pool: Pool, way: str, forced: bool) -> tuple[str, list[float]]:
-    shared = _time_links(pool)
+    """The transport that the pool uses from now on, and each worker's bytes per second."""
+    if len(pool.everyone) == 1:
+        return way, [_LONE_LINK]
     if way != "distributed":
-        return way, shared
+        return way, _rates(pool, way)
+    shared, known = _rates(pool, "shared"), _recall(pool, way)
+    if not forced and known and min(known) * _SAME_LINK < min(shared):  # connecting takes seconds
+        return "shared", shared
     with tempfile.TemporaryDirectory(prefix="sparsp-", ignore_cleanup_errors=True) as folder:
         store = str(Path(folder, "store"))
-        pool.wait(pool.submit(pool.everyone, Connect(store=store, workers=len(pool.everyone))), LINK_SECONDS)
-        direct = _time_links(pool)
+        pool.wait(pool.submit(pool.everyone, Connect(store=store, workers=len(pool.everyone))), _patience(pool))
+        direct = _rates(pool, way)
     if forced or min(direct) > min(shared):
         return way, direct
     pool.call(pool.everyone, Connect(store=None, workers=0))

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable
+import queue
+import threading
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -34,7 +36,80 @@ def claim(tensors: Iterable[torch.Tensor]) -> None:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
-def use_side_stream(device: torch.device) -> None:
-    """Give this thread a stream of its own. Its blocking copies then wait for no compute and hold up none."""
-    if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream(device))
+class SideStream:
+    """A stream whose work waits for no compute, unless it is told to, and holds up none."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+
+    def enter(self) -> None:
+        torch.cuda.set_stream(self._stream)
+
+    def follow(self, event: torch.cuda.Event) -> None:
+        self._stream.wait_event(event)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        target.copy_(source, non_blocking=True)
+        return target.is_cuda or source.is_cuda
+
+    def mark(self) -> torch.cuda.Event:
+        return self._stream.record_event()
+
+
+def side_stream(device: torch.device) -> SideStream | None:
+    return SideStream(device) if device.type == "cuda" else None
+
+
+class Copier:
+    """Copies in one direction. On a card they are only queued, so that its copy engine always has the next one.
+
+    A thread of its own waits for them, and does in order what has to follow. On a CPU everything happens at once.
+    """
+
+    def __init__(self, device: torch.device, fail: Callable[[Exception], None]) -> None:
+        self._stream = side_stream(device)
+        self._waiting: queue.SimpleQueue[tuple[torch.cuda.Event | None, Callable[[], None]] | None] = (
+            queue.SimpleQueue()
+        )
+        if self._stream:
+            threading.Thread(target=self._finish_all, args=(fail,), name="sparsp-finish", daemon=True).start()
+
+    def enter(self) -> None:
+        """Each thread that copies calls this first."""
+        if self._stream:
+            self._stream.enter()
+
+    def follow(self, ready: torch.cuda.Event | None) -> None:
+        """Hold later copies back, on the card, until the event."""
+        if self._stream and ready is not None:
+            self._stream.follow(ready)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """Whether the copy may still be under way."""
+        if self._stream:
+            return self._stream.copy(target, source)
+        target.copy_(source)
+        return False
+
+    def then(self, action: Callable[[], None], *, wait: bool) -> None:
+        """Act after the earlier actions and, with `wait`, after all that is queued.
+
+        Without it the card is not asked anything, so a worker whose card has failed can still say so.
+        """
+        if self._stream:
+            self._waiting.put((self._stream.mark() if wait else None, action))
+        else:
+            action()
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+    def _finish_all(self, fail: Callable[[Exception], None]) -> None:
+        try:
+            while (entry := self._waiting.get()) is not None:
+                if entry[0] is not None:
+                    entry[0].synchronize()
+                entry[1]()
+                del entry  # it may hold tensors
+        except Exception as error:
+            fail(error)

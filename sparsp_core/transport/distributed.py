@@ -8,43 +8,30 @@ import torch
 
 dist: Any = torch.distributed  # which has these classes only in builds that support them
 
-# Only a transfer that has been announced is waited for, so a slow step never comes near this.
-_TIMEOUT = timedelta(seconds=60)
-
-
-def _group(store: Any, sender: int, reader: int, me: int, device: torch.device) -> Any:
-    store = dist.PrefixStore(f"{sender}>{reader}", store)
-    rank = int(me == reader)
-    if device.type == "cuda":
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        return dist.ProcessGroupNCCL(store, rank, 2)
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    options._timeout = _TIMEOUT
-    return gloo(store, rank, 2, options)
+# Only a transfer whose tensors are computed is waited for, so a slow step never comes near this.
+TIMEOUT = timedelta(seconds=60)
 
 
 class DistributedCarrier:
-    """A group of two for each direction, since the sending and receiving threads may not share one.
+    """One group of all the workers. They meet in a file, since a TCP store would listen on every interface.
 
-    The workers meet in a file. A TCP store would listen on every interface.
+    With NCCL, `wait` only puts the transfer in this thread's stream, where the next one queues behind it. If it takes
+    too long, PyTorch's watchdog ends the process, and the host starts the pool again.
     """
 
-    def __init__(self, store_path: str, me: int, peer: int, device: torch.device) -> None:
+    def __init__(self, store_path: str, me: int, workers: int, device: torch.device) -> None:
         store = dist.FileStore(store_path, -1)
-        low, high = sorted((me, peer))
-        up, down = _group(store, low, high, me, device), _group(store, high, low, me, device)
-        self._out, self._in = (up, down) if me == low else (down, up)
+        if device.type == "cuda":
+            os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}  # 3: end at once
+            kind, options = dist.ProcessGroupNCCL, dist.ProcessGroupNCCL.Options()
+        else:
+            kind, options = dist.ProcessGroupGloo, dist.ProcessGroupGloo._Options()
+            options._devices = [kind.create_device(hostname="127.0.0.1")]
+        options._timeout = TIMEOUT
+        self._group = kind(store, me, workers, options)
 
-    def send(self, data: torch.Tensor) -> None:
-        self._finish(self._out.send([data], 1, 0), data)
+    def send(self, peer: int, data: torch.Tensor) -> None:
+        self._group.send([data], peer, 0).wait()
 
-    def receive(self, data: torch.Tensor) -> None:
-        self._finish(self._in.recv([data], 0, 0), data)
-
-    @staticmethod
-    def _finish(work: Any, data: torch.Tensor) -> None:
-        work.wait()
-        if data.is_cuda:  # NCCL's wait only orders this thread's stream
-            torch.cuda.current_stream(data.device).synchronize()
+    def receive(self, peer: int, data: torch.Tensor) -> None:
+        self._group.recv([data], peer, 0).wait()

@@ -1,41 +1,39 @@
 """Messages between any of a pool's processes, through rings in shared memory.
 
-Each process writes to one ring of fixed slots, which any of the others may read, so one upload serves
+Each process writes to one ring of fixed slots, which any of the others may read, so one copy off a card serves
 several readers. Pipes carry only notes: a slot is filled, a slot is read, I am alive. A thread sends and a
 thread for each peer receives. Receivers always drain, so a sender that waits for a slot cannot deadlock.
 """
 
-import contextlib
-import os
+import functools
+import logging
+import math
 import queue
 import struct
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from sparsp_core.transport import copier
+from sparsp_core.transport import copier, ring
 from sparsp_core.transport.message import MAX_HEADER_BYTES, Header, Message, ProtocolError, as_bytes
-from sparsp_core.transport.wiring import SLOTS, Wiring
-from sparsp_core.transport.wiring import SMALL_SLOT_BYTES as SLOT_BYTES
+from sparsp_core.transport.notes import Kind, Notes
+from sparsp_core.transport.turns import Carrier, Turns
+from sparsp_core.transport.wiring import HOST, Wiring
 
-_NOTE = struct.Struct("<BBI")  # kind, slot, bytes used
-_FILLED, _READ, _ALIVE = range(3)
 _LENGTH = struct.Struct("<I")
+_ALIGNMENT = 256  # of the bytes after a header, as a card's own allocations have it
 
 
-class Carrier(Protocol):
-    """Another way to move the bytes of tensors to and from one peer."""
-
-    def send(self, data: torch.Tensor) -> None: ...
-
-    def receive(self, data: torch.Tensor) -> None: ...
+def _opening(header: Header) -> bytes:
+    text = header.encode()
+    text += b" " * (-(_LENGTH.size + len(text)) % _ALIGNMENT)
+    return _LENGTH.pack(len(text)) + text
 
 
 class Mesh:
-    """`deliver` gets each message, and `lose` each peer that is gone and why, both on a receiving thread."""
+    """`deliver` gets each message, and `lose` each peer that is gone and why, both on the mesh's own threads."""
 
     def __init__(
         self,
@@ -46,21 +44,15 @@ class Mesh:
         *,
         pin: bool = True,
     ) -> None:
-        self.me = wiring.me
-        self.carriers: dict[int, Carrier] = {}
-        self.bytes_per_second: float | None = None  # a throttle, with which benchmarks emulate a slow link
-        self.heard = dict.fromkeys(wiring.reads, 0)  # notes so far from each peer
-        self._wiring, self._device, self._deliver, self._lose = wiring, device, deliver, lose
-        with torch.inference_mode(False):  # the threads below write to it, and that mode is per thread
-            self._rings = torch.frombuffer(wiring.map_rings(), dtype=torch.uint8)
-            self._rings = self._rings[: (len(wiring.reads) + 1) * SLOTS * SLOT_BYTES].view(-1, SLOTS, SLOT_BYTES)
-        if pin and device.type == "cuda":
-            copier.pin(self._rings)
-        self._writes = dict(wiring.writes)
-        self._unread: list[set[int]] = [set() for _ in range(SLOTS)]
-        self._changed = threading.Condition()  # guards _writes and _unread
+        self.me, self._device, self._deliver, self._lose = wiring.me, device, deliver, lose
+        self._notes, on_card = Notes(wiring), device.type == "cuda"
+        self.heard = self._notes.heard
+        self._rings = ring.map_slots(wiring, pin and on_card)
+        # A card has a copy engine for each direction, so each has its own stream.
+        self._downloads, self._uploads = copier.Copier(device, self._fail), copier.Copier(device, self._fail)
+        self._writer = ring.Writer(self.me, self._rings[self.me], self._notes, self._downloads, on_card)
+        self._turns: Turns | None = None
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._link_free_at = 0.0
         self._threads = [threading.Thread(target=self._send_all, name="sparsp-send", daemon=True)]
         self._threads += [
             threading.Thread(target=self._receive_all, args=(peer,), name="sparsp-receive", daemon=True)
@@ -68,6 +60,12 @@ class Mesh:
         ]
         for thread in self._threads:
             thread.start()
+
+    def carry_by(self, carrier: Carrier | None) -> None:
+        """Move tensors between workers another way, or through the rings again. All must change while none sends."""
+        if self._turns:
+            self._turns.close()
+        self._turns = Turns(self.me, carrier, self._notes, self._device, self._fail) if carrier else None
 
     def send(
         self,
@@ -79,135 +77,103 @@ class Mesh:
         on_cpu: bool = False,
     ) -> None:
         """Queue a message and return at once. The tensors must not be changed afterwards."""
-        peers = set(readers)
-        direct = not on_cpu and peers <= self.carriers.keys()
-        header = Header(tag, body or {}, [(t.dtype, tuple(t.shape)) for t in tensors], on_cpu, direct).encode()
-        opening = torch.frombuffer(bytearray(_LENGTH.pack(len(header)) + header), dtype=torch.uint8)
+        if not (peers := set(readers)):
+            return
+        turns = None if on_cpu or HOST in peers else self._turns
+        opening = _opening(Header(tag, body or {}, [(t.dtype, tuple(t.shape)) for t in tensors], on_cpu, bool(turns)))
         parts = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         ready = copier.mark_ready(parts)
-        queued_at = time.perf_counter()
 
         def transmit() -> None:
-            if ready is not None:
-                ready.synchronize()
-            self._link_free_at = max(self._link_free_at, queued_at)
-            self._write(peers, [opening] if direct else [opening, *parts])
-            for peer in sorted(peers) if direct else ():
-                for part in parts:
-                    self.carriers[peer].send(part)
+            if turns:
+                turns.offer(peers, parts)
+            self._writer.write(peers, opening, () if turns else parts, ready)
 
-        if peers:
-            self._outbox.put(transmit)
+        self._outbox.put(transmit)
 
     def beat(self, peer: int) -> None:
         """Show a peer that this process is alive, even while its ring is full."""
-        self._note(peer, _ALIVE)
+        self._notes.write(peer, Kind.ALIVE)
 
     def close(self) -> None:
         """Hang up. The peers see it, and the receiving threads end when they hang up too."""
-        for peer in list(self._writes):
+        for peer in self.heard:
             self._hang_up(peer)
         self._outbox.put(None)
+        self._downloads.close()
+        self._uploads.close()
+        self.carry_by(None)
 
     def join(self, timeout: float) -> None:
         for thread in self._threads:
             thread.join(timeout)
 
     def _hang_up(self, peer: int) -> None:
-        with self._changed:
-            if peer in self._writes:
-                os.close(self._writes.pop(peer))
-            for readers in self._unread:
-                readers.discard(peer)
-            self._changed.notify_all()
+        self._notes.hang_up(peer)
+        self._writer.forget(peer)
 
-    def _note(self, peer: int, kind: int, slot: int = 0, used: int = 0) -> None:
-        # A pipe never holds more notes than two rings have slots, so this does not block.
-        with self._changed, contextlib.suppress(OSError):  # the peer's receiving thread reports its death
-            if peer in self._writes:
-                os.write(self._writes[peer], _NOTE.pack(kind, slot, used))
+    def _fail(self, error: Exception) -> None:
+        """A message that broke off leaves its readers out of step, so the cause can reach them only by the log."""
+        logging.error("SparSP: the link failed.", exc_info=error)
+        self.close()
+        self._lose(self.me, error)
 
     def _send_all(self) -> None:
         try:
-            copier.use_side_stream(self._device)
+            self._downloads.enter()
             while (transmit := self._outbox.get()) is not None:
                 transmit()
                 del transmit  # it holds the tensors
         except Exception as error:
-            self._lose(self.me, error)
+            self._fail(error)
 
-    def _write(self, readers: set[int], parts: list[torch.Tensor]) -> None:
-        parts.reverse()
-        while parts:
-            with self._changed:
-                self._changed.wait_for(lambda: not all(self._unread))
-                slot = self._unread.index(set())
-            used = 0
-            while parts and used < SLOT_BYTES:
-                part = parts.pop()
-                count = min(len(part), SLOT_BYTES - used)
-                self._rings[self.me, slot, used : used + count].copy_(part[:count])
-                used += count
-                if count < len(part):
-                    parts.append(part[count:])
-            if self.bytes_per_second:
-                self._link_free_at += used / self.bytes_per_second
-                time.sleep(max(0.0, self._link_free_at - time.perf_counter()))
-            with self._changed:
-                self._unread[slot] = readers & self._writes.keys()
-                for reader in readers:
-                    self._note(reader, _FILLED, slot, used)
-
-    def _next_slot(self, peer: int) -> tuple[int, torch.Tensor]:
+    def _next_filled(self, peer: int) -> tuple[int, int]:
         """Serve the peer's notes until one announces a filled slot."""
-        while len(note := os.read(self._wiring.reads[peer], _NOTE.size)) == _NOTE.size:
-            kind, slot, used = _NOTE.unpack(note)
-            self.heard[peer] += 1
-            if kind == _FILLED:
-                return slot, self._rings[peer, slot, :used]
-            if kind == _READ:
-                with self._changed:
-                    self._unread[slot].discard(peer)
-                    self._changed.notify_all()
-        raise EOFError
+        while True:
+            kind, first, second = self._notes.read(peer)
+            if kind == Kind.FILLED:
+                return first, second
+            if kind == Kind.READ:
+                self._writer.release(peer, first)
+            elif kind != Kind.ALIVE and self._turns:
+                self._turns.hear(peer, kind, first, second)
 
     def _receive_all(self, peer: int) -> None:
-        slot, rest = 0, self._rings[peer, 0, :0]
-
-        def fill(target: torch.Tensor) -> None:
-            nonlocal slot, rest
-            while len(target):
-                if not len(rest):
-                    slot, rest = self._next_slot(peer)
-                count = min(len(target), len(rest))
-                target[:count].copy_(rest[:count])
-                target, rest = target[count:], rest[count:]
-                if not len(rest):
-                    self._note(peer, _READ, slot)
-
+        release = functools.partial(self._notes.write, peer, Kind.READ)
+        reader = ring.Reader(self._rings[peer], functools.partial(self._next_filled, peer), release, self._uploads)
         try:
-            copier.use_side_stream(self._device)
+            self._uploads.enter()
             while True:
-                self._deliver(self._read(peer, fill))
+                self._receive(peer, reader)
         except Exception as error:
             self._lose(peer, error)
         finally:
             self._hang_up(peer)
-            os.close(self._wiring.reads[peer])
+            self._notes.stop_reading(peer)
 
-    def _read(self, peer: int, fill: Callable[[torch.Tensor], None]) -> Message:
-        def take(count: int) -> bytes:
-            data = bytearray(count)
-            fill(torch.frombuffer(data, dtype=torch.uint8))
-            return bytes(data)
-
-        (length,) = _LENGTH.unpack(take(_LENGTH.size))
+    def _receive(self, peer: int, reader: ring.Reader) -> None:
+        (length,) = _LENGTH.unpack(reader.take(_LENGTH.size))
         if not 0 < length <= MAX_HEADER_BYTES:
             raise ProtocolError(f"a header of {length} bytes")
-        header = Header.decode(take(length))
+        header = Header.decode(reader.take(length))
+        message = self._allocate(peer, header)
+        parts = [as_bytes(tensor) for tensor in message.tensors if tensor.numel()]
+        deliver = functools.partial(self._deliver, message)
+        if header.direct:
+            if not self._turns:
+                raise ProtocolError("a message whose tensors come by a way that is not open")
+            self._turns.expect(peer, parts, deliver)
+            return
+        if message.error:
+            reader.skip(sum(math.prod(shape) * dtype.itemsize for dtype, shape in header.specs))
+        for part in parts:
+            reader.fill(part)
+        self._uploads.then(deliver, wait=False)  # it follows the last slot's release, which waited
+
+    def _allocate(self, peer: int, header: Header) -> Message:
         device = "cpu" if header.on_cpu else self._device
-        tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in header.specs]
-        for tensor in tensors:
-            if tensor.numel():
-                (self.carriers[peer].receive if header.direct else fill)(as_bytes(tensor))
+        try:
+            tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in header.specs]
+        except (RuntimeError, MemoryError) as error:  # PyTorch's allocators each raise their own kind of the first
+            return Message(peer, header.tag, header.body, error=error.with_traceback(None))
         return Message(peer, header.tag, header.body, tensors)

@@ -56,7 +56,10 @@ class Link:
         if blocked:
             self.meter.enter("compute")
         if message.error:
-            raise message.error
+            try:
+                raise message.error
+            finally:
+                del message  # or the error and its traceback would hold each other, and with them the job's tensors
         return message
 
 

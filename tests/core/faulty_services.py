@@ -21,6 +21,17 @@ class Corrupting(Service):
         link.send = lambda workers, tag, tensors: send(workers, tag, [tensor.flip(0) for tensor in tensors])
 
 
+class Scripted(Service):
+    """Each probe takes these seconds in turn, and its content is right."""
+
+    def __init__(self, link, seconds):
+        super().__init__(link)
+        self.seconds = seconds
+
+    def probe_link(self, _):
+        return self.seconds.pop(0), []
+
+
 @dataclass
 class Think(Request):
     pass

@@ -1,75 +1,131 @@
-"""The rings, the link test and the protocol's parsers."""
+"""The rings and the turns, on CPUs and on pretended cards, and the protocol's parsers."""
 
 import contextlib
+import gc
 import json
-import queue
 import random
+import threading
 import time
+import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsp_core.errors import WorkerError
-from sparsp_core.pool import links, startup
-from sparsp_core.pool.devices import Device
 from sparsp_core.transport import values, wiring
-from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import Header, ProtocolError
+from sparsp_core.worker.link import Link
+from tests.core.meshes import Cards, Meshes, Rendezvous, content, until
+
+SLOT = wiring.SMALL_SLOT_BYTES
+RING = wiring.SLOTS * SLOT
 
 
-def content(number, size):
-    return (torch.arange(size) * 7 + number).to(torch.uint8)
+@pytest.fixture(params=["cpu", "card"])
+def cards(request, monkeypatch):
+    return Cards(monkeypatch) if request.param == "card" else None
 
 
-def test_the_rings_survive_random_sizes_and_delays():
-    dice, ends = random.Random(0), wiring.wire(3)
-    inboxes, losses = {me: queue.SimpleQueue() for me in ends}, []
-
-    def slowly(me):
-        own = random.Random(me)
-        return lambda message: (time.sleep(own.choice([0, 0, 0, 0.01])), inboxes[me].put(message))
-
-    meshes = {
-        me: Mesh(end, torch.device("cpu"), slowly(me), lambda *loss: losses.append(loss)) for me, end in ends.items()
-    }
-    expected = {me: {sender: [] for sender in ends} for me in ends}
-    ring = wiring.SLOTS * wiring.SMALL_SLOT_BYTES
-    for number in range(300):
-        sender, *readers = dice.sample(list(ends), dice.randint(2, 4))
-        size = (
-            ring + 12345
-            if number % 50 == 0
-            else dice.choice([0, 1, 1000, wiring.SMALL_SLOT_BYTES, dice.randrange(3 << 20)])
-        )
-        meshes[sender].send(
-            readers, "data", {"number": number}, [content(number, size), torch.tensor(0.5, dtype=torch.bfloat16)]
-        )
-        for reader in readers:
-            expected[reader][sender].append((number, size))
-    for me, inbox in inboxes.items():
-        while any(expected[me].values()):
-            message = inbox.get(timeout=120)
-            number, size = expected[me][message.sender].pop(0)
-            assert (message.body, message.tensors[1]) == ({"number": number}, 0.5)
-            assert torch.equal(message.tensors[0], content(number, size))
-    assert not losses
-    for mesh in meshes.values():
-        mesh.close()
+def computed(cards, tensor):
+    return cards.computing(tensor) if cards else tensor
 
 
-def test_a_link_that_stalls_falls_back(monkeypatch):
-    monkeypatch.setattr(links, "LINK_SECONDS", 4)
-    started = startup.start([Device()] * 2, "distributed", "tests.core.faulty_services:Stalling", {}, lambda: None)
-    started.pool.close()
-    assert started.transport == "shared"
-    assert "The distributed transport failed its test" in started.notes[0]
+@pytest.mark.parametrize("carried", [False, True], ids=["rings", "turns"])
+def test_messages_survive_random_sizes_and_delays(cards, carried):
+    """With turns, a send blocks until its receive, so two ends that disagreed on the order would hang."""
+    dice = random.Random(0)
+    with Meshes(4, lambda: time.sleep(dice.choice([0, 0, 0, 0.005]))) as meshes:
+        rendezvous = Rendezvous(meshes) if carried else None
+        expected = {me: {sender: [] for sender in meshes.all} for me in meshes.all}
+        for number in range(200):
+            sender, *readers = dice.sample(list(range(4)), dice.randint(2, 4))
+            readers += [wiring.HOST] * (not carried and number % 3 == 0)
+            size = RING + 12345 if number % 70 == 0 else dice.choice([0, 1, 1000, SLOT, dice.randrange(3 << 20)])
+            tensors = [computed(cards, content(number, size)), torch.full([size % 2], 0.5, dtype=torch.bfloat16)]
+            meshes.all[sender].send(readers, "data", {"number": number}, tensors)
+            for reader in readers:
+                expected[reader][sender].append((number, size))
+        for me in meshes.all:
+            while any(expected[me].values()):
+                message = meshes.get(me)
+                number, size = expected[me][message.sender].pop(0)
+                assert (message.body, message.tensors[1].tolist()) == ({"number": number}, [0.5] * (size % 2))
+                assert torch.equal(message.tensors[0], content(number, size))
+        assert not meshes.losses
+        if rendezvous:
+            assert [len(threads) for threads in rendezvous.threads.values()] == [1] * 4
 
 
-def test_a_link_that_changes_bytes_is_never_used():
-    with pytest.raises(WorkerError, match=r"No link.*wrong bytes arrived from cpu"):
-        startup.start([Device()] * 2, "auto", "tests.core.faulty_services:Corrupting", {}, lambda: None)
+def test_a_whole_ring_is_queued_behind_the_compute_while_the_other_direction_goes_on(monkeypatch):
+    cards, gate = Cards(monkeypatch), threading.Event()
+    with Meshes(2) as meshes:
+        meshes.all[0].send([1], "late", {}, [cards.computing(content(1, 2 * RING), gate)])
+        until(lambda: cards.copies == wiring.SLOTS)
+        meshes.all[1].send([0], "back", {}, [cards.computing(content(2, 2 * RING))])
+        assert torch.equal(meshes.get(0).tensors[0], content(2, 2 * RING))
+        assert meshes.inboxes[1].empty()
+        gate.set()
+        assert torch.equal(meshes.get(1).tensors[0], content(1, 2 * RING))
+    assert cards.waiters == {"sparsp-finish"}
+
+
+def test_a_message_without_tensors_asks_nothing_of_the_card(monkeypatch):
+    cards = Cards(monkeypatch)
+    with Meshes(1) as meshes:
+        meshes.all[0].send([wiring.HOST], "failed", {"cause": "x" * 2 * SLOT})
+        assert len(meshes.get(wiring.HOST).body["cause"]) == 2 * SLOT
+    assert (cards.copies, cards.waiters) == (0, set())
+
+
+def test_a_copy_that_fails_hangs_up_so_that_nobody_waits_for_it(monkeypatch, caplog):
+    cards = Cards(monkeypatch)
+    with Meshes(1) as meshes:
+        meshes.all[0].send([wiring.HOST], "reply", {}, [cards.computing(content(0, 9), error=RuntimeError("illegal"))])
+        until(lambda: {(wiring.HOST, 0, EOFError), (0, 0, RuntimeError)} <= set(meshes.losses))
+    assert "illegal" in caplog.text
+
+
+@pytest.mark.parametrize("carried", [False, True], ids=["rings", "turns"])
+def test_a_message_with_no_room_fails_its_receive_and_the_next_is_whole(cards, carried, monkeypatch):
+    empty, size = torch.empty, RING + 77
+
+    def scarce(shape, **options):
+        if shape == (size,):
+            raise torch.OutOfMemoryError("no room")
+        return empty(shape, **options)
+
+    monkeypatch.setattr(torch, "empty", scarce)
+    with Meshes(2) as meshes:
+        if carried:
+            Rendezvous(meshes)
+        link = Link(torch.device("cpu"))
+        for number, middle in enumerate((10, size, 30)):
+            meshes.all[0].send([1], "0/kv", {}, [computed(cards, content(number, n)) for n in (5, middle, 7)])
+        for _ in range(3):
+            link.mailbox.put(meshes.get(1))
+        assert torch.equal(link.receive(0, "kv")[1], content(0, 10))
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            link.receive(0, "kv")
+        assert all(map(torch.equal, link.receive(0, "kv"), [content(2, n) for n in (5, 30, 7)]))
+        assert not meshes.losses
+
+
+def test_the_rings_stay_within_their_bound():
+    assert max(map(wiring.ring_bytes, range(1, 17))) < 1e9
+    assert (wiring.ring_bytes(1), wiring.ring_bytes(2)) == (32 << 20, 272 << 20)
+
+
+def test_a_closed_mesh_frees_its_rings_without_a_garbage_collection():
+    gc.disable()
+    try:
+        with Meshes(1) as meshes:
+            meshes.all[0].send([wiring.HOST], "data", {}, [content(0, 9)])
+            meshes.get(wiring.HOST)
+        left = [weakref.ref(meshes.all.pop(me)) for me in (0, wiring.HOST)]
+        until(lambda: not any(mesh() for mesh in left))
+    finally:
+        gc.enable()
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
