@@ -36,6 +36,7 @@ class Job:
     vae: str | None = None
     lora: str | None = None
     radial_dense_layers: int | None = None
+    link_precision: str = "exact"
 
     def _start(self, server: Server) -> tuple[Graph, dict[str, Any], Output | None]:
         graph = Graph(server.request("/object_info"))
@@ -94,10 +95,8 @@ class Job:
         inputs["blocks"] = graph.add("SparSPBlocks", context_mode="blend", **sizes)
         if self.radial_dense_layers is not None:
             inputs["attention"] = graph.add("SparSPAttention", dense_layers=self.radial_dense_layers)
-        graph.add(
-            "SparSPSampler",
-            **inputs,
-            vae=vae,
-            pool=graph.add("SparSPPool", devices=devices, stages=stages, idle_minutes=60),
+        pool = graph.add(
+            "SparSPPool", devices=devices, stages=stages, idle_minutes=60, link_precision=self.link_precision
         )
+        graph.add("SparSPSampler", **inputs, vae=vae, pool=pool)
         return submit(server, graph, watch)

@@ -21,6 +21,7 @@ from benchmarks.jobs import Job, serve
 from scripts import random_models
 from scripts.server import Server
 from sparsp_core.host.bootstrap import import_comfy
+from sparsp_core.pool.settings import LINK_PRECISIONS
 
 ROWS = ("81", "81-cfg", "289", "1025", "decode", "radial", "layouts", "throttled", "half-speed")
 
@@ -30,7 +31,8 @@ class Bench:
 
     def __init__(self, alone: Server, pooled: Server, devices: str, repeats: int) -> None:
         self.alone, self.pooled, self.devices, self.repeats = alone, pooled, devices, repeats
-        self.first_device = devices.split(",")[0]
+        self.listed = list(map(str, range(torch.cuda.device_count()))) if devices == "auto" else devices.split(",")
+        self.first_device = self.listed[0]
 
     def _two_at_once(self, job: Job) -> float:
         with ThreadPoolExecutor(2) as threads:
@@ -67,17 +69,18 @@ class Bench:
         return figures
 
     def layouts(self, job: Job) -> dict[str, Any]:
-        """Each layout that can be forced, and the one that the planner takes when nothing is loaded."""
-        workers, figures = len(self.devices.split(",")), {}
-        for stages in [n for n in range(1, workers + 1) if workers % n == 0]:
-            reports = [job.ours(self.pooled, self.devices, stages).report for _ in range(self.repeats)]
-            measured = spread([report["sampling_seconds"] for report in reports])
-            figures[f"{stages} stage(s)"] = {"seconds": measured, "simulated": reports[-1]["simulated_seconds"]}
-        chosen = min(figures.values(), key=lambda row: row["simulated"])["seconds"]["median"]
-        return {
-            **figures,
-            "choice_over_best": round(chosen / min(row["seconds"]["median"] for row in figures.values()), 3),
-        }
+        """The layout that the planner takes when it is left alone, beside each that can be forced."""
+        figures = {}
+        for stages in [0, *(n for n in range(1, len(self.listed) + 1) if len(self.listed) % n == 0)]:
+            devices = ",".join(self.listed) if stages else self.devices
+            reports = [job.ours(self.pooled, devices, stages).report for _ in range(self.repeats)]
+            figures[f"{stages} stage(s)" if stages else "planner"] = {
+                "seconds": spread([report["sampling_seconds"] for report in reports]),
+                "simulated": reports[-1]["simulated_seconds"],
+                "layout": {key: reports[-1]["layout"][key] for key in ("stages", "ranks", "lanes", "exchange")},
+            }
+        chosen, *forced = (row["seconds"]["median"] for row in figures.values())
+        return {**figures, "choice_over_best": round(chosen / min(forced), 3)}
 
     @contextlib.contextmanager
     def second_worker_at_half_speed(self) -> Iterator[None]:
@@ -120,6 +123,8 @@ def plot(rows: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
     shown = {name: row["pool"] for name, row in reversed(rows.items()) if "pool" in row}
+    if len(shown) < len(ROWS) - 2:  # the docs' picture has every row but the two of layouts
+        return
     figure = Figure(figsize=(7, 0.9 + 0.34 * len(shown)), layout="constrained")
     axes, medians = figure.subplots(), [row["median"] for row in shown.values()]
     ranges = [[abs(row[end] - row["median"]) for row in shown.values()] for end in ("low", "high")]
@@ -129,7 +134,7 @@ def plot(rows: dict[str, Any]) -> None:
     figure.savefig(IMAGES / "speed.png", dpi=110)
 
 
-def run_rows(bench: Bench, jobs: tuple[Job, Job, Job], wanted: list[str], results: Results) -> None:
+def run_rows(bench: Bench, jobs: list[Job], wanted: list[str], results: Results) -> None:
     deep, shallow, large = jobs
 
     def job(frames: int, like: Job = shallow, **changes: Any) -> Job:
@@ -164,21 +169,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--repeats", type=int, default=5, help="for the short jobs; the long ones get half")
-    parser.add_argument("--devices", help="default: every GPU, else cpu,cpu")
+    parser.add_argument("--devices", help="default: auto, which lets the planner choose among the GPUs; else cpu,cpu")
+    parser.add_argument("--link-precision", choices=LINK_PRECISIONS, default="exact")
     parser.add_argument("--models", type=Path, help="ComfyUI's models folder, to use real weights at 832x480")
     parser.add_argument("--model", default="wan2.1_t2v_1.3B_fp16.safetensors")
     parser.add_argument("--vae", default="wan_2.1_vae.safetensors")
-    args, results = parser.parse_args(), Results("speed")
-    devices = args.devices or ",".join(map(str, range(torch.cuda.device_count()))) or "cpu,cpu"
+    args = parser.parse_args()
+    exact = args.link_precision == "exact"
+    results = Results("speed" if exact else f"speed-{args.link_precision}")
+    devices = args.devices or ("auto" if torch.cuda.device_count() else "cpu,cpu")
     with tempfile.TemporaryDirectory() as scratch:
         models = args.models.resolve() if args.models else Path(scratch, "models")
         real = Job(model=args.model, width=832, height=480, text_tokens=512, vae=args.vae)
         radial = dataclasses.replace(real, vae=None, radial_dense_layers=-1)
-        jobs = (real, real, radial) if args.models else stand_ins(models)
+        chosen = (real, real, radial) if args.models else stand_ins(models)
+        jobs = [dataclasses.replace(job, link_precision=args.link_precision) for job in chosen]
         flags = ["--cpu"] * devices.startswith("cpu")
         with serve(Path(scratch, "a"), models, flags) as alone, serve(Path(scratch, "b"), models, flags) as pooled:
             seconds = timed(lambda: run_rows(Bench(alone, pooled, devices, args.repeats), jobs, args.rows, results))
-    plot(results.rows)
+    if exact:
+        plot(results.rows)
     print(f"Done in {seconds:.0f} s.")
 
 

@@ -26,7 +26,7 @@ def through(*tensors):
 )
 def test_each_value_is_within_half_a_step_of_its_groups_largest(shape, dtype, size):
     x = (size * torch.randn(shape[1], shape[0], shape[2], generator=torch.manual_seed(0))).to(dtype).transpose(0, 1)
-    (got,) = through(x)
+    _, got = through(-3 * x.sign(), x)  # a neighbour of another size shares no group
     assert (got.shape, got.dtype) == (x.shape, dtype)
     for sent, arrived in zip(*(each.flatten(0, 1).float().split(32) for each in (x, got)), strict=True):
         if sent.numel():
@@ -56,8 +56,8 @@ def test_packing_is_a_few_kernels_and_never_reads_the_card():
             return func(*args, **kwargs or {})
 
     with Counting() as counted:
-        through(torch.empty(5, 4095, 128, dtype=torch.bfloat16, device="meta"))
-    assert counted.launches <= 12
+        through(*torch.empty(3, 4095, 5, 128, dtype=torch.bfloat16, device="meta").transpose(1, 2))
+    assert counted.launches <= 13
 
 
 @pytest.mark.parametrize("setting", ["exact", "int8"])

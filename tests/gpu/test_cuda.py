@@ -6,12 +6,16 @@ import sys
 import pytest
 import torch
 
-from benchmarks.attention_service import SERVICE, even_spread
+from benchmarks.attention_service import even_spread
+from benchmarks.precision import error, with_outliers
 from scripts.comfyui import ROOT
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.pool import devices, startup
+from sparsp_core.transport import precision
+from sparsp_core.worker.meter import Meter
 from tests.core import definitions
 from tests.core.test_exchange import PATTERNS, attend, tensors
+from tests.gpu.link_service import SERVICE, Starve, Swap
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +41,36 @@ def test_attention_across_cards(on_cards, pattern, exchange):
     )
     for _ in range(20):  # a missing wait between streams shows only now and then
         torch.testing.assert_close(attend(on_cards, spread, exchange, qkv), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("count", [1, 1 << 20, 20_000_001])  # the last is more than a ring holds
+def test_copies_wait_for_the_compute_and_keep_their_memory(on_cards, count):
+    assert on_cards.call([0, 1], Swap(count)) == [0, 0]
+
+
+def test_a_reader_with_no_room_stays_in_step(on_cards):
+    assert on_cards.call([0, 1], Starve()) == [None, [0, 1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_eight_bits_on_a_card(dtype):
+    x, usual = with_outliers(100)
+    x = x[:, 1:].to(dtype)
+    x[0] = 0
+    got = precision.unpack(*precision.pack([x.cuda()]))[0].cpu()
+    assert error(got[1:, 32:, usual], x[1:, 32:, usual]) < 0.007
+    assert not got[0].any()
+
+
+def test_the_meter_counts_the_cards_work_without_waiting_for_it():
+    meter = Meter(torch.device("cuda:0"))
+    meter.enter("compute")
+    torch.cuda._sleep(2_000_000_000)  # cycles: about a second
+    meter.enter("transfer")
+    meter.enter("wait")
+    assert not torch.cuda.current_stream().query()
+    figures = meter.read()
+    assert figures["compute_s"] > 100 * figures["transfer_s"]
 
 
 def test_the_doctor_on_this_machines_cards(host):
