@@ -16,6 +16,7 @@ from benchmarks.link import link
 from benchmarks.slow_link import Throttle
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import TileMask
+from sparsp_core.attention.packing import Packing
 from sparsp_core.attention.patterns import Radial
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
@@ -37,9 +38,9 @@ _sdpa = torch.nn.functional.scaled_dot_product_attention
 @torch.inference_mode()
 def kernel(results: Results) -> None:
     q, k, v = torch.randn(3, 2, 128 * 64, 128)
-    sizes = torch.full((64,), 128)
+    tiles = Packing(torch.full((64,), 128), q.device)
     for density in (0.25, 0.5):
-        mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, sizes, sizes)
+        mask = TileMask(torch.rand(2, 64, 64).argsort(2) < 64 * density, tiles, tiles)
         runs: dict[str, Any] = {
             "dense": functools.partial(_sdpa, q[None], k[None], v[None]),
             "sparse": functools.partial(gathered, q, k, v, mask),

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from benchmarks.slow_link import SlowLink
 from sparsp_core.attention.cache import FeatureCache
-from sparsp_core.attention.exchanges import call
+from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.kernels.choice import choose
-from sparsp_core.attention.partial import Partial, merge
+from sparsp_core.attention.mask import TileMask
+from sparsp_core.attention.partial import Partial
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.placement import owners_for
 from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.parallel.job import Job
 from sparsp_core.parallel.rank import Rank
-from sparsp_core.plan.cost import QUERIES_PER_GROUP
+from sparsp_core.plan import groups
 from sparsp_core.pool.protocol import Request, serves
 from sparsp_core.timing import clock
 from sparsp_core.worker.service import Service
@@ -44,10 +45,6 @@ def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
 
 def even_spread(grid: Grid, pattern: Pattern, ranks: int) -> Spread:
     return Spread(grid, pattern, ranks, owners_for(pattern, grid, (1.0,) * ranks))
-
-
-def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
 
 
 @dataclass(frozen=True)
@@ -76,23 +73,20 @@ class AttentionService(SlowLink, Service):
     @serves(Attend)
     def attend(self, request: Attend) -> Tensor | None:
         rank, qkv = self._rank(request.job), request.qkv
-        return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, _dense), 1, 0)
+        return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, sdpa), 1, 0)
 
     def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The baseline: all K/V goes round, and each part travels while the one before is attended."""
-        ranks, me, parts = rank.job.spread.ranks, rank.index, list[Partial]()
-        whole, kernel = rank.routing.mask_by_rank, choose(q.device, q.dtype, q.shape[-1]).kernel
-        rows, columns = ([len(tiles) for tiles in side] for side in (rank.routing.query_tiles, rank.routing.key_tiles))
-        mine = slice(sum(rows[:me]), sum(rows[: me + 1]))
-        mask = type(whole)(whole.allowed[:, mine], whole.q_sizes[mine], whole.k_sizes)
+        routing, part = rank.routing, Partial.nothing(q)
+        ranks, me, own = routing.spread.ranks, rank.index, routing.masks[0]
+        kernel = choose(q.device, q.dtype, q.shape[-1], routing.spread.pattern).kernel
         for turn in range(ranks):
             if turn + 1 < ranks:
                 self.link.send([(me + 1) % ranks], "ring", [k, v])
-            owner = (me - turn) % ranks
-            parts.append(kernel(q, k, v, mask.columns(slice(sum(columns[:owner]), sum(columns[: owner + 1])))))
+            part = kernel(q, k, v, TileMask(own.allowed, own.queries, routing.keys_of[(me - turn) % ranks]), part)
             if turn + 1 < ranks:
                 k, v = self.link.receive((me - 1) % ranks, "ring")
-        return merge(parts)
+        return part.out
 
     @serves(TimeAttention)
     def time_attention(self, request: TimeAttention) -> float:
@@ -106,6 +100,6 @@ class AttentionService(SlowLink, Service):
         for other in others:
             self.link.receive(other, "start")
         start = clock(self.device)
-        with mock.patch.object(call, "QUERIES_PER_GROUP", 1 << 40 if "blocking" in way else QUERIES_PER_GROUP):
-            self._ring(rank, *qkv) if way == "ring" else rank.attend(qkv, 0, _dense)
+        with mock.patch.object(groups, "QUERIES_PER_GROUP", 1 << 40 if "blocking" in way else groups.QUERIES_PER_GROUP):
+            self._ring(rank, *qkv) if way == "ring" else rank.attend(qkv, 0, sdpa)
         return clock(self.device) - start

@@ -16,8 +16,7 @@ class FeatureCache:
 
     def keeper(self, name: str, routing: Routing, first: int, count: int) -> Callable[[Tensor, Tensor], None]:
         """A function that stores this rank's share of `count` latents from `first`, one attention after another."""
-        latent = routing.tokens // routing.spread.grid.area
-        rows = ((latent >= first) & (latent < first + count)).nonzero()[:, 0]
+        rows = routing.rows_of_latents(first, count)
         entry = self._entries[name] = []
         return lambda k, v: entry.append((k.index_select(1, rows), v.index_select(1, rows)))
 

@@ -1,60 +1,64 @@
-"""A block-sparse mask over packed tiles, with the forms of it that the kernels read."""
+"""A block-sparse mask over packed tiles, and what a kernel must compute from it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from sparsp_core.attention.partial import Partial
-from sparsp_core.attention.tiles import starts_of
-
-PIECE = 64
+from sparsp_core.attention.packing import Packing
+from sparsp_core.attention.partial import Partial, merge
 
 
-def _pieces(sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Cut tiles into pieces of at most PIECE tokens: each piece's tile, and [pieces, 2] of first token and size."""
-    counts = (sizes + PIECE - 1) // PIECE
-    tile = torch.repeat_interleave(counts)
-    offset = (torch.arange(len(tile)) - starts_of(counts)[tile]) * PIECE
-    return tile, torch.stack([starts_of(sizes)[tile] + offset, (sizes[tile] - offset).clamp(max=PIECE)], 1)
+class Pooled(NamedTuple):
+    """An estimate of the keys that a mask leaves out, one for each query tile, in fp32.
+
+    `lse` [heads, tiles] is for keys less their `centre` [heads, 1, width]. Kernels see the keys as they are, so they
+    add each query's score for the centre.
+    """
+
+    out: Tensor
+    lse: Tensor
+    centre: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class TileMask:
-    """`allowed` is [heads or 1, query tiles, key tiles], on the tensors' device. The sizes are on the CPU."""
+    """`allowed` is [heads or 1, these query tiles, all the window's key tiles]. `keys` are the tiles at hand.
+
+    A kernel may keep what it derives from the mask in `derived`, so that a static mask pays for it once.
+    """
 
     allowed: Tensor
-    q_sizes: Tensor
-    k_sizes: Tensor
+    queries: Packing
+    keys: Packing
+    pooled: Pooled | None = None
+    derived: dict[int, Tensor] = field(default_factory=dict, init=False)
 
-    def columns(self, chosen: Tensor | slice) -> "TileMask":
-        return TileMask(self.allowed[:, :, chosen], self.q_sizes, self.k_sizes[chosen])
+    @property
+    def at_hand(self) -> Tensor:
+        """`allowed` for the key tiles at hand, in their order."""
+        return self.allowed.index_select(2, self.keys.tiles_here)
 
-    @cached_property
-    def lists(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The mask as compressed rows of pieces, in int32 on its device.
-
-        Gives each query piece's tile, the query pieces, the key pieces, where each row of the mask starts
-        in the last list, and the key pieces that the rows allow.
-        """
-        (q_tile, q_pieces), (k_tile, k_pieces) = _pieces(self.q_sizes), _pieces(self.k_sizes)
-        rows = self.allowed[:, :, k_tile.to(self.allowed.device)].flatten(0, 1)
-        offsets = torch.nn.functional.pad(rows.sum(1).cumsum(0), (1, 0))
-
-        def ready(values: Tensor) -> Tensor:
-            return values.to(self.allowed.device, torch.int32).contiguous()
-
-        return ready(q_tile), ready(q_pieces), ready(k_pieces), ready(offsets), ready(rows.nonzero()[:, 1])
+    def complete(self, q: Tensor, exact: Partial, prior: Partial | None) -> Partial:
+        """Merge attention to the allowed keys with the pooled estimate and with an earlier part."""
+        parts = [exact] if prior is None else [exact, prior]
+        if self.pooled is not None:
+            out, lse, centre = self.pooled
+            place, shift = self.queries.place_of_token, (q.float() @ centre.mT)[..., 0] * q.shape[-1] ** -0.5
+            parts.append(Partial(out.to(q.dtype)[:, place], lse[:, place] + shift))
+        return merge(parts)
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, TileMask], Partial]
+class Kernel(Protocol):
+    """Attention on [heads, tokens, width] under a mask, merged with a `prior` part over other keys."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: TileMask, prior: Partial | None = None) -> Partial: ...
 
 
-def plain(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
+def plain(q: Tensor, k: Tensor, v: Tensor, mask: TileMask, prior: Partial | None = None) -> Partial:
     """The definition that kernels are checked against: all the scores, in fp32, with the masked ones removed."""
-    allowed = mask.allowed.repeat_interleave(mask.q_sizes.to(q.device), 1)
-    allowed = allowed.repeat_interleave(mask.k_sizes.to(q.device), 2)
+    allowed = mask.at_hand[:, mask.queries.place_of_token][:, :, mask.keys.place_of_token]
     scores = (q.float() @ k.float().mT * q.shape[-1] ** -0.5).masked_fill(~allowed, -torch.inf)
-    return Partial((scores.softmax(-1).nan_to_num(0) @ v.float()).to(q.dtype), scores.logsumexp(-1))
+    exact = Partial((scores.softmax(-1).nan_to_num(0) @ v.float()).to(q.dtype), scores.logsumexp(-1))
+    return mask.complete(q, exact, prior)

@@ -6,14 +6,16 @@ the key tiles. Tensors are [heads, tokens or tiles, width].
 
 import math
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sparsp_core.attention import radial
-from sparsp_core.attention.partial import Partial
-from sparsp_core.attention.tiles import Grid, Tiles, tile_means
+from sparsp_core.attention.mask import Pooled
+from sparsp_core.attention.packing import Packing
+from sparsp_core.attention.tiles import Grid, Tiles
 from sparsp_core.transport.values import record
 
 
@@ -37,6 +39,10 @@ class Pattern:
     def key_tiles(self, grid: Grid) -> Tiles:
         return Tiles.cut(self.order(grid), self.tile_sizes(grid)[1])
 
+    def density(self, grid: Grid) -> float:
+        """The share of the pairs of tiles that are attended exactly. A dynamic pattern gives what it expects."""
+        return 1.0
+
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}
 
@@ -54,30 +60,42 @@ class Radial(Pattern):
     def mask(self, grid: Grid, keys: Tiles) -> Tensor:
         return radial.radial_mask(self.query_tiles(grid), keys, grid.area, self.decay, self.sink)
 
+    def density(self, grid: Grid) -> float:
+        return float(self.mask(grid, self.key_tiles(grid)).float().mean())
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some of a window's query tiles, by index, with their sizes and the sizes of all the key tiles."""
+    """Some of a window's query tiles, and the sizes of all its key tiles."""
 
-    tiles: Tensor
-    sizes: Tensor
+    queries: Packing
     key_sizes: Tensor
+
+    @cached_property
+    def beside(self) -> Tensor:
+        """[query tiles, key tiles]: whether the two are the same tile or neighbours in the order."""
+        return ((self.queries.tiles[:, None] - torch.arange(len(self.key_sizes))).abs() <= 1).to(self.queries.device)
+
+    @cached_property
+    def log_sizes(self) -> Tensor:
+        return self.key_sizes.float().log().to(self.queries.device)
 
 
 @dataclass(frozen=True)
 class Dynamic(Pattern):
-    def summarise(self, k: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
+    def summarise(self, k: Tensor, v: Tensor, keys: Packing) -> Tensor:
         """What a rank must know of these key tiles to choose among them: [heads, tiles, some width]."""
         raise NotImplementedError
 
-    def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, Partial | None]:
+    def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, Pooled | None]:
         """The mask [heads, query tiles, key tiles], and an estimate of what it leaves out, if the pattern has one."""
         raise NotImplementedError
 
 
-def _likeness(x: Tensor, sizes: Tensor) -> Tensor:
+def _likeness(x: Tensor, tiles: Packing) -> Tensor:
     """Each tile's mean cosine similarity over all pairs of its tokens: the squared length of its mean direction."""
-    return tile_means(torch.nn.functional.normalize(x.float(), dim=-1), sizes).square().sum(-1, keepdim=True)
+    lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).clamp_(min=1e-12)
+    return tiles.means(torch.div(x, lengths, out=torch.empty_like(x))).square().sum(-1, keepdim=True)
 
 
 @record
@@ -92,13 +110,16 @@ class Sparge(Dynamic):
     def tile_sizes(self, grid: Grid) -> tuple[int, int]:
         return 128, 64
 
-    def summarise(self, k: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
-        return torch.cat([tile_means(k, sizes), _likeness(k, sizes)], -1)
+    def density(self, grid: Grid) -> float:
+        return self.keep
+
+    def summarise(self, k: Tensor, v: Tensor, keys: Packing) -> Tensor:
+        return torch.cat([keys.means(k), _likeness(k, keys)], -1)
 
     def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, None]:
-        scores = tile_means(q, rows.sizes) @ summaries[..., :-1].mT
-        best = scores.topk(math.ceil(self.keep * scores.shape[-1])).indices
-        mask = (_likeness(q, rows.sizes) < self.likeness) | (summaries[..., -1:] < self.likeness).mT
+        scores = rows.queries.means(q) @ summaries[..., :-1].mT
+        best = scores.topk(math.ceil(self.keep * scores.shape[-1]), sorted=False).indices
+        mask = (_likeness(q, rows.queries) < self.likeness) | (summaries[..., -1:] < self.likeness).mT
         return mask.scatter_(-1, best, True), None
 
 
@@ -116,22 +137,24 @@ class Sol(Dynamic):
     def order(self, grid: Grid) -> Tensor:
         return grid.morton_order()
 
-    def summarise(self, k: Tensor, v: Tensor, sizes: Tensor) -> Tensor:
-        return torch.cat([tile_means(k, sizes), tile_means(v, sizes)], -1)
+    def density(self, grid: Grid) -> float:
+        return math.erfc(self.tau / 2**0.5) / 2  # a normal distribution's tail; Sol-Attn reports 0.15 at a tau of 1
 
-    def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, Partial]:
+    def summarise(self, k: Tensor, v: Tensor, keys: Packing) -> Tensor:
+        return torch.cat([keys.means(k), keys.means(v)], -1)
+
+    def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, Pooled]:
         k_means, v_means = summaries.chunk(2, -1)
         variance, centre = torch.var_mean(k_means, dim=1, correction=0, keepdim=True)
-        q_means = tile_means(q, rows.sizes)
+        q_means = rows.queries.means(q)
         scores = q_means @ (k_means - centre).mT
-        beside = (rows.tiles[:, None] - torch.arange(len(rows.key_sizes))).abs() <= 1
-        mask = (scores > self.tau * (q_means.square() @ variance.mT).sqrt()) | beside.to(q.device)
-        scale = q.shape[-1] ** -0.5
-        logits = (scores * scale + rows.key_sizes.to(scores).log()).masked_fill(mask, -math.inf)
-        tile = torch.repeat_interleave(rows.sizes).to(q.device)
-        # The kernel sees the keys as they are, so the centring is undone here and not applied there.
-        weight = logits.logsumexp(-1)[:, tile] + (q.float() @ centre.mT)[..., 0] * scale
-        return mask, Partial((logits.softmax(-1).nan_to_num(0) @ v_means).to(q.dtype)[:, tile], weight)
+        mask = (scores > self.tau * (q_means.square() @ variance.mT).sqrt()).logical_or_(rows.beside)
+        # A softmax in place, since the scores of all heads are large. A row may have no tile left to pool.
+        logits = scores.mul_(q.shape[-1] ** -0.5).add_(rows.log_sizes).masked_fill_(mask, -math.inf)
+        peak = logits.amax(-1, keepdim=True).clamp_(min=-1e30)
+        weights = logits.sub_(peak).exp_()
+        mass = weights.sum(-1, keepdim=True)
+        return mask, Pooled(weights @ v_means / mass.clamp(min=1), (peak + mass.log())[..., 0], centre)
 
 
 PATTERNS: dict[str, type[Pattern]] = {kind.name: kind for kind in (Radial, Sparge, Sol, Pattern)}

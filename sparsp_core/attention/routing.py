@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.mask import TileMask
+from sparsp_core.attention.packing import Packing
 from sparsp_core.attention.patterns import Pattern, Radial, Rows
 from sparsp_core.attention.tiles import Grid, Tiles, positions_of
 from sparsp_core.transport.values import record
@@ -70,7 +71,10 @@ def parcels_for(needs: Tensor, key_owners: Tensor) -> list[Parcel]:
 
 
 class Routing:
-    """One rank's view of a spread. A rank keeps its tokens packed tile by tile, in the order of the tiles."""
+    """One rank's view of a spread. A rank keeps its tokens packed tile by tile, in the order of the tiles.
+
+    Everything here depends on the shapes alone, so it is built once and stays on the device.
+    """
 
     def __init__(self, spread: Spread, rank: int, device: torch.device) -> None:
         self.spread, self.rank, self.device = spread, rank, device
@@ -79,25 +83,46 @@ class Routing:
         self.keys, self.key_owners = spread.keys()
         self.query_tiles = [(self.query_owners == r).nonzero()[:, 0] for r in range(spread.ranks)]
         self.key_tiles = [(self.key_owners == r).nonzero()[:, 0] for r in range(spread.ranks)]
-        self.key_sizes = [self.keys.sizes[tiles] for tiles in self.key_tiles]
-        self.tokens = self.queries.tokens[positions_of(self.queries.sizes, self.query_tiles[rank])].to(device)
+        self.query_counts = [int(self.queries.sizes[tiles].sum()) for tiles in self.query_tiles]
+        self.keys_of = [self._keys([tiles]) for tiles in self.key_tiles]
+        self.all_keys = self._keys(self.key_tiles)  # packed rank by rank, like `all_rows`
+        self.other_keys = self._keys([self.key_tiles[other] for other in self.others])
+        self.own_rows, self.all_rows = self._rows(self.query_tiles[rank]), self._rows(torch.cat(self.query_tiles))
+        self._own = self.queries.tokens[positions_of(self.queries.sizes, self.query_tiles[rank])]
+        self.tokens = self._own.to(device)
+        self.in_raster_order = spread.ranks == 1 and bool((self._own.diff() == 1).all())
+        self._latent_rows: dict[tuple[int, int], Tensor] = {}
 
-    def rows(self, tiles: Tensor) -> Rows:
-        return Rows(tiles, self.queries.sizes[tiles], self.keys.sizes)
+    def _keys(self, parts: list[Tensor]) -> Packing:
+        tiles = torch.cat([torch.arange(0), *parts])
+        return Packing(self.keys.sizes[tiles], self.device, tiles)
+
+    def _rows(self, tiles: Tensor) -> Rows:
+        return Rows(Packing(self.queries.sizes[tiles], self.device, tiles), self.keys.sizes)
+
+    def rows_of_latents(self, first: int, count: int) -> Tensor:
+        """Where this rank's tokens of these latents lie."""
+        if (first, count) not in self._latent_rows:
+            latent = self._own // self.spread.grid.area - first
+            self._latent_rows[first, count] = ((latent >= 0) & (latent < count)).nonzero()[:, 0].to(self.device)
+        return self._latent_rows[first, count]
+
+    @cached_property
+    def density(self) -> float:
+        return self.spread.pattern.density(self.spread.grid)
 
     @cached_property
     def static(self) -> Tensor:
         assert isinstance(self.spread.pattern, Radial)
         return self.spread.pattern.mask(self.spread.grid, self.keys)
 
-    def _mask(self, rows: Tensor, columns: Tensor) -> TileMask:
-        allowed = self.static[rows][None, :, columns].to(self.device)
-        return TileMask(allowed, self.queries.sizes[rows], self.keys.sizes[columns])
+    def _allowed(self, rows: Rows) -> Tensor:
+        return self.static[rows.queries.tiles][None].to(self.device)
 
     @cached_property
     def mask_by_rank(self) -> TileMask:
         """The static mask for all queries and keys, packed rank by rank."""
-        return self._mask(torch.cat(self.query_tiles), torch.cat(self.key_tiles))
+        return TileMask(self._allowed(self.all_rows), self.all_rows.queries, self.all_keys)
 
     @cached_property
     def parcels(self) -> list[Parcel]:
@@ -106,7 +131,7 @@ class Routing:
     @cached_property
     def outgoing(self) -> list[tuple[tuple[int, ...], Tensor]]:
         """For each parcel that this rank sends, its readers and where its tokens lie here."""
-        mine, sizes = self.key_tiles[self.rank], self.key_sizes[self.rank]
+        mine, sizes = self.key_tiles[self.rank], self.keys_of[self.rank].sizes
         return [
             (parcel.readers, positions_of(sizes, torch.searchsorted(mine, parcel.tiles)).to(self.device))
             for parcel in self.parcels
@@ -120,6 +145,7 @@ class Routing:
     @cached_property
     def masks(self) -> tuple[TileMask, TileMask, TileMask]:
         """This rank's static mask for its own keys, for the incoming ones, and for both in that order."""
-        mine = self.key_tiles[self.rank]
-        both = self._mask(self.query_tiles[self.rank], torch.cat([mine, *(p.tiles for p in self.incoming)]))
-        return both.columns(slice(len(mine))), both.columns(slice(len(mine), None)), both
+        allowed, queries = self._allowed(self.own_rows), self.own_rows.queries
+        mine, theirs = [self.key_tiles[self.rank]], [parcel.tiles for parcel in self.incoming]
+        local, remote, both = (TileMask(allowed, queries, self._keys(keys)) for keys in (mine, theirs, mine + theirs))
+        return local, remote, both

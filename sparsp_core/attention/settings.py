@@ -54,13 +54,8 @@ class Attention:
         if isinstance(pattern, Radial):
             tiles = pattern.query_tiles(grid)
             mask = pattern.mask(grid, tiles)
-            density = float(mask.float().mean())
-        else:  # Sol-Attn reports 0.15 at a tau of 1, which is a normal distribution's tail
-            density = (
-                pattern.keep if isinstance(pattern, Sparge) else math.erfc(getattr(pattern, "tau", 0) / 2**0.5) / 2
-            )
         return Sparsity(
-            density=density,
+            density=pattern.density(grid),
             traffic=functools.cache(share),
             dense_calls=self.dense_count(steps),
             dense_layers=self.dense_layers,

@@ -1,5 +1,6 @@
 """How a window's tokens are cut into tiles. Tiles depend on the window and the pattern, never on the layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -78,11 +79,13 @@ def positions_of(sizes: Tensor, chosen: Tensor) -> Tensor:
 
 def tile_means(x: Tensor, sizes: Tensor) -> Tensor:
     """[heads, tokens, width] to [heads, tiles, width] in fp32. It adds in a fixed order, unlike index_add on CUDA."""
-    means = x.new_empty((x.shape[0], len(sizes), x.shape[2]), dtype=torch.float32)
     lengths, counts = sizes.unique_consecutive(return_counts=True)
-    token = tile = 0
+    means, token = [], 0
     for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
-        run = x[:, token : token + length * count].unflatten(1, (count, length))
-        means[:, tile : tile + count] = run.mean(2, dtype=torch.float32)
-        token, tile = token + length * count, tile + count
-    return means
+        means.append(x[:, token : token + length * count].unflatten(1, (count, length)).mean(2, dtype=torch.float32))
+        token += length * count
+    return joined(means) if means else x[:, :0].float()
+
+
+def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

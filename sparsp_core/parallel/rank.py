@@ -7,18 +7,25 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.cache import FeatureCache
-from sparsp_core.attention.exchanges.call import Call, Shared
+from sparsp_core.attention.exchanges.call import Call, Dense
 from sparsp_core.attention.exchanges.routed import routed
 from sparsp_core.attention.exchanges.ulysses import ulysses
-from sparsp_core.attention.kernels.choice import choose
+from sparsp_core.attention.kernels.choice import Choice, choose
+from sparsp_core.attention.partial import Shared
+from sparsp_core.attention.patterns import Sol
 from sparsp_core.attention.routing import Routing
 from sparsp_core.parallel.job import Job
 from sparsp_core.worker.link import Link, Ranks
 
-Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-
 _EXCHANGES = {"routed": routed, "ulysses": ulysses}
 _routing = functools.lru_cache(maxsize=16)(Routing)
+
+
+def _around(x: Tensor, start: int, stop: int) -> Tensor:
+    """The tokens outside start..stop. Most models have them on one side only, which needs no copy."""
+    if stop == x.shape[1]:
+        return x[:, :start]
+    return torch.cat([x[:, :start], x[:, stop:]], 1) if start else x[:, stop:]
 
 
 class Rank:
@@ -35,9 +42,10 @@ class Rank:
         self.routing = _routing(job.spread, self.index, link.device)
         self.count = len(self.routing.tokens)
         self.carried = max(1, self.count)
-        self.uncut = job.spread.ranks == 1 and bool((self.routing.queries.tokens.diff() == 1).all())
+        self.uncut = self.routing.in_raster_order
         self.stock = self.uncut and job.first_sparse is None and not job.keep and not job.use
         self.demand: Tensor | None = None
+        self._all_keys: bool | None = None
         self._peers = Ranks(link, job.workers[self.stage])
         for name in job.drop:
             cache.drop(name)
@@ -80,14 +88,22 @@ class Rank:
             video.index_copy_(dim, tokens, rows)
         return video if part.shape[dim] == self.carried else torch.cat([head, video, tail], dim)
 
-    def _observe(self, tiles: Tensor, allowed: Tensor) -> None:
-        count = len(self.routing.queries)
+    def _observe(self, allowed: Tensor) -> None:
+        count, tiles = len(self.routing.queries), self.routing.own_rows.queries.tiles_here
         query_size, key_size = self.job.spread.pattern.tile_sizes(self.grid)
         if self.demand is None:
-            self.demand = torch.zeros(count, count + 1)  # the last column counts the heads seen
-        chosen = allowed.sum(0).float().cpu()[:, : count * query_size // key_size : query_size // key_size]
-        self.demand[tiles, : chosen.shape[1]] += chosen
-        self.demand[tiles, -1] += len(allowed)
+            self.demand = torch.zeros(count, count + 1, device=allowed.device)  # the last column counts the heads seen
+        chosen = allowed[:, :, : count * query_size // key_size : query_size // key_size].sum(0, dtype=torch.float32)
+        self.demand.index_add_(0, tiles, torch.nn.functional.pad(chosen, (0, 1), value=len(allowed)))
+
+    def _needs_all_keys(self, choice: Choice) -> bool:
+        """Whether any rank's kernel chooses its own tiles. Cards can differ, so they tell each other, once in a job."""
+        if self._all_keys is None:
+            others = self.routing.others if isinstance(self.job.spread.pattern, Sol) else []
+            mine = torch.empty(int(choice.sol is not None), 0)  # a shape can be read without waiting for the card
+            self._peers.send(others, "kernel", [mine])
+            self._all_keys = any([len(mine), *(len(self._peers.receive(rank, "kernel")[0]) for rank in others)])
+        return self._all_keys
 
     def attend(
         self,
@@ -104,21 +120,21 @@ class Rank:
         """
         job, spare = self.job, self.carried - self.count
         q, k, v = (x[:, before : before + self.count] for x in qkv)
-        shared_q, shared_k, shared_v = (torch.cat([x[:, :before], x[:, before + self.carried :]], 1) for x in qkv)
+        shared_q, shared_k, shared_v = (_around(x, before, before + self.carried) for x in qkv)
         if self._keep:
             self._keep(k, v)
         if self._extend:
             k, v = self._extend(k, v)
         sparse = job.first_sparse is not None and layer >= job.first_sparse
-        kernel = choose(q.device, q.dtype, q.shape[-1]).kernel if sparse else None
+        choice = choose(q.device, q.dtype, q.shape[-1], job.spread.pattern) if sparse else None
+        all_keys = choice is not None and job.exchange == "routed" and self._needs_all_keys(choice)
         self.link.meter.counts["ring_bytes"] += (job.spread.ranks - 1) * (k.nbytes + v.nbytes)
         self.link.meter.sample_memory()
 
         def call(bias: Tensor | None) -> Call:
             shared = Shared(shared_k, shared_v, bias) if shared_k.shape[1] else None
-            return Call(
-                q, k, v, self.routing, self._peers, dense, kernel, shared, self._observe if job.observe else None
-            )
+            observe = self._observe if job.observe else None
+            return Call(q, k, v, self.routing, self._peers, dense, choice, shared, all_keys, observe)
 
         exchange = _EXCHANGES[job.exchange if sparse else job.dense_exchange]
         started = call(key_bias).start_shared_queries(shared_q, guide_bias) if shared_q.shape[1] else None
@@ -126,11 +142,12 @@ class Rank:
         if not spare and not started:
             return out
         rest = started() if started else shared_q
-        return torch.cat([rest[:, :before], out, q.new_zeros(len(q), spare, q.shape[2]), rest[:, before:]], 1)
+        parts = rest[:, :before], out, q.new_zeros(len(q), spare, q.shape[2]), rest[:, before:]
+        return torch.cat([part.transpose(0, 1) for part in parts]).transpose(0, 1)  # token by token, like `out`
 
-    def attend_from_shared(self, qkv: Sequence[Tensor], dense: Dense) -> Tensor:
+    def attend_from_shared(self, qkv: Sequence[Tensor], dense: Dense, key_bias: Tensor | None = None) -> Tensor:
         """Cross-attention from queries that every rank has to keys that are spread like the video's."""
         q, k, v = qkv
-        everywhere = Shared(k[:, self.carried :], v[:, self.carried :]) if k.shape[1] > self.carried else None
+        everywhere = Shared(k[:, self.carried :], v[:, self.carried :], key_bias) if k.shape[1] > self.carried else None
         call = Call(q, k[:, : self.count], v[:, : self.count], self.routing, self._peers, dense, None, everywhere)
         return call.start_shared_queries(q)()

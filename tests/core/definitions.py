@@ -81,7 +81,42 @@ def choose(pattern, grid, q, k, v, cached_tiles=()):
     return allowed, pooled_scores, pooled_values
 
 
-def attention(pattern, grid, q, k, v, cached_tiles=()):
-    allowed, pooled_scores, pooled_values = choose(pattern, grid, q, k, v, cached_tiles)
-    scores = (q @ k.mT / q.shape[2] ** 0.5).masked_fill(~allowed, -math.inf)
-    return torch.cat([scores, pooled_scores], 2).softmax(2) @ torch.cat([v, pooled_values], 1)
+def attention(pattern, grid, q, k, v, cached_tiles=(), shared=None):
+    """`shared` has the keys, values and biases of tokens that every query sees."""
+    allowed, more_scores, more_values = choose(pattern, grid, q, k, v, cached_tiles)
+    scores = [(q @ k.mT / q.shape[2] ** 0.5).masked_fill(~allowed, -math.inf), more_scores]
+    values = [v, more_values]
+    if shared is not None:
+        scores.append(q @ shared[0].mT / q.shape[2] ** 0.5 + shared[2])
+        values.append(shared[1])
+    return torch.cat(scores, 2).softmax(2) @ torch.cat(values, 1)
+
+
+def sol_attn_whole(q, k, v, tau, sink_blocks=(0, 0), key_bias=None, block_len=None):
+    """What comfy-kitchen 0.2.39 documents, for hosts that lack it. Tensors are [1, tokens, heads, width]."""
+    assert q.shape == k.shape
+    return sol_attn(q, k, v, tau, sink_blocks, key_bias, block_len)
+
+
+def sol_attn(q, k, v, tau, sink_blocks=(0, 0), key_bias=None, block_len=None, q_offset=0):
+    """Later versions take fewer queries than keys."""
+    assert q.shape == k.shape or block_len is None
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    query_blocks, key_blocks = (torch.arange(x.shape[1]).split(64) for x in (q, k))
+    if block_len is not None:
+        query_blocks = key_blocks = [block[:length] for block, length in zip(key_blocks, block_len, strict=True)]
+    k = k - _means(k, key_blocks).mean(1, keepdim=True)
+    k_means, out, scale = _means(k, key_blocks), torch.full_like(q, math.nan), q.shape[2] ** -0.5
+    values, lengths = torch.cat([v, _means(v, key_blocks)], 1), torch.tensor([len(block) for block in key_blocks])
+    for index, rows in enumerate(query_blocks):
+        mean = q[:, rows].mean(1, keepdim=True)
+        rough = mean @ k_means.mT
+        exact = rough > tau * (mean**2 @ (k_means**2).mean(1, keepdim=True).mT).sqrt()
+        exact |= (torch.arange(len(key_blocks)) - index - q_offset // 64).abs() <= 1
+        exact[..., slice(*sink_blocks)] = True
+        seen = torch.zeros(len(q), 1, k.shape[1], dtype=torch.bool)
+        seen[..., torch.cat(key_blocks)] = exact.repeat_interleave(lengths, 2)
+        fine = (q[:, rows] @ k.mT * scale + (0 if key_bias is None else key_bias)).masked_fill(~seen, -math.inf)
+        rough = (rough * scale + lengths.log()).masked_fill(exact, -math.inf).expand(-1, len(rows), -1)
+        out[:, rows] = torch.cat([fine, rough], 2).softmax(2) @ values
+    return out.transpose(0, 1)[None]

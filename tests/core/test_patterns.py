@@ -1,4 +1,4 @@
-"""Masks, placement and the portable kernel."""
+"""Masks and placement."""
 
 import pytest
 import torch
@@ -6,10 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsp_core.attention import placement
-from sparsp_core.attention.kernels.choice import fastest_correct
-from sparsp_core.attention.kernels.portable import gathered, in_batches
-from sparsp_core.attention.mask import TileMask, plain
-from sparsp_core.attention.partial import Partial
 from sparsp_core.attention.patterns import Radial, Sol
 from sparsp_core.attention.routing import parcels_for
 from sparsp_core.attention.settings import AttentionSettings, Published
@@ -81,50 +77,6 @@ def test_demand_brings_tiles_that_attend_to_each_other_together():
     grid, group = Grid(4, 32, 32), torch.arange(64) % 2
     owners = torch.tensor(placement.owners_by_demand(Sol(1.0), grid, (1.0, 1.0), (group[:, None] == group).float()))
     assert torch.equal(owners, group) or torch.equal(owners, 1 - group)
-
-
-@given(
-    seeds,
-    st.lists(st.integers(1, 130), min_size=1, max_size=5),
-    st.lists(st.integers(1, 130), min_size=1, max_size=5),
-    st.booleans(),
-)
-def test_the_portable_kernel_equals_the_plain_one(seed, q_sizes, k_sizes, by_head):
-    random = generator(seed)
-    q, k, v = (torch.randn(3, sum(sizes), 16, generator=random) for sizes in (q_sizes, k_sizes, k_sizes))
-    allowed = torch.rand(3 if by_head else 1, len(q_sizes), len(k_sizes), generator=random) < 0.5
-    mask = TileMask(allowed, torch.tensor(q_sizes), torch.tensor(k_sizes))
-    for kernel in (gathered, in_batches):
-        torch.testing.assert_close(kernel(q, k, v, mask), plain(q, k, v, mask), atol=1e-5, rtol=1e-5)
-
-
-def test_the_portable_kernel_takes_long_rows_and_large_scores():
-    q, k, v = torch.randn(3, 1, 2500, 16, generator=generator(0))
-    mask = TileMask(torch.ones(1, 1, 2, dtype=torch.bool), torch.tensor([100]), torch.tensor([1250, 1250]))
-    for scale in (1, 60):
-        scaled = scale * q[:, :100]
-        torch.testing.assert_close(gathered(scaled, k, v, mask), plain(scaled, k, v, mask), atol=2e-4, rtol=1e-4)
-
-
-def test_the_portable_kernel_never_reads_a_masked_key():
-    q, k, v = torch.randn(3, 2, 300, 16, generator=generator(0))
-    k[:, 128:256] = v[:, 128:256] = torch.nan
-    sizes = torch.tensor([128, 128, 44])
-    assert gathered(q, k, v, TileMask(torch.tensor([[[True, False, True]] * 3]), sizes, sizes)).out.isfinite().all()
-
-
-def test_a_kernel_that_is_wrong_or_broken_is_passed_over():
-    def wrong(q, k, v, mask):
-        return Partial.nothing(q)
-
-    def broken(*_):
-        raise ImportError("no compiler")
-
-    choice = fastest_correct(
-        {"wrong": wrong, "broken": broken, "good": gathered}, torch.device("cpu"), torch.float32, 16
-    )
-    assert choice.name == "good"
-    assert "wrong gives wrong results; broken does not run (ImportError: no compiler)" in choice.reason
 
 
 @pytest.mark.parametrize(("steps", "dense"), [(50, 12), (4, 1), (25, 6)])

@@ -1,21 +1,26 @@
 """Run as a module, because Triton reads TRITON_INTERPRET when it is imported."""
 
+import functools
+
 import torch
 
+from sparsp_core.attention.kernels.checks import check_kernel, made_up
+from sparsp_core.attention.kernels.shapes import SHAPES
 from sparsp_core.attention.mask import TileMask, plain
+from sparsp_core.attention.packing import Packing
+from sparsp_core.attention.partial import Partial
 
 
-def check(kernel, device, dtype, tolerance):
-    random = torch.Generator().manual_seed(0)
-    q_sizes, k_sizes = torch.tensor([128, 75, 9]), torch.tensor([64, 128, 1, 70])
-    for width, masks in ((128, 2), (64, 1)):
-        q, k, v = (
-            torch.randn(2, int(n.sum()), width, generator=random).to(device, dtype) for n in (q_sizes, k_sizes, k_sizes)
-        )
-        allowed = torch.rand(masks, 3, 4, generator=random) < 0.6
-        allowed[0, 1] = False
-        mask = TileMask(allowed.to(device), q_sizes, k_sizes)
-        torch.testing.assert_close(kernel(q, k, v, mask), plain(q, k, v, mask), atol=tolerance, rtol=tolerance)
+def check_extremes(kernel, device, dtype, tolerance):
+    """More key tiles than are listed in one go, unset keys that no row allows, and a prior that saw nothing."""
+    queries, keys = Packing(torch.tensor([20, 3]), device), Packing(torch.full((600,), 2), device)
+    allowed = (torch.rand(2, 2, 600, generator=torch.Generator().manual_seed(0)) < 0.02).to(device)
+    allowed[1, 0] = False
+    q, k, v = made_up(1200, 2, 64, device, dtype).contiguous()
+    q, mask = 8 * q[:, :23], TileMask(allowed, queries, keys)
+    expected, unread = plain(q, k, v, mask), ~allowed.any(1).repeat_interleave(2, 1)
+    k[unread] = v[unread] = torch.nan
+    torch.testing.assert_close(kernel(q, k, v, mask, Partial.nothing(q)), expected, atol=tolerance, rtol=tolerance)
 
 
 if __name__ == "__main__":
@@ -29,5 +34,8 @@ if __name__ == "__main__":
 
     interpreter._patch_lang_tensor = patch_tensor
 
-    check(fused, "cpu", torch.float32, 1e-5)
-    check(fused, "cpu", torch.float16, 3e-3)
+    cpu = torch.device("cpu")
+    for shape in {shape[:2]: shape for shape in SHAPES}.values():  # warps and stages mean nothing here
+        check_kernel(functools.partial(fused, shape), cpu, torch.float32, 64)
+    check_kernel(functools.partial(fused, SHAPES[1]), cpu, torch.float16, 128)
+    check_extremes(functools.partial(fused, SHAPES[-1]), cpu, torch.float32, 1e-4)

@@ -2,19 +2,17 @@
 
 import itertools
 
-import torch
 from torch import Tensor
 
-from sparsp_core.attention.exchanges.call import Call, head_groups, joined
-from sparsp_core.attention.mask import TileMask
-from sparsp_core.attention.patterns import Dynamic
+from sparsp_core.attention.exchanges.call import Call, joined_heads
+from sparsp_core.attention.tiles import joined
 from sparsp_core.plan.cost import share_heads
 
 
 def ulysses(call: Call) -> Tensor:
     routing, peers, me = call.routing, call.peers, call.routing.rank
-    counts = [int(routing.queries.sizes[tiles].sum()) for tiles in routing.query_tiles]
-    groups = [head_groups(heads, sum(counts)) for heads in share_heads(len(call.q), counts)]
+    counts = routing.query_counts
+    groups = [call.groups(heads, 1) for heads in share_heads(len(call.q), counts)]
     for turn in itertools.zip_longest(*groups):
         for rank in routing.others:
             if (heads := turn[rank]) is not None:
@@ -28,18 +26,13 @@ def ulysses(call: Call) -> Tensor:
         for rank in routing.others:
             peers.send([rank], "out", [outs[rank]])
     by_rank = [own if r == me else [peers.receive(r, "out")[0] for _ in groups[r]] for r in range(len(counts))]
-    return joined(list(itertools.chain(*by_rank)), 0)
+    return joined_heads(list(itertools.chain(*by_rank)))
 
 
 def _attend(call: Call, heads: slice, q: Tensor, ks: list[Tensor], vs: list[Tensor]) -> Tensor:
     """Attention on whole sequences, packed rank by rank."""
-    if call.kernel is None:
+    if call.choice is None:
         return call.attend_all(heads, q, ks, vs)
-    routing, pattern = call.routing, call.routing.spread.pattern
-    k, v = joined(ks), joined(vs)
-    if not isinstance(pattern, Dynamic):
-        return call.finish(heads, q, [call.kernel(q, k, v, routing.mask_by_rank)])
-    order, rows = torch.cat(routing.key_tiles), routing.rows(torch.cat(routing.query_tiles))
-    allowed, rest = pattern.select(q, rows, pattern.summarise(k, v, rows.key_sizes[order])[:, order.argsort()])
-    mask = TileMask(allowed, rows.sizes, rows.key_sizes).columns(order)
-    return call.finish(heads, q, [rest, call.kernel(q, k, v, mask)])
+    if call.dynamic:
+        return call.attend_dynamic(heads, q, call.routing.all_rows, joined(ks), joined(vs))
+    return call.choice.kernel(q, joined(ks), joined(vs), call.routing.mask_by_rank, call.attend_shared(heads, q)).out

@@ -2,69 +2,91 @@
 
 import functools
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
+from sparsp_core.attention.kernels import kitchen
+from sparsp_core.attention.kernels.checks import check_kernel, check_sol, made_up
+from sparsp_core.attention.kernels.contest import fastest_correct, fault_of
 from sparsp_core.attention.kernels.portable import gathered
-from sparsp_core.attention.mask import Kernel, TileMask, plain
-from sparsp_core.attention.partial import Partial
-from sparsp_core.timing import best_time
+from sparsp_core.attention.kernels.shapes import fitting
+from sparsp_core.attention.mask import Kernel, TileMask
+from sparsp_core.attention.packing import Packing
+from sparsp_core.attention.patterns import Pattern, Sol
+from sparsp_core.attention.tiles import Grid
 
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_TRIAL_TOKENS, _TRIAL_HEADS, _TRIAL_DENSITY = 16384, 8, 0.3  # enough programs to fill any card several times
 
 
 @dataclass(frozen=True)
 class Choice:
+    """`name` is portable, triton or comfy-kitchen, and `variant` adds the shape. With `sol`, that does all the work."""
+
     name: str
-    kernel: Kernel
+    variant: str
     reason: str
+    kernel: Kernel = gathered
+    sol: kitchen.KitchenSol | None = None
+    without_triton: str | None = None  # why a card is left with the portable kernel
 
 
-def _problem(
-    device: torch.device, dtype: torch.dtype, width: int, heads: int, tiles: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, TileMask]:
-    """Random attention with ragged tiles, a mask for each head and an empty row."""
-    generator = torch.Generator().manual_seed(0)
-    sizes = torch.tensor([128] * tiles + [75, 9])
-    allowed = torch.rand(heads, len(sizes), len(sizes), generator=generator) < 0.4
-    allowed[0, 1] = False
-    q, k, v = torch.randn(3, heads, int(sizes.sum()), width, generator=generator).to(device, dtype)
-    return q, k, v, TileMask(allowed.to(device), sizes, sizes)
+def triton_kernels(device: torch.device, width: int, tile_sizes: tuple[int, int]) -> dict[str, Kernel]:
+    import triton
 
-
-def fastest_correct(candidates: Mapping[str, Kernel], device: torch.device, dtype: torch.dtype, width: int) -> Choice:
-    small = _problem(device, dtype, width, heads=2, tiles=3)
-    expected = plain(*small)
-    seconds, verdicts = {}, []
-    for name, kernel in candidates.items():
-        try:
-            torch.testing.assert_close(kernel(*small), expected, atol=_TOLERANCE[dtype], rtol=_TOLERANCE[dtype])
-            large = _problem(device, dtype, width, heads=8, tiles=64) if device.type == "cuda" else small
-            seconds[name] = best_time(functools.partial(kernel, *large), device)
-            verdicts.append(f"{name} is right and took {1000 * seconds[name]:.1f} ms")
-        except AssertionError:
-            verdicts.append(f"{name} gives wrong results")
-        except Exception as error:  # Triton can fail in many ways on a machine that lacks its compiler
-            verdicts.append(f"{name} does not run ({type(error).__name__}: {str(error)[:200]})")
-    if not seconds:
-        raise RuntimeError(f"No sparse attention kernel works here: {'; '.join(verdicts)}. Use the dense pattern.")
-    name = min(seconds, key=seconds.__getitem__)
-    return Choice(name, candidates[name], "; ".join(verdicts))
-
-
-def _triton(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: TileMask) -> Partial:
     from sparsp_core.attention.kernels.triton_kernel import fused
 
-    return fused(q, k, v, mask)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
+    return {f"triton ({shape})": functools.partial(fused, shape) for shape in fitting(tile_sizes, width, shared_bytes)}
 
 
 @functools.cache
-def choose(device: torch.device, dtype: torch.dtype, width: int) -> Choice:
-    candidates: dict[str, Kernel] = {"portable": gathered}
-    if device.type == "cuda" and dtype != torch.float32:
-        candidates["triton"] = _triton
-    choice = fastest_correct(candidates, device, dtype, width)
-    logging.info("Sparse attention uses the %s kernel: %s.", choice.name, choice.reason)
-    return choice
+def for_tiles(device: torch.device, dtype: torch.dtype, width: int, tile_sizes: tuple[int, int]) -> Choice:
+    """The kernel for masks with tiles of this many queries and keys."""
+    ways: dict[str, Kernel] = {"portable": gathered}
+    fault = None
+    if device.type == "cuda" and dtype == torch.float32:
+        fault = "does not take fp32"
+    elif device.type == "cuda":
+        fault = fault_of(lambda: ways.update(triton_kernels(device, width, tile_sizes)))
+
+    @functools.cache
+    def problem() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, TileMask]:
+        tokens, heads = (_TRIAL_TOKENS, _TRIAL_HEADS) if device.type == "cuda" else (256, 1)
+        queries, keys = (Packing(torch.full((tokens // size,), size), device) for size in tile_sizes)
+        ranks = torch.rand(heads, len(queries), len(keys), generator=torch.Generator().manual_seed(0)).argsort(2)
+        q, k, v = made_up(tokens, heads, width, device, dtype)
+        return q, k, v, TileMask((ranks < _TRIAL_DENSITY * len(keys)).to(device), queries, keys)
+
+    check = functools.partial(check_kernel, device=device, dtype=dtype, width=width)
+    subject = f"sparse kernels for {dtype}, width {width}, tiles {tile_sizes}"
+    variant, verdicts = fastest_correct(ways, check, lambda kernel: kernel(*problem()), device, subject)
+    if fault:
+        verdicts["triton"] = f"triton {fault}"
+    reason = "; ".join(verdicts.values())
+    if variant is None:
+        raise RuntimeError(f"No sparse attention kernel works here: {reason}. Use the dense pattern.")
+    logging.info("Sparse attention uses the %s kernel: %s.", variant, reason)
+    without_triton = [*verdicts.values()][-1] if variant == "portable" and len(verdicts) > 1 else None
+    return Choice(variant.split()[0], variant, reason, ways[variant], without_triton=without_triton)
+
+
+@functools.cache
+def for_sol(device: torch.device, dtype: torch.dtype, width: int) -> Choice | str:
+    """comfy-kitchen's kernel, or why not. It computes in int8, which nothing of ours can match for speed."""
+    if dtype == torch.float32:
+        return "comfy-kitchen is not used for fp32"
+    if fault := fault_of(lambda: check_sol(kitchen.installed(device), device, dtype, width)):
+        logging.info("The sol pattern cannot use ComfyUI's own kernel: comfy-kitchen %s.", fault)
+        return f"comfy-kitchen {fault}"
+    return Choice("comfy-kitchen", "comfy-kitchen", "comfy-kitchen is right", sol=kitchen.installed(device))
+
+
+def choose(device: torch.device, dtype: torch.dtype, width: int, pattern: Pattern) -> Choice:
+    if (
+        isinstance(pattern, Sol)
+        and device.type == "cuda"
+        and isinstance(found := for_sol(device, dtype, width), Choice)
+    ):
+        return found
+    return for_tiles(device, dtype, width, pattern.tile_sizes(Grid(1, 1, 1)))  # a sparse pattern's do not vary

@@ -18,15 +18,15 @@ _PIECE_KEYS = 2048  # gathered at a time on a CPU, which wants them to stay in i
 def in_batches(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
     """For a card. Rows of the mask with equal sizes go into one call of SDPA."""
     heads, queries, width = q.shape
-    keys, tiles = k.shape[1], len(mask.q_sizes)
+    keys, tiles = k.shape[1], len(mask.queries)
     out, lse = Partial.nothing(q.reshape(-1, width))
     q, k, v = (x.reshape(-1, width) for x in (q, k, v))
-    k_sizes, q_starts = mask.k_sizes.to(q.device), starts_of(mask.q_sizes).to(q.device)
-    k_tile = torch.repeat_interleave(k_sizes, output_size=keys)
-    allowed = mask.allowed.expand(heads, -1, -1)
-    counts = (mask.allowed * k_sizes.int()).sum(2).cpu().expand(heads, -1)
+    k_sizes, q_starts = mask.keys.sizes.to(q.device), starts_of(mask.queries.sizes).to(q.device)
+    k_tile, allowed = mask.keys.place_of_token, mask.at_hand
+    counts = (allowed * k_sizes.int()).sum(2).cpu().expand(heads, -1)
+    allowed = allowed.expand(heads, -1, -1)
     shapes: dict[tuple[int, int], list[int]] = {}
-    for row, shape in enumerate(zip(mask.q_sizes.repeat(heads).tolist(), counts.flatten().tolist(), strict=True)):
+    for row, shape in enumerate(zip(mask.queries.sizes.repeat(heads).tolist(), counts.flatten().tolist(), strict=True)):
         if shape[1]:
             shapes.setdefault(shape, []).append(row)
     for (size, count), rows in shapes.items():
@@ -62,9 +62,9 @@ def _row(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, space: Tensor) -> tuple[
 def row_by_row(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
     """For a CPU, whose SDPA is slow on as few queries as a tile has."""
     out, lse = Partial.nothing(q)
-    k_tile, sizes = torch.repeat_interleave(mask.k_sizes), mask.q_sizes.tolist()
+    k_tile, sizes = mask.keys.place_of_token, mask.queries.sizes.tolist()
     space = torch.empty(_PIECE_KEYS, q.shape[2])
-    for head, allowed in enumerate(mask.allowed.expand(len(q), -1, -1)):
+    for head, allowed in enumerate(mask.at_hand.expand(len(q), -1, -1)):
         keys, values = k[head].float().contiguous(), v[head].float().contiguous()
         parts = (x.split(sizes) for x in (q[head].float() * q.shape[2] ** -0.5, out[head], lse[head]))
         for row, queries, row_out, row_lse in zip(allowed, *parts, strict=True):
@@ -73,5 +73,5 @@ def row_by_row(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
     return Partial(out, lse)
 
 
-def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
-    return (in_batches if q.is_cuda else row_by_row)(q, k, v, mask)
+def gathered(q: Tensor, k: Tensor, v: Tensor, mask: TileMask, prior: Partial | None = None) -> Partial:
+    return mask.complete(q, (row_by_row if q.is_cpu else in_batches)(q, k, v, mask), prior)
