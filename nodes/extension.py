@@ -29,9 +29,11 @@ class SparSP(ComfyExtension):
         if complaint := seams.complaint():
             logging.error(complaint)
         elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
+            from sparsp_core.host.engine.early import Starter
             from sparsp_core.host.ui.routes import add_routes
 
             add_routes(server)
+            Starter(server)
 
     async def get_node_list(self) -> list[Any]:
         return [

@@ -60,12 +60,15 @@ class BlockQueue:
         self._at_rest = False  # no sampler is between an answer and its next question
         self.done = self.resumed = self.passes = 0
 
-    def run(self, wait: Callable[[], None]) -> None:
-        """`wait` blocks until something may have landed."""
+    def run(self, wait: Callable[[], None], stopping: Callable[[], bool] = lambda: False) -> None:
+        """`wait` blocks until something may have landed. Once `stopping`, it leaves the rest to a later resume."""
         try:
             self._resume()
             self._at_rest = True
             while self.done < len(self._plan.blocks):
+                if stopping():
+                    self._keeper.write(self._checkpoint, leaving=True)
+                    return
                 while (of := self._schedule.next()) is not None:
                     self._launch(of)
                 self._keeper.write(self._checkpoint)

@@ -18,7 +18,6 @@ class Layout:
     exchange: str = "routed"
     dense_exchange: str = "routed"
     decoder: int = 0
-    swap_group: int = 0
     lanes: int = 1
 
     @property
@@ -58,5 +57,5 @@ class Layout:
             "exchange": self.exchange,
             "dense_exchange": self.dense_exchange,
             "decoder": self.decoder,
-            "swap_group": self.swap_group,
+            "swap_group": 0,  # experts never swap, but programs may read this key
         }

@@ -1,15 +1,49 @@
 """What a job needs of each card's memory, and of the machine's."""
 
-from sparsp_core.plan.work import Work
+from collections.abc import Sequence
 
-_HIDDEN_COPIES = 16  # live at a layer's peak, with the feed-forward network's wider ones
-_RUNTIME_BYTES = 64 << 20
+from sparsp_core.errors import InputError
+from sparsp_core.plan.work import Card, Work
+
+SLOTS = 2  # for weights that do not stay on a card: one layer is in use while the next arrives
+_HIDDEN_COPIES = 16  # live at a layer's peak, with the feed-forward network's wider ones; 12 were measured
+_LEAST_HIDDEN_COPIES = 8
+_MERGE_BYTES_PER_WEIGHT = 3  # of a layer's weights: merging its largest matrix, beside the first job
+_PROCESS_BYTES = 1_500_000_000  # a worker's own RAM, with torch, ComfyUI and a CUDA context
 
 
-def working_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
-    """A worker's memory apart from weights: activations, received K/V, the feature cache and the decoder."""
+class NoRoomError(InputError):
+    """The job does not fit in memory."""
+
+
+def _job_bytes(work: Work, share: float, layers: int, decodes: bool, copies: int) -> int:
     row, tokens = work.network.width * work.network.value_bytes, work.longest * work.area
-    activations = tokens * row * (_HIDDEN_COPIES * share + (4 if share < 1 else 0))
+    activations = tokens * row * (copies * share + (copies / 4 if share < 1 else 0))
     cached = work.plan.settings.lookahead_latents * work.area * share if len(work.plan.windows) > 1 else 0
     cache = 2 * cached * row * (layers + 1) * max(work.jobs)
-    return int(activations + cache + _RUNTIME_BYTES) + (work.decoding.memory if decodes and work.decoding else 0)
+    lasting, passing = (work.decoding.memory, work.decoding.passing) if decodes and work.decoding else (0, 0)
+    return int(max(activations, passing) + cache + lasting)
+
+
+def working_bytes(work: Work, card: Card, share: float, layers: int, decodes: bool) -> int:
+    """A worker's memory apart from weights, at most: activations, received K/V, the feature cache and the decoder."""
+    merging = _MERGE_BYTES_PER_WEIGHT * work.network.layer_weights
+    return _job_bytes(work, share, layers, decodes, _HIDDEN_COPIES) + merging + card.overhead
+
+
+def least_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
+    """With less than this, a job is certain to fail. Above it, it is tried."""
+    return _job_bytes(work, share, layers, decodes, _LEAST_HIDDEN_COPIES) + max(work.network.layer_bytes)
+
+
+def streamed_bytes(work: Work, weights: int, room: int) -> int:
+    """How much of one expert's `weights` must be fetched for every job."""
+    if work.experts * weights <= room:
+        return 0
+    return weights - max(0, room - SLOTS * max(work.network.layer_bytes)) // work.experts
+
+
+def ram_bytes(work: Work, cards: Sequence[Card]) -> int:
+    """System RAM beside ComfyUI's own, at most: one master copy of each expert, and the workers' processes."""
+    weights = work.experts * (sum(work.network.layer_bytes) + work.network.other_bytes)
+    return weights + len(cards) * _PROCESS_BYTES

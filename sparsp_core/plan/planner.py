@@ -7,19 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sparsp_core.errors import InputError
-from sparsp_core.plan import cost
+from sparsp_core.plan import cost, memory
 from sparsp_core.plan.layout import Layout
-from sparsp_core.plan.memory import working_bytes
+from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.plan.simulate import Machine, Timeline, simulate
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Card, Work
 
-SWAP_GROUP = 8  # windows that one expert serves before the other is loaded, when both do not fit
 _ALIKE = 1.2  # cards measured within this ratio count as equal, since measurements are noisy
 _ALIKE_CORES = 1.4  # a CPU core loses up to a quarter of its speed while its twin thread is busy
-_KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower, besides the time to send them
-_SENT_BYTES_PER_SECOND = 5e8
+_KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower
 _SIMULATED_PASSES = 2000
 
 
@@ -28,6 +26,7 @@ class Wishes:
     stages: int = 0
     exchange: str = "auto"
     may_drop_cards: bool = False
+    bf16: bool = False  # only cards that have it may be used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +40,6 @@ class Estimate:
     memory: dict[int, int]
 
 
-class NoRoomError(InputError):
-    """The job does not fit in memory."""
-
-
 def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
     """Each card's speed relative to the fastest."""
     measured = [cost.speed(work, card) for card in cards]
@@ -56,12 +51,32 @@ def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
     return [round(min(level for level in levels if level >= speed) / levels[0], 2) or 0.01 for speed in measured]
 
 
-def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
+def _shares(layout: Layout, stage: int) -> dict[int, float]:
+    """The most that each of a stage's workers has of a job's tokens."""
     return {
-        worker: cards[worker].memory - working_bytes(work, speed / sum(lane.speeds), layers, worker == layout.decoder)
+        worker: speed / sum(lane.speeds)
         for lane in layout.lanes_for(layout.lanes)
         for worker, speed in zip(lane.workers[stage], lane.speeds, strict=True)
     }
+
+
+def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
+    return {
+        worker: cards[worker].memory
+        - memory.working_bytes(work, cards[worker], share, layers, worker == layout.decoder)
+        for worker, share in _shares(layout, stage).items()
+    }
+
+
+def _least(work: Work, layout: Layout, stage: int, layers: int) -> dict[int, int]:
+    shares = _shares(layout, stage)
+    return {worker: memory.least_bytes(work, shares[worker], layers, worker == layout.decoder) for worker in shares}
+
+
+def _fetching(work: Work, cards: Sequence[Card], room: dict[int, int], weights: int) -> float:
+    """Seconds for each job on the slowest of these workers' links. They pass behind its compute."""
+    on_cards = [worker for worker in room if cards[worker].upload_bytes]
+    return max((memory.streamed_bytes(work, weights, room[w]) / cards[w].upload_bytes for w in on_cards), default=0.0)
 
 
 def _split_layers(work: Work, cards: Sequence[Card], layout: Layout, decode_share: float) -> tuple[int, ...]:
@@ -74,9 +89,11 @@ def _split_layers(work: Work, cards: Sequence[Card], layout: Layout, decode_shar
     counts = [1] * layout.stages
 
     def burden(stage: int) -> tuple[int, float]:
-        weights = work.experts * (net.other_bytes + (counts[stage] + 1) * max(net.layer_bytes))
-        shortage = max(0, weights - min(_room(work, cards, layout, stage, counts[stage] + 1).values()))
-        return shortage, (counts[stage] + 1) / rates[stage] + decoding * (layout.decoder in layout.workers[stage])
+        layers = counts[stage] + 1
+        shortage = max(0, *(need - cards[w].memory for w, need in _least(work, layout, stage, layers).items()))
+        weights = net.other_bytes + layers * max(net.layer_bytes)
+        seconds = max(layers / rates[stage], _fetching(work, cards, _room(work, cards, layout, stage, layers), weights))
+        return shortage, seconds + decoding * (layout.decoder in layout.workers[stage])
 
     for _ in range(len(net.layer_bytes) - layout.stages):
         counts[min(range(layout.stages), key=burden)] += 1
@@ -121,31 +138,28 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
     net, sparsity, short = work.network, work.sparsity, _shortened(work)
     layout = _with_exchanges(work, cards, layout, exchange)
     room: dict[int, int] = {}
-    memory: dict[int, int] = {}
-    streaming, swap = [0.0] * layout.stages, 0.0
-    for stage, workers in enumerate(layout.workers):
+    held: dict[int, int] = {}
+    fetching = []
+    for stage in range(layout.stages):
         layers = layout.layers(stage)
-        weights = net.other_bytes + sum(net.layer_bytes[layers.start : layers.stop])
-        room |= _room(work, cards, layout, stage, len(layers))
-        for worker in workers:
-            card = cards[worker]
-            if room[worker] < max(net.layer_bytes):
+        for worker, need in _least(work, layout, stage, len(layers)).items():
+            if need > cards[worker].memory:
                 raise NoRoomError(
-                    f"This job needs {(card.memory - room[worker] + max(net.layer_bytes)) / 1e9:.2f} GB on {card.name} "
-                    f"even with the weights offloaded, and it has {card.memory / 1e9:.2f} GB free. Lower the width and "
-                    "height, block_latents or lookahead_latents, disconnect the vae, or add a device."
+                    f"This job needs at least {need / 1e9:.2f} GB on {cards[worker].name} even with the weights "
+                    f"offloaded, and it has {cards[worker].memory / 1e9:.2f} GB free. Lower the width and height, "
+                    "block_latents or lookahead_latents, disconnect the vae, or add a device."
                 )
-            memory[worker] = card.memory - max(0, room[worker] - work.experts * weights)
-            streaming[stage] = max(streaming[stage], (weights - room[worker]) / card.link_bytes)
-            if work.experts == 2 and 2 * weights > room[worker]:
-                swap = max(swap, 2 * min(weights, room[worker]) / card.link_bytes)
-    layout = dataclasses.replace(layout, swap_group=SWAP_GROUP if swap else 0)
+        weights = net.other_bytes + sum(net.layer_bytes[layers.start : layers.stop])
+        own = _room(work, cards, layout, stage, len(layers))
+        room |= own
+        held |= {worker: cards[worker].memory - max(0, own[worker] - work.experts * weights) for worker in own}
+        fetching.append(_fetching(work, cards, own, weights))
 
     @functools.cache
     def stage_times(jobs: int, tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
         by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse) for lane in layout.lanes_for(jobs)]
         slowest = map(max, zip(*by_lane, strict=True))
-        return [(seconds + streamed, hop) for (seconds, hop), streamed in zip(slowest, streaming, strict=True)]
+        return [(max(seconds, fetches), hop) for (seconds, hop), fetches in zip(slowest, fetching, strict=True)]
 
     def job(of: Pass) -> list[tuple[float, float]]:
         latents = len(short.plan.windows[of.window].latents)
@@ -158,20 +172,19 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
         job=job,
         decode_stage=layout.stage_of(layout.decoder),
         decode_seconds=work.decode_seconds,
-        swap_group=layout.swap_group,
-        swap_seconds=swap,
     )
     turns = tuple(jobs // len(layout.lanes_for(jobs)) for jobs in work.jobs)
     timeline = simulate(dataclasses.replace(short, jobs=turns), machine)
     seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
-    return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=memory)
+    return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=held)
 
 
 def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layout]:
     speeds = _speeds(work, cards)
-    by_speed = sorted(range(len(cards)), key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
+    usable = [worker for worker, card in enumerate(cards) if card.bf16 or not wishes.bf16]
+    by_speed = sorted(usable, key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
     decoder = work.decoding.worker if work.decoding and work.decoding.seconds else None  # one that is in place stays
-    for count in range(len(cards), 0 if wishes.may_drop_cards else len(cards) - 1, -1):
+    for count in range(len(usable), 0 if wishes.may_drop_cards else len(usable) - 1, -1):
         for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
             if count % stages == 0 and wishes.stages in (0, stages) and decoder in (None, *by_speed[:count]):
                 yield from _arrange(work, cards, by_speed[:count], stages)
@@ -214,7 +227,6 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
 
     def score(option: Estimate) -> float:
         in_place = loaded and (option.layout.workers, option.layout.cuts) == (loaded.workers, loaded.cuts)
-        sending = work.experts * sum(work.network.layer_bytes) / _SENT_BYTES_PER_SECOND
-        return option.seconds if in_place else option.seconds * _KEEP_LOADED + sending
+        return option.seconds if in_place else option.seconds * _KEEP_LOADED
 
     return min(estimates, key=score)

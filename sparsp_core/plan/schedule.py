@@ -23,12 +23,11 @@ class Pass:
 class Schedule:
     """Serves the oldest window whose inputs exist.
 
-    It does not know how often a sampler calls the model; it is told of each call. With a `swap_group`, the two
-    experts do not fit together, and each is used for that many windows before the other gets its turn.
+    It does not know how often a sampler calls the model; it is told of each call.
     """
 
-    def __init__(self, plan: Plan, stages: int, swap_group: int = 0) -> None:
-        self.plan, self.depth, self.swap_group = plan, passes_in_flight(stages), swap_group
+    def __init__(self, plan: Plan, stages: int) -> None:
+        self.plan, self.depth = plan, passes_in_flight(stages)
         self.asked = [1] * len(plan.blocks)  # a sampler's first call waits for nothing
         self.finished = [block < plan.given for block in range(len(plan.blocks))]
         self.launched = [0] * len(plan.windows)
@@ -37,7 +36,6 @@ class Schedule:
         self._stages, self._hurried_calls = stages, 0
         self._candidates = {0}
         self._begun = 0  # windows past this one are not looked at until it has begun
-        self._expert, self._allowance = 0, swap_group
 
     def resume(self, launched: list[int]) -> None:
         self.launched = launched
@@ -101,30 +99,18 @@ class Schedule:
         call = self.launched[window]
         return not self._linked(window, call), min(window, len(self.launched) - self.depth), call, window
 
-    def _for_loaded_expert(self, ready: set[int]) -> set[int]:
-        for _ in range(3):
-            fitting = {w for w in ready if self.expert(self.launched[w]) == self._expert}
-            fitting = {w for w in fitting if self.launched[w] or self._allowance > 0}
-            if fitting or self.in_flight:
-                break
-            self._expert, self._allowance = 1 - self._expert, self.swap_group
-        return fitting
-
     def next(self) -> Pass | None:
         """The pass to launch now, if any. Call `land` when it returns."""
         if self.in_flight >= self.depth:
             return None
         self._candidates = set(filter(self._ready, self._candidates))
         ready = set(filter(self._may_queue, self._candidates))
-        if self.swap_group:
-            ready = self._for_loaded_expert(ready)
         if not ready:
             return None
         window = min(ready, key=self._priority)
         call = self.launched[window]
         self.launched[window] += 1
         self.in_flight += 1
-        self._allowance -= call == 0
         self._begun = max(self._begun, window + 1)
         self._candidates.update(w for w in (window - 1, window + 1) if 0 <= w < len(self.launched))
         wanted = window > 0 and not self.finished[self.plan.windows[window].feeds.start - 1]

@@ -42,20 +42,18 @@ class Machine:
     job: Callable[[Pass], Sequence[tuple[float, float]]]
     decode_stage: int = 0
     decode_seconds: float = 0.0  # for one latent
-    swap_group: int = 0
-    swap_seconds: float = 0.0
 
 
 def simulate(work: Work, machine: Machine) -> Timeline:
     plan, timeline = work.plan, Timeline()
-    schedule = Schedule(plan, machine.stages, machine.swap_group)
+    schedule = Schedule(plan, machine.stages)
     schedule.switch = work.switch
     if work.decoding:
         schedule.hurry_first_block(len(work.jobs))
     free = [0.0] * machine.stages  # workers take their commands in order
     landing: list[tuple[float, int, int]] = []
     arrived: Counter[tuple[int, int]] = Counter()
-    now, loaded = 0.0, 0
+    now = 0.0
 
     def occupy(stage: int, ready: float, seconds: float, of: Pass | None) -> float:
         start = max(free[stage], ready)
@@ -65,13 +63,10 @@ def simulate(work: Work, machine: Machine) -> Timeline:
 
     while True:
         while (launched := schedule.next()) is not None:
-            swap = machine.swap_seconds * (schedule.expert(launched.call) != loaded)
-            loaded = schedule.expert(launched.call)
             for _ in range(work.jobs[launched.call]):
                 ready = now
                 for stage, (seconds, hop) in enumerate(machine.job(launched)):
-                    ready = occupy(stage, ready, seconds + swap, launched) + hop
-                swap = 0.0
+                    ready = occupy(stage, ready, seconds, launched) + hop
             heapq.heappush(landing, (ready, launched.window, launched.call))
         if not landing:
             break

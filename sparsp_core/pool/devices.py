@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from sparsp_core import limits
+from sparsp_core import limits, remembered
 from sparsp_core.errors import InputError
+from sparsp_core.pool import nvml
 
 _ENTRY = re.compile(r"cpu|(?:(?:cuda|gpu):?)?([0-9]{1,3})")
 _LISTING = """
@@ -62,15 +64,24 @@ def python() -> list[str]:
     return [sys.executable, *(["-I"] if sys.flags.isolated else ["-s"] if sys.flags.no_user_site else [])]
 
 
-@functools.cache
-def list_cards(mask: str | None) -> tuple[Device, ...]:
-    """All cards, or those that a mask lets through. A fresh process asks, since this one may be shown only one."""
+def _ask_torch(mask: str | None) -> Any:
+    """A fresh process asks, since this one may be shown only one card."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
     done = subprocess.run([*python(), "-c", _LISTING], env=environment, capture_output=True, timeout=300, check=False)
     if done.returncode:
         raise RuntimeError(f"Could not list the GPUs: {done.stderr.decode(errors='replace')[-500:]}")
-    listed = json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@functools.cache
+def list_cards(mask: str | None) -> tuple[Device, ...]:
+    """All cards, or those that a mask lets through. Only CUDA can read a mask, and that takes an import of torch."""
+    listed = nvml.cards()
+    if mask is not None or not listed:
+        key = f"cards {mask} {os.environ.get('CUDA_DEVICE_ORDER')} {listed}"
+        listed = (listed and remembered.recall(key)) or _ask_torch(mask)
+        remembered.keep(key, listed)
     return tuple(Device(index, model, uuid, tuple(peers)) for index, model, uuid, peers in listed)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 import torch
 
-from sparsp_core.errors import WorkerError, WorkerLostError
+from sparsp_core.errors import WorkerError, WorkerLostError, WorkerMemoryError
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.process import Process
 from sparsp_core.pool.protocol import Reply, Request, Reset
@@ -44,7 +44,8 @@ def _carry_on() -> None:
 class Pool:
     """Each worker makes a `service`, named as module:class, whose methods are the requests that it serves.
 
-    `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool.
+    `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool,
+    except that a worker which runs out of memory in a request stays, for another try after `abort`.
     """
 
     def __init__(self, devices: Sequence[Device], service: str, setup: dict[str, Any], *, pin: bool = True) -> None:
@@ -55,15 +56,15 @@ class Pool:
         self.processes: list[Process] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._open: dict[int, Pending[Any]] = {}
-        self._next_id = 0
+        self._next_id = self._floor = 0
         self._heard, self._silent = [0] * len(devices), [0.0] * len(devices)
         self._watched = time.monotonic()
         ends = wiring.wire(len(devices))
         self._mesh = Mesh(ends[wiring.HOST], torch.device("cpu"), self._inbox.put, self._lose)
-        threads = max(1, torch.get_num_threads() // len(devices))
+        self.service, self.threads = service, max(1, torch.get_num_threads() // len(devices))
         try:
             for worker, device in enumerate(devices):
-                orders = {"service": service, "setup": setup, "threads": threads, "pin": pin}
+                orders = {"service": service, "setup": setup, "threads": self.threads, "pin": pin}
                 self.processes.append(Process(device, ends[worker], orders))
         except BaseException:
             self.close()
@@ -105,7 +106,8 @@ class Pool:
     def void(self, spare: type | None = None) -> None:
         """Withdraw the open requests, except those of the `spare` kind, which must involve no peers."""
         self._open = {number: request for number, request in self._open.items() if request.kind is spare}
-        self._mesh.send(self.everyone, "abort", {"floor": self._next_id, "spared": list(self._open)})
+        self._floor = self._next_id
+        self._mesh.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
 
     def abort(self) -> None:
         """Void every open request. Workers that do not stop soon are killed, which closes the pool."""
@@ -113,8 +115,12 @@ class Pool:
             return
         self.check = _carry_on
         self.void()
+        self.tell(self.everyone, Reset(), _ABORT_SECONDS)
+
+    def tell(self, workers: Iterable[int], request: Request[None], seconds: float) -> None:
+        """For tidying up, which must not fail: if the workers do not do it in time, the pool is closed."""
         try:
-            self.wait(self.submit(self.everyone, Reset()), _ABORT_SECONDS)
+            self.wait(self.submit(workers, request), seconds)
         except (TimeoutError, WorkerError):
             self.close()
 
@@ -140,9 +146,15 @@ class Pool:
             self.meters[message.sender] = body["meter"]
             if request.done:
                 del self._open[body["id"]]
-        if message.tag not in ("failed", "lost"):
-            return
-        self.close()
+        if message.tag in ("failed", "lost"):
+            self._raise(message)
+
+    def _raise(self, message: Message) -> None:
+        body = message.body
+        if not body.get("memory") or body["id"] is None:
+            self.close()
+        elif body["id"] < self._floor and body["id"] not in self._open:
+            return  # its request was withdrawn, as when several workers run out together
         if message.sender == wiring.HOST:
             raise WorkerError(f"Sending to the workers failed: {body['cause']}")
         process = self.processes[message.sender]
@@ -151,9 +163,10 @@ class Pool:
                 f"{process.label} died; the system may be out of RAM. {body['cause']}{process.ending()}"
             )
         if body["memory"]:
-            raise WorkerError(
+            raise WorkerMemoryError(
                 f"{process.label} ran out of memory. Lower the width and height or block_latents, close other programs "
-                f"that use the card, or start ComfyUI with a larger --reserve-vram. {body['cause']}"
+                f"that use the card, or add a device. {body['cause']}",
+                message.sender,
             )
         logging.error("SparSP: %s failed.\n%s", process.label, body["traceback"])
         raise WorkerError(f"{process.label} failed: {body['cause']}")

@@ -27,10 +27,11 @@ class Started:
         """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card."""
         pool, cards = self.pool, []
         memories = pool.call(pool.everyone, MeasureMemory())
-        for worker, (device, (free, _)) in enumerate(zip(pool.devices, memories, strict=True)):
-            held = [bytes_ for other, (_, bytes_) in zip(pool.devices, memories, strict=True) if other == device]
-            memory = (free + sum(held) - (0 if device.index is None else reserve)) // len(held)
-            cards.append(Card(name=device.name, memory=memory, **self.links[worker], **self.speeds.by_worker[worker]))
+        for worker, (device, own) in enumerate(zip(pool.devices, memories, strict=True)):
+            held = [theirs.held for other, theirs in zip(pool.devices, memories, strict=True) if other == device]
+            memory = (own.free + sum(held) - (0 if device.index is None else reserve)) // len(held)
+            measured = self.links[worker] | self.speeds.by_worker[worker]
+            cards.append(Card(name=device.name, memory=memory, overhead=own.overhead, **measured))
         return cards
 
 

@@ -37,60 +37,31 @@ class Segment:
     path: Path
 
 
-class Stream:
-    """One segment for each block and batch item. `frames(n)` is how many frames n latents make."""
+class Segments:
+    """A run's segments: one for each block and batch item. They outlast a restart of its workers."""
 
-    def __init__(
-        self, folder: Path, fps: float, crf: int, frames: Callable[[int], int], announce: Callable[[Segment], None]
-    ) -> None:
-        self._folder, self._fps, self._crf, self._frames, self._announce = folder, fps, crf, frames, announce
-        self.segments: list[Segment] = []
+    def __init__(self, folder: Path, fps: float, crf: int, announce: Callable[[Segment], None]) -> None:
+        self._folder, self._fps, self._crf, self._announce = folder, fps, crf, announce
+        self.written: list[Segment] = []
+        self.begun = 0  # blocks given to the encoder
         self._encoder = ThreadPoolExecutor(1, "sparsp-encode")
         self._encoding: collections.deque[Future[None]] = collections.deque()
         self._closed = threading.Event()
-        self._begun = 0  # segments given to the encoder, for each batch item
 
-    def start(self, decoder: Decoder, wake: Callable[[], None]) -> None:
-        """Expect the video from its beginning. After a restart, segments that exist are not written again."""
-        self._decoder, self._wake = decoder, wake
-        self._waiting: collections.deque[Tensor] = collections.deque()
-        self._spans: collections.deque[tuple[int, range]] = collections.deque()
-        self._decoded: list[Tensor] = []
-        self._latents = self._blocks = 0
-        self._last = False
+    def add(self, span: range, frames: Tensor, wake: Callable[[], None]) -> None:
+        self._encoding.append(self._encoder.submit(self._encode, self.begun, span, frames))
+        self._encoding[-1].add_done_callback(lambda _: wake())
+        self.begun += 1
 
-    def add(self, latents: Tensor, last: bool) -> None:
-        before, self._latents = self._latents, self._latents + latents.shape[2]
-        self._spans.append((self._blocks, range(self._frames(before), self._frames(self._latents))))
-        self._blocks += 1
-        self._waiting.append(latents)
-        self._nothing, self._last = latents[:, :, :0], last
-        self.pump()
-
-    def end(self) -> None:
-        """No more blocks will come."""
-        if self._blocks and not self._last:
-            self._waiting.append(self._nothing)
-            self._last = True
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._spans or self._encoding)
-
-    def pump(self) -> None:
+    def pending(self) -> int:
+        """Blocks that are still being encoded. It raises what went wrong with earlier ones."""
         while self._encoding and self._encoding[0].done():
             self._encoding.popleft().result()
-        while self._waiting and self._decoder.busy + len(self._encoding) < _IN_HAND:
-            self._decoder.push(self._waiting.popleft(), self._last and not self._waiting)
-        self._decoded += self._decoder.take()
-        while self._spans and sum(part.shape[1] for part in self._decoded) >= len(self._spans[0][1]):
-            index, span = self._spans.popleft()
-            frames, rest = torch.cat(self._decoded, 1).tensor_split([len(span)], 1)
-            self._decoded = [rest.clone()]
-            if index == self._begun:
-                self._begun += 1
-                self._encoding.append(self._encoder.submit(self._encode, index, span, frames))
-                self._encoding[-1].add_done_callback(lambda _: self._wake())
+        return len(self._encoding)
+
+    def finish(self) -> None:
+        while self._encoding:
+            self._encoding.popleft().result()
 
     def _check(self) -> None:
         if self._closed.is_set():
@@ -105,9 +76,61 @@ class Stream:
             except BaseException:
                 self._closed.set()  # a later segment must not follow a gap
                 raise
-            self.segments.append(segment)
+            self.written.append(segment)
             self._announce(segment)
 
     def close(self) -> None:
         self._closed.set()
         self._encoder.shutdown()
+
+
+class Stream:
+    """One decoder's way through a video, from its beginning. Segments that exist are not written again.
+
+    `frames(n)` is how many frames n latents make. `wake` is called, on any thread, when `pump` has work.
+    """
+
+    def __init__(
+        self, segments: Segments, decoder: Decoder, frames: Callable[[int], int], wake: Callable[[], None]
+    ) -> None:
+        self._segments, self._decoder, self._frames, self._wake = segments, decoder, frames, wake
+        self._waiting: collections.deque[Tensor] = collections.deque()
+        self._spans: collections.deque[tuple[int, range]] = collections.deque()
+        self._decoded: list[Tensor] = []
+        self._nothing: Tensor | None = None  # no latents, in the video's shape
+        self._latents = self._blocks = 0
+        self._last = False
+
+    def add(self, latents: Tensor, last: bool) -> None:
+        before, self._latents = self._latents, self._latents + latents.shape[2]
+        self._spans.append((self._blocks, range(self._frames(before), self._frames(self._latents))))
+        self._blocks += 1
+        self._waiting.append(latents)
+        self._nothing, self._last = latents[:, :, :0], last
+        self.pump()
+
+    def drain(self, wait: Callable[[], None]) -> None:
+        """No more blocks will come. `wait` blocks until `pump` may have work."""
+        if self._nothing is not None and not self._last:
+            self._waiting.append(self._nothing)
+            self._last = True
+        self.pump()
+        while self._spans or self._segments.pending():
+            wait()
+            self.pump()
+
+    def pump(self) -> None:
+        self._segments.pending()
+        self._pass_on()
+        while self._waiting and self._decoder.busy + self._segments.pending() < _IN_HAND:
+            self._decoder.push(self._waiting.popleft(), self._last and not self._waiting)
+            self._pass_on()  # at once, or a decoder that answers at once would be given the whole backlog
+
+    def _pass_on(self) -> None:
+        self._decoded += self._decoder.take()
+        while self._spans and sum(part.shape[1] for part in self._decoded) >= len(self._spans[0][1]):
+            index, span = self._spans.popleft()
+            frames, rest = torch.cat(self._decoded, 1).tensor_split([len(span)], 1)
+            self._decoded = [rest.clone()]
+            if index == self._segments.begun:
+                self._segments.add(span, frames, self._wake)

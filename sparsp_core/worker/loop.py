@@ -7,7 +7,6 @@ import os
 import queue
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ from sparsp_core.transport import copier, values, wiring
 from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import Message
 from sparsp_core.transport.wiring import HOST
+from sparsp_core.worker import failure
+from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Aborted, Link
 
 BEAT_SECONDS = 0.5
@@ -56,9 +57,7 @@ class Worker:
             os._exit(0)
 
     def _fail(self, error: BaseException) -> None:
-        memory = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-        body = {"cause": f"{type(error).__name__}: {error}", "traceback": "".join(traceback.format_exception(error))}
-        self._link.mesh.send([HOST], "failed", {**body, "memory": memory})
+        failure.report(self._link, error, None)
         threading.Event().wait()  # the host ends the pool; leaving first would look like a crash
 
     def _serve(self, service: Any, request: Message) -> None:
@@ -66,6 +65,8 @@ class Worker:
         link.request = request.body["id"]
         try:
             link.check()
+            if request.error:
+                raise request.error
             copier.claim(request.tensors)
             link.meter.enter("compute")
             asked = values.unpack(request.body["request"], request.tensors)
@@ -79,13 +80,22 @@ class Worker:
         body = {"id": link.request, "result": values.pack(result, tensors), "meter": link.meter.read()}
         link.mesh.send([HOST], "reply", body, tensors, on_cpu=True)
 
+    def _serve_or_recover(self, service: Any) -> None:
+        try:
+            return self._serve(service, self._requests.get())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            failure.report(self._link, error, self._link.request)
+        return service.recover()  # only now, since the error held on to the job's tensors
+
     def run(self) -> None:
         try:
             module, name = self._orders["service"].split(":")
             service = getattr(importlib.import_module(module), name)(self._link, **self._orders["setup"])
             with torch.inference_mode():
                 while True:
-                    self._serve(service, self._requests.get())
+                    self._serve_or_recover(service)
         except Exception as error:
             self._fail(error)
 

@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Callable
 
-import psutil
 import torch
 
-from sparsp_core.timing import clock
+from sparsp_core.timing import best_time, clock
+from sparsp_core.worker.hardware import Hardware
 
+_UPLOAD_BYTES = 64 << 20
 _SPELL = 0.06  # long enough to feel another program that shares the device
 
 
@@ -50,9 +51,9 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def memory(device: torch.device) -> tuple[int, int]:
-    """Bytes that are free on the device, and bytes that this worker holds there."""
-    if device.type != "cuda":
-        return psutil.virtual_memory().available, psutil.Process().memory_info().rss
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_allocated(device)
+def upload_rate(hardware: Hardware) -> float:
+    """Bytes per second from RAM that is not pinned, as a model's file never is. Zero on a CPU, which needs no copy."""
+    if not hardware.separate:
+        return 0.0
+    source = torch.ones(_UPLOAD_BYTES, dtype=torch.uint8)
+    return _UPLOAD_BYTES / best_time(lambda: hardware.upload(source), hardware.device)

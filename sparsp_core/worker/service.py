@@ -1,10 +1,12 @@
 """The requests that every worker serves, with or without ComfyUI."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
 from sparsp_core.pool.protocol import Request, Reset, serves
 from sparsp_core.worker import probes
+from sparsp_core.worker.hardware import Hardware, Memory, hardware_of
 from sparsp_core.worker.kernel_service import KernelService
 from sparsp_core.worker.link import Link
 from sparsp_core.worker.link_service import LinkService
@@ -16,13 +18,22 @@ class MeasureSpeeds(Request[dict[str, Any]]):
 
 
 @dataclass(frozen=True)
-class MeasureMemory(Request[tuple[int, int]]):
+class MeasureMemory(Request[Memory]):
     """The device's memory."""
 
 
 class Service(LinkService, KernelService):
-    def __init__(self, link: Link) -> None:
-        self.link, self.device = link, link.device
+    def __init__(self, link: Link, hardware: Hardware | None = None) -> None:
+        self.link, self.device, self.hardware = link, link.device, hardware or hardware_of(link.device)
+
+    def release(self) -> None:
+        gc.collect()
+        self.hardware.release()
+
+    def recover(self) -> None:
+        """After a request ran out of memory."""
+        self.hardware.recover()
+        self.release()
 
     @serves(Reset)
     def reset(self, _: Reset) -> None:
@@ -30,8 +41,9 @@ class Service(LinkService, KernelService):
 
     @serves(MeasureSpeeds)
     def measure_speeds(self, _: MeasureSpeeds) -> dict[str, Any]:
-        return {**probes.speeds(self.device), "bf16": probes.has_bf16(self.device)}
+        facts = {"bf16": probes.has_bf16(self.device), "upload_bytes": probes.upload_rate(self.hardware)}
+        return probes.speeds(self.device) | facts
 
     @serves(MeasureMemory)
-    def measure_memory(self, _: MeasureMemory) -> tuple[int, int]:
-        return probes.memory(self.device)
+    def measure_memory(self, _: MeasureMemory) -> Memory:
+        return self.hardware.memory()

@@ -54,12 +54,12 @@ def test_no_window_repeats_a_noise_latent(plan, seed):
         assert len({order[latent] for latent in latents}) == len(set(latents))
 
 
-@given(plans(), st.integers(1, 6), st.integers(1, 8), st.sampled_from([0, 1, 8]), st.randoms(use_true_random=True))
-def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stages, swap_group, random):
+@given(plans(), st.integers(1, 6), st.integers(1, 8), st.randoms(use_true_random=True))
+def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stages, random):
     work = describe(MODELS["wan-1.3b"], (64, 64), 1, calls, 1, BlockSettings())
     decoding = random.choice([None, Decoding(memory=0)])
     work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None, decoding=decoding)
-    machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages, swap_group=swap_group)
+    machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages)
     passes = [span.of for span in simulate(work, machine).spans if span.stage == 0]
     assert sorted((of.window, of.call) for of in passes) == [
         (w, c) for w in range(len(plan.windows)) for c in range(calls)
@@ -128,7 +128,25 @@ def test_a_gap_within_a_probes_noise_leaves_the_shares_equal(name, slower, share
 
 def test_the_planner_splits_two_experts_so_that_both_fit():
     best = choice("wan-a14b", "2x4090", 1025)
-    assert (best.layout.stages, best.layout.swap_group) == (2, 0)
+    assert best.layout.stages == 2
+    assert all(14e9 < held < 23 << 30 for held in best.memory.values())
+
+
+@pytest.mark.parametrize(("upload", "slower"), [(25e9, False), (6e9, False), (0.4e9, True)])
+def test_weights_that_do_not_fit_cost_time_only_when_the_link_is_slower_than_the_compute(upload, slower):
+    work = describe(MODELS["wan-a14b"], (832, 480), 81, 4, 1, BlockSettings())
+    (card,) = parse_cards("4090")
+    roomy, small = (
+        planner.choose(work, [dataclasses.replace(card, memory=size << 30, upload_bytes=upload)], planner.Wishes())
+        for size in (80, 11)
+    )
+    assert (small.seconds > roomy.seconds) == slower
+
+
+def test_a_job_that_must_stay_in_bf16_leaves_out_the_cards_without_it():
+    work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
+    cards = [dataclasses.replace(card, bf16=worker != 1) for worker, card in enumerate(parse_cards("3x4090"))]
+    assert planner.choose(work, cards, planner.Wishes(may_drop_cards=True, bf16=True)).layout.members == [0, 2]
 
 
 @pytest.mark.parametrize("text", ["2x4090,3060", " 2 X RTX 4090 ; rtx3060", "4090 4090 3060", "2*4090+3060"])

@@ -1,14 +1,21 @@
 """Layouts, memory caps and unequal workers."""
 
 import dataclasses
+import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
+from benchmarks.common import peak_during
+from scripts import random_models
 from sparsp_core.plan import planner
 from sparsp_core.plan.work import RATES
-from sparsp_core.pool.speeds import Speeds
+from sparsp_core.pool import ram
+from sparsp_core.pool.devices import Device
 from sparsp_core.pool.startup import Started
-from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, stock
+from tests.host.faults import before
+from tests.host.kit import blocks, empty, error, job, load, load_wan, node, ours, pool, pooled, stock, with_lora
 
 
 @pytest.fixture
@@ -25,62 +32,76 @@ def change_cards(monkeypatch):
     return change
 
 
-@pytest.fixture
-def cap(change_cards, monkeypatch):
-    """Leave each worker this much room for weights."""
-    monkeypatch.setattr(planner, "working_bytes", lambda *_: 0)
-    return lambda room: change_cards(lambda *_: {"memory": room})
+def test_a_worker_maps_only_its_own_layers():
+    model = load_wan("deep_and_thin", heads=2, layers=12)
+    shares = [worker["weight_bytes"] / model.model_size() for worker in ours(job(model, empty(3))).report["workers"]]
+    assert all(0.5 < share < 0.65 for share in shares)
 
 
-def weights_held(result):
-    return [worker["weight_bytes"] for worker in result.report["workers"]]
+def _proportional_size():
+    rollups = [
+        Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (psutil.Process(), *psutil.Process().children())
+    ]
+    return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
 
 
-def test_a_worker_holds_only_its_layers_and_offloads_what_does_not_fit(cap):
-    inputs = job(model := load_wan("deep_and_thin", heads=2, layers=12), empty(3))
-    size = model.model_size()
-    cap(int(0.7 * size))
-    assert all(0.5 * size < held < 0.65 * size for held in weights_held(ours(inputs)))
-    cap(size // 4)
-    offloaded = ours(inputs)
-    assert max(weights_held(offloaded)) <= size // 4
-    assert error(offloaded.samples, stock(inputs)) < 1e-4
+def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram():
+    """Measured where the system can say how much of a shared page is whose, which is on Linux."""
+    weights = random_models.wan(heads=2, layers=80, ffn_dim=1024)
+    warming, model = (with_lora(load(name, weights), weights, 1) for name in ("warming", "measured"))
+    inputs = job(warming, empty(4, 4, 4), steps=1, cfg=1.0, pool=pool(1, 4))
+    ours(inputs)
+    if sys.platform == "linux":
+        before = _proportional_size()
+        peak, _ = peak_during(lambda: ours(inputs, model=model), _proportional_size, 0.1)
+        assert 0.9 < (peak - before) / model.model_size() < 1.2
 
 
-def test_experts_that_do_not_fit_together_take_turns_by_groups_of_windows(small, cap):
-    inputs = job(small, empty(50, 2, 2), steps=4, low_noise_model=load_wan("small_low", heads=1, layers=2, seed=1))
-    roomy = ours(inputs, blocks=blocks("blend", 2, 1))
-    cap(small.model_size())
-    tight = ours(inputs, blocks=blocks("blend", 2, 1))
-    assert error(tight.samples, roomy.samples) < 1e-6
-    assert max(worker["uploads"] for worker in roomy.report["workers"]) == 0
-    assert all(2 <= worker["uploads"] <= 10 for worker in tight.report["workers"])  # for 25 windows
+def test_a_model_that_ram_cannot_hold_is_refused_before_it_is_loaded_and_others_make_way(small, monkeypatch):
+    ours(job(small, empty(3)))
+    inputs = job(load_wan("large_for_ram", heads=2, layers=2), empty(3))
+    monkeypatch.setattr(ram, "free_bytes", lambda: (10**6, 2 * 10**6))
+    with (
+        before("Hold", 1, lambda *_: pytest.fail("it was loaded")),
+        pytest.raises(planner.NoRoomError, match=r"needs 0\.0 GB of RAM.*fp8 or GGUF"),
+    ):
+        ours(inputs)
+    monkeypatch.setattr(ram, "free_bytes", lambda: (10**6, 10**12))
+    assert "the system may swap" in ours(inputs).report["notes"][0]
+    assert ours(job(small, empty(3))).report["traffic"]["weight_bytes"] > 0
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_sizes(small, change_cards):
-    change_cards(lambda *_: {"memory": 10**7})
-    with pytest.raises(planner.NoRoomError, match=r"needs 0\.\d+ GB on cpu.*0\.01 GB free.*block_latents"):
+    change_cards(lambda *_: {"memory": 10**5})
+    with pytest.raises(planner.NoRoomError, match=r"needs at least 0\.\d+ GB on cpu.*0\.00 GB free.*block_latents"):
         ours(job(small, empty(3)))
 
 
-def test_idle_workers_give_way_to_the_host_and_come_back_without_resending(small):
+def test_a_run_takes_the_hosts_models_off_its_device(small):
     import comfy.model_management as memory
 
     inputs = job(small, empty(3))
     stock(inputs)
-    first = ours(inputs)
+    assert small in [entry.model for entry in memory.current_loaded_models]
+    ours(inputs)
     assert small not in [entry.model for entry in memory.current_loaded_models]
-    memory.free_memory(1e15, memory.get_torch_device())
-    again = ours(inputs)
-    assert [worker["uploads"] for worker in again.report["workers"]] == [1, 1]
-    assert (again.report["traffic"]["weight_bytes"], error(again.samples, first.samples)) == (0, 0)
 
 
-def test_a_card_without_bf16_makes_the_whole_job_avoid_it(small, change_cards):
-    change_cards(lambda worker, _: {"bf16": worker == 0})
-    got = ours(job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(2)))
-    assert got.report["settings"]["dtype"] == "float16"
-    assert error(got.samples, stock(job(small, empty(2)))) < 1e-2
+@pytest.mark.parametrize("sample", [lambda inputs: ours(inputs, pool=None).samples, pooled], ids=["ours", "stock"])
+@pytest.mark.parametrize("used", [True, False])
+def test_only_a_card_that_is_used_makes_the_job_avoid_bf16(small, change_cards, monkeypatch, sample, used):
+    from sparsp_core.host.engine import pools
+    from sparsp_core.host.ui import live
+
+    monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
+    change_cards(lambda worker, card: {"bf16": worker == 0, **slowed(1 if used else 1000)(worker, card)})
+    inputs = job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(9, 14, 18), steps=1)
+    got, report = sample(inputs), live.runs[""].state["report"]
+    assert (report["settings"]["dtype"], len(report["workers"])) == (("float16", 2) if used else ("bfloat16", 1))
+    # Each is much nearer to stock in its own dtype than in the other.
+    half, brain = (stock(inputs, model=node("ModelComputeDtype", model=small, dtype=d)) for d in ("fp16", "bf16"))
+    near, far = (half, brain) if used else (brain, half)
+    assert error(got, near) < 0.5 * error(got, far)
 
 
 def slowed(factor):
@@ -96,11 +117,18 @@ def test_a_worker_at_half_speed_gets_half_the_layers_or_tokens(change_cards):
     assert max(error(got.samples, stock(inputs)) for got in (as_stages, as_ranks)) < 1e-4
 
 
-def test_a_run_hands_its_workers_busy_times_to_the_review_of_their_speeds(small, monkeypatch):
-    reviewed = []
-    monkeypatch.setattr(Speeds, "review", lambda _, busy: reviewed.append(busy))
-    report = ours(job(small, empty(3))).report
-    assert reviewed == [[worker["compute_s"] for worker in report["workers"]]]
+def test_a_run_that_kept_the_workers_unevenly_busy_has_them_measured_again(monkeypatch, change_cards):
+    from sparsp_core.host.engine import pools
+
+    inputs = job(load_wan("six", heads=1, layers=6), empty(9, 14, 18), pool=pool(2))
+    change_cards(slowed(5))  # which is untrue, so the first stage has five times the work
+    ours(inputs)
+    for warm in pools.warm_pools():
+        monkeypatch.setattr(warm.started.speeds, "_patience", [0])
+    measured = []
+    with before("MeasureSpeeds", 1, lambda *_: measured.append(True)):
+        assert ours(inputs).report["layout"]["layers"] == [5, 1]
+    assert measured
 
 
 @pytest.mark.parametrize("pattern", ["dense", "radial", "sparge"])
@@ -127,7 +155,6 @@ def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
 
 def test_auto_leaves_out_a_card_that_would_slow_the_job(small, change_cards, monkeypatch):
     from sparsp_core.host.engine import pools
-    from sparsp_core.pool.devices import Device
 
     monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
     change_cards(slowed(1000))

@@ -35,7 +35,7 @@ def fresh_job(vae):
 
 
 PHASES = {
-    "loading": ("AddWeights", 2, (2, 1)),
+    "loading": ("Hold", 2, (2, 1)),
     "sampling": ("RunJob", 30, (2, 1)),
     "transfer": ("RunJob", 30, (1, 2)),
     "decoding": ("Decode", 3, (2, 1)),
@@ -95,6 +95,10 @@ def spoil(pool, request):
     vars(request).update(dict.fromkeys(vars(request)))
 
 
+def spoil_blueprint(pool, request):
+    vars(request)["blueprint"] = {}
+
+
 def exhaust(pool, request):
     request.inputs["x"] = torch.zeros(1, 16, 1, 2, 2)
     vars(request.job.spread)["grid"] = Grid(2**40, 1, 1)
@@ -103,7 +107,7 @@ def exhaust(pool, request):
 @pytest.mark.parametrize(
     ("op", "count", "act", "message"),
     [
-        ("AddWeights", 2, spoil, "failed: KeyError"),
+        ("Hold", 2, spoil_blueprint, "failed: KeyError"),
         ("RunJob", 40, exhaust, "ran out of memory"),
         ("Decode", 3, spoil, r"(?s)failed.*are safe in"),
     ],
@@ -113,7 +117,7 @@ def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, messa
     with before(op, count, act), pytest.raises(WorkerError, match=message) as failure:
         ours(inputs)
     assert "The worker on cpu" in str(failure.value)
-    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "AddWeights")
+    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "Hold")
 
 
 def test_a_full_disk_loses_no_latents(vae, monkeypatch, journals):

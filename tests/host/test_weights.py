@@ -10,7 +10,9 @@ import torch
 
 from scripts import in_process, random_models
 from sparsp_core.errors import InputError
-from tests.host.kit import empty, error, job, load, model_path, node, ours, pool, pooled, stock, with_lora
+from tests.host import dynamic_vram
+from tests.host.faults import before
+from tests.host.kit import empty, error, job, load, model_path, node, ours, pool, pooled, randn, stock, text, with_lora
 
 FP8 = torch.float8_e4m3fn
 
@@ -122,31 +124,125 @@ def test_mixed_fp8_that_a_files_metadata_describes_equals_stock_or_is_refused_on
         assert error(ours(inputs).samples, stock(inputs)) < 1e-4
 
 
-@pytest.mark.newer
-@pytest.mark.parametrize(
-    ("stored", "built"), [(torch.float16, None), (torch.bfloat16, torch.float16), (torch.float16, FP8)]
-)
-def test_weights_that_dynamic_vram_leaves_in_their_files_dtype_are_cast(monkeypatch, stored, built):
-    import comfy.memory_management
-    import comfy.model_patcher
+def built_as(weights, stored, built):
     import comfy.sd
 
-    weights = random_models.wan(heads=1, layers=2, dtype=stored)
+    random_models.save({k: v.to(stored) for k, v in weights.items()}, path := model_path("diffusion_models", "built"))
+    return comfy.sd.load_diffusion_model(str(path), model_options={"dtype": built})
 
-    def loaded():
-        return comfy.sd.load_diffusion_model_state_dict(dict(weights), model_options={"dtype": built})
 
-    with monkeypatch.context() as on_nvidia:  # the loader then does what it does there
-        on_nvidia.setattr(comfy.memory_management, "aimdo_enabled", True)
-        on_nvidia.setattr(comfy.model_patcher.ModelPatcher, "is_dynamic", lambda _: True)
-        dynamic = loaded()
-    network = dynamic.model.diffusion_model
-    assert {parameter.dtype for parameter in network.parameters()} == {stored}
-    dynamic.backup_buffers["model_sampling.sigmas"] = (network, dynamic.model.model_sampling.sigmas)  # as 0.45 has it
-    inputs = job(with_lora(classic := loaded(), weights, 1), empty(2))
-    got = ours(inputs, model=with_lora(dynamic, weights, 1))
-    assert error(got.samples, stock(inputs)) < 1e-4
-    assert got.report["traffic"]["weight_bytes"] == sum(p.nbytes for p in classic.model.diffusion_model.parameters())
+def with_patches(model, name, tensors):
+    random_models.save({f"diffusion_model.{key}": value for key, value in tensors.items()}, model_path("loras", name))
+    return node("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=1.0)
+
+
+def with_differences(model):
+    """On a layer's own parameter, which ComfyUI skips, and on a norm and a bias."""
+    width = model.model.diffusion_model.dim
+    keys = {"modulation.diff": (1, 6, width), "norm3.diff": (width,), "self_attn.o.diff_b": (width,)}
+    return with_patches(model, f"differences{width}", {f"blocks.0.{k}": 0.3 * randn(*s) for k, s in keys.items()})
+
+
+@pytest.mark.newer
+@pytest.mark.parametrize(
+    ("make", "compute"),
+    [
+        pytest.param(scaled_fp8, "default", id="scaled fp8"),
+        pytest.param(scaled_fp8, "bf16", id="scaled fp8 in bf16"),
+        pytest.param(lambda w: mixed(w, "int8_tensorwise", 127, torch.int8), "default", id="int8"),
+        pytest.param(lambda w: built_as(w, torch.float16, None), "default", id="fp16 file"),
+        pytest.param(lambda w: built_as(w, torch.bfloat16, torch.bfloat16), "bf16", id="bf16"),
+        pytest.param(lambda w: built_as(w, torch.bfloat16, torch.float16), "default", id="bf16 file as fp16"),
+        pytest.param(lambda w: built_as(w, torch.float16, FP8), "default", id="fp16 file as fp8"),
+    ],
+)
+def test_under_dynamic_vram_the_weights_are_cast_and_rounded_as_the_hosts(monkeypatch, make, compute):
+    dynamic_vram.switch_on(monkeypatch)
+    weights = random_models.wan(heads=2, layers=2)
+    base = make(weights)
+    assert base.is_dynamic()
+    if compute != "default":
+        base = node("ModelComputeDtype", model=base, dtype=compute)
+    inputs = job(with_differences(with_lora(base, weights, 1)), empty(2), cfg=1.0, steps=2)
+    first = ours(inputs).samples
+    assert error(first, expected := dynamic_vram.resident(inputs)) < 1e-4
+    other = with_lora(base, weights, 2)  # now the shared module is as dynamic VRAM has left it
+    assert error(ours(inputs, model=other).samples, dynamic_vram.resident(inputs | {"model": other})) < 1e-4
+    assert error(dynamic_vram.resident(inputs | {"model": base}), expected) > 0.1
+
+
+@pytest.mark.newer
+def test_weights_that_the_host_maps_are_mapped_from_the_same_file_unless_it_was_replaced(monkeypatch):
+    from sparsp_core.host.engine import store
+
+    dynamic_vram.switch_on(monkeypatch)
+    made, region = [], store.Region
+    monkeypatch.setattr(store, "Region", lambda size: made.append(size) or region(size))
+    weights = random_models.wan(heads=2, layers=2)
+    size = sum(tensor.nbytes for tensor in weights.values())
+    kept, replaced = (job(load(name, weights), empty(2)) for name in ("kept", "replaced"))
+    model_path("diffusion_models", "replaced").unlink()
+    random_models.save(random_models.wan(heads=2, layers=2, seed=1), model_path("diffusion_models", "replaced"))
+    for inputs, copied in ((kept, False), (replaced, True)):
+        assert error(ours(inputs).samples, dynamic_vram.resident(inputs)) < 1e-4
+        assert made.pop() > size if copied else made.pop() < 0.02 * size
+
+
+def test_only_the_weights_that_the_host_would_patch_are_patched():
+    base = load("skipped", random_models.wan(heads=1, layers=2))
+    inputs = job(with_differences(base), empty(2))
+    assert "diffusion_model.blocks.0.modulation" in inputs["model"].patches or not hasattr(base, "is_dynamic")
+    inputs["model"].add_patches({"diffusion_model.blocks.1.modulation": (randn(1, 6, 128),)})
+    assert error(ours(inputs).samples, stock(inputs)) < 1e-4 < 0.01 < error(stock(inputs), stock(inputs, model=base))
+
+
+@pytest.mark.parametrize("by", ["lora", "difference"])
+def test_a_patch_that_widens_the_first_layer_equals_stock(by):
+    base = load("narrow", random_models.wan(heads=1, layers=2))
+    if by == "lora":
+        tensors = {"lora_up.weight": randn(128, 4), "lora_down.weight": 0.1 * randn(4, 32, 1, 2, 2)}
+        tensors["reshape_weight"] = torch.tensor([128, 32, 1, 2, 2])
+        wide = with_patches(base, "wide", {f"patch_embedding.{key}": value for key, value in tensors.items()})
+    else:
+        padded = ("diff", (0.1 * randn(128, 32, 1, 2, 2), {"pad_weight": True}))
+        (wide := base.clone()).add_patches({"diffusion_model.patch_embedding.weight": padded})
+    control = {"concat_latent_image": randn(1, 16, 2, 6, 10)}
+    inputs = job(wide, empty(2), positive=text(1, **control), negative=text(2, **control))
+    got = ours(inputs).samples, pooled(inputs, pool=pool(1, 2))
+    expected = stock(inputs)
+    assert max(error(each, expected) for each in got) < 1e-4
+    narrow = ours(inputs, model=base).samples  # while the host's module is still wide
+    assert error(narrow, stock(inputs, model=base)) < 1e-4 < 0.1 < error(narrow, expected)
+
+
+def test_what_the_workers_cannot_merge_is_merged_on_the_host(monkeypatch):
+    from sparsp_core.host.engine import pools
+
+    weights = random_models.wan(heads=1, layers=2)
+    other = load("merged_in", random_models.wan(heads=1, layers=2, seed=1))
+    (blended := with_lora(load("merged", weights), weights, 1)).add_patches(
+        other.get_key_patches("diffusion_model.blocks.1."), 0.5, 0.5
+    )
+    inputs = job(blended, empty(2))
+    assert error(ours(inputs).samples, stock(inputs)) < 1e-4
+    for warm in pools.warm_pools():
+        monkeypatch.setattr(warm, "like_host", [])
+    inputs["model"] = with_lora(blended, weights, 2)
+    with before("Merge", 1, lambda *_: pytest.fail("a card of another kind would round differently")):
+        assert error(ours(inputs).samples, stock(inputs)) < 1e-4
+
+
+def test_a_patch_that_fails_on_the_host_ends_the_run_with_its_cause():
+    def broken(_):
+        raise ArithmeticError("no such strength")
+
+    inputs = job(load("broken", random_models.wan(heads=1, layers=2)), empty(2))
+    (model := inputs["model"].clone()).add_patches(
+        {("diffusion_model.blocks.1.ffn.0.bias", None, broken): (randn(256),)}
+    )
+    with pytest.raises(RuntimeError, match="no such strength"):
+        ours(inputs, model=model)
+    assert error(ours(inputs).samples, stock(inputs)) < 1e-4
 
 
 def test_weights_travel_only_when_the_model_changes():
@@ -159,6 +255,7 @@ def test_weights_travel_only_when_the_model_changes():
     assert sent() == sum(value.nbytes for value in weights.values())
     assert sent(seed=9, positive=inputs["negative"]) == 0
     assert sent(model=node("ModelSamplingSD3", model=inputs["model"], shift=2.0)) == 0
+    assert sent(pool=pool(1, 2)) == 0
     assert sent(model=with_lora(inputs["model"], weights, 1)) > 0
 
 

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
 from sparsp_core.host.families.base import LongVideo
 from sparsp_core.host.runner.requests import Decode, LoadDecoder, TimeDecoder
-from sparsp_core.host.sampling.task import Task
-from sparsp_core.plan.work import Decoding
-from sparsp_core.pool.pool import Pending
+from sparsp_core.plan.work import Card, Decoding
+from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.video.frames import to_bytes
 
 OVERLAP = 6  # latents on each side of a block, for a VAE that is not causal
+_CACHE = 0.35  # the share of a causal decoder's peak that stays between its pieces
 
 
 def _overlap(vae: Any) -> tuple[int, int]:
@@ -26,37 +27,12 @@ def _overlap(vae: Any) -> tuple[int, int]:
     return (OVERLAP, OVERLAP) if reach is None else (reach, 0)
 
 
-def _memory(vae: Any, shape: torch.Size, block: int, session: Session) -> Decoding:
-    network = vae.first_stage_model
-    if vaes.carries_cache(network):
-        working = shape[0] * vaes.narrowness(network) * vae.memory_used_decode(shape, vae.vae_dtype)
-        return Decoding(memory=vae.model_size() + int(working))
-    if not (beside := session.warm.beside_host):
-        return Decoding(memory=0)
-    piece = (1, shape[1], min(shape[2], block + sum(_overlap(vae))), *shape[3:])
-    return Decoding(memory=vae.model_size() + int(vae.memory_used_decode(piece, vae.vae_dtype)), worker=beside[0])
-
-
 class WorkerDecoder:
-    """A causal VAE, on the worker that the plan chose."""
+    """A causal VAE, on the worker that holds it."""
 
-    def __init__(self, vae: Any, session: Session) -> None:
-        self._pool, self._worker, warm = session.pool, session.layout.decoder, session.warm
+    def __init__(self, pool: Pool, worker: int) -> None:
+        self._pool, self._worker = pool, worker
         self._requests: collections.deque[Pending[Tensor | None]] = collections.deque()
-        wanted = (weakref.ref(vae.first_stage_model), self._worker)
-        if warm.decoder != wanted:
-            session.say("Sending the VAE to its worker")
-            usable = vae.vae_dtype != torch.bfloat16 or session.cards[self._worker].bf16
-            dtype = vae.vae_dtype if usable else torch.float32
-            warm.decoder = None
-            self._pool.call(self._pool.everyone, LoadDecoder(None, dtype))
-            state = vae.first_stage_model.state_dict()
-            self._pool.call([self._worker], LoadDecoder(state, dtype))
-            warm.decoder = wanted
-
-    def seconds_per_latent(self, shape: torch.Size) -> float:
-        (seconds,) = self._pool.call([self._worker], TimeDecoder(shape[1], shape[3:]))
-        return shape[0] * seconds
 
     @property
     def busy(self) -> int:
@@ -98,14 +74,44 @@ class OverlappedDecoder:
         return ready
 
 
-def plan_with_decoder(task: Task, session: Session) -> WorkerDecoder | OverlappedDecoder:
-    """A first plan finds the decoder its worker. Once it is timed there, a second gives that worker fewer layers."""
-    vae, shape = task.vae, task.recipe.samples.shape
-    needs = _memory(vae, shape, task.grid.latents, session)
-    session.plan(work := task.work(needs))
-    if not vaes.carries_cache(vae.first_stage_model):
-        return OverlappedDecoder(vae, task.recipe.video)
-    decoder = WorkerDecoder(vae, session)
-    timed = Decoding(memory=needs.memory, worker=session.layout.decoder, seconds=decoder.seconds_per_latent(shape))
-    session.plan(dataclasses.replace(work, decoding=timed))
-    return decoder
+@dataclasses.dataclass(frozen=True)
+class Vae:
+    """A VAE for latents of this `shape`, which come in blocks of at most `block`."""
+
+    vae: Any
+    video: LongVideo
+    shape: torch.Size
+    block: int
+
+    @property
+    def _on_worker(self) -> bool:
+        return vaes.carries_cache(self.vae.first_stage_model)
+
+    def needs(self, warm: Warm) -> Decoding:
+        vae, shape = self.vae, self.shape
+        if self._on_worker:
+            peak = vaes.narrowness(vae.first_stage_model) * vae.memory_used_decode(shape, vae.vae_dtype)
+            return Decoding(memory=vae.model_size() + int(shape[0] * _CACHE * peak), passing=int((1 - _CACHE) * peak))
+        if not warm.beside_host:
+            return Decoding(memory=0)
+        piece = (1, shape[1], min(shape[2], self.block + sum(_overlap(vae))), *shape[3:])
+        peak = vae.memory_used_decode(piece, vae.vae_dtype)
+        return Decoding(memory=vae.model_size() + int(peak), worker=warm.beside_host[0])
+
+    def place(self, warm: Warm, worker: int, card: Card) -> Decoding | None:
+        if not self._on_worker:
+            return None
+        pool, network = warm.pool, self.vae.first_stage_model
+        if warm.decoder != (wanted := (weakref.ref(network), worker)):
+            dtype = self.vae.vae_dtype if self.vae.vae_dtype != torch.bfloat16 or card.bf16 else torch.float32
+            warm.decoder = None
+            pool.call(pool.everyone, LoadDecoder(None, dtype))
+            pool.call([worker], LoadDecoder(network.state_dict(), dtype))
+            warm.decoder = wanted
+        (seconds,) = pool.call([worker], TimeDecoder(self.shape[1], self.shape[3:]))
+        return dataclasses.replace(self.needs(warm), worker=worker, seconds=self.shape[0] * seconds)
+
+    def decoder(self, session: Session) -> WorkerDecoder | OverlappedDecoder:
+        if self._on_worker:
+            return WorkerDecoder(session.pool, session.layout.decoder)
+        return OverlappedDecoder(self.vae, self.video)

@@ -4,108 +4,90 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management as memory
-import comfy.model_patcher
 import torch
 
+from sparsp_core import remembered
 from sparsp_core.errors import WorkerError
 from sparsp_core.host import bootstrap
+from sparsp_core.host.engine import lease
+from sparsp_core.host.engine.store import Store
 from sparsp_core.host.runner.requests import Vacate
-from sparsp_core.plan.layout import Layout
+from sparsp_core.host.ui.output import journal_root
 from sparsp_core.pool import devices, startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.settings import PoolSettings
 
 SERVICE = "sparsp_core.host.runner.service:ComfyService"
+_VACATE_SECONDS = 10
 
 
-@dataclass(eq=False)
-class Loaded:
-    """A model that the workers hold, for as long as one of its `users` (ComfyUI's patchers) exists."""
-
-    layout: Layout
-    users: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
-
-
-@dataclass(eq=False)
 class Warm:
-    started: startup.Started
-    models: dict[str, Loaded] = field(default_factory=dict)  # least recently used first
-    decoder: "tuple[weakref.ref[Any], int] | None" = None  # a VAE's network, and the worker that holds it
-    pace: float = 1.0  # measured over simulated time in the latest whole run, which corrects the next estimate
-    busy: bool = False
-    timer: threading.Timer | None = None
-
-    @property
-    def beside_host(self) -> list[int]:
-        """The workers on the device that ComfyUI itself uses."""
+    def __init__(self, started: startup.Started) -> None:
+        self.started, self.pool, self.store = started, started.pool, Store(started.pool)
+        self.decoder: tuple[weakref.ref[Any], int] | None = None  # a VAE's network, and the worker that holds it
+        self.pace = 1.0  # measured over simulated time in the latest whole run, which corrects the next estimate
+        self.busy = False
+        self.on_card = False  # whether the workers may hold anything on ComfyUI's device
+        self.timer: threading.Timer | None = None
         own = memory.get_torch_device()
-        uuid = str(torch.cuda.get_device_properties(own).uuid) if own.type == "cuda" else ""
-        return [worker for worker, device in enumerate(self.started.pool.devices) if device.uuid == uuid]
+        uuid, model = (str(card.uuid), card.name) if (card := _properties(own)) else ("", "")
+        self.beside_host = [worker for worker, device in enumerate(self.pool.devices) if device.uuid == uuid]
+        self.like_host = [worker for worker, device in enumerate(self.pool.devices) if device.model == model]
+
+    def close(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+        self.pool.close()
+        self.store.close()
+
+
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device) if device.type == "cuda" else None
 
 
 _pools: dict[tuple[tuple[Device, ...], str], Warm] = {}
-_lock = threading.RLock()  # the idle timers run on threads of their own
+_lock = threading.RLock()  # the idle timers and the early start run on threads of their own
+_starting = threading.Lock()  # held for as long as a start takes, which must not hold up ComfyUI's loads
 
 
 def warm_pools() -> list[Warm]:
     return list(_pools.values())
 
 
-def close_idle(chosen: Callable[[Warm], bool] = lambda _: True) -> None:
+def close_idle(chosen: Callable[[Warm], bool] = lambda _: True) -> bool:
+    """Whether no pool is left."""
     with _lock:
         for key, warm in list(_pools.items()):
             if not warm.busy and chosen(warm):
-                if warm.timer:
-                    warm.timer.cancel()
-                _pools.pop(key).started.pool.close()
+                _pools.pop(key).close()
+        return not _pools
 
 
-class _Lease(memory.LoadedModel):
-    """It stands for the pools in ComfyUI's list of loaded models, the only place where /free can be seen."""
+def _give_up_on_cancel() -> None:
+    if memory.processing_interrupted():  # ComfyUI's own check, which follows, still finds the flag
+        raise TimeoutError
 
-    def __init__(self) -> None:
-        cpu = torch.device("cpu")
-        self._patcher = comfy.model_patcher.ModelPatcher(torch.nn.Module(), memory.get_torch_device(), cpu)
-        super().__init__(self._patcher)
-        self.model_load()
 
-    def model_offloaded_memory(self) -> int:
-        return -1  # which puts it last in the order of unloading
-
-    def model_unload(self, memory_to_free: float | None = None, unpatch_weights: bool = True) -> bool:
-        if memory_to_free is None or memory_to_free > 1e29:
-            close_idle()
-            return not _pools
-        with _lock:
-            for warm in _pools.values():
-                if not warm.busy:
-                    with contextlib.suppress(WorkerError):  # a pool that fails is closed, which frees its memory too
-                        warm.started.pool.call(warm.beside_host, Vacate())
-        return False
+def _vacate() -> None:
+    with _lock:
+        for warm in _pools.values():
+            if warm.on_card and not warm.busy:
+                warm.on_card, warm.pool.check = False, _give_up_on_cancel
+                warm.pool.tell(warm.beside_host, Vacate(), _VACATE_SECONDS)
 
 
 def release() -> None:
     """End every idle pool, and take the lease off ComfyUI's list."""
-    close_idle()
-    memory.current_loaded_models[:] = [m for m in memory.current_loaded_models if _pools or not isinstance(m, _Lease)]
-
-
-def _clear_host_device(warm: Warm) -> None:
-    leases = [entry for entry in memory.current_loaded_models if isinstance(entry, _Lease)]
-    if not leases:
-        memory.current_loaded_models.append(lease := _Lease())
-        leases = [lease]
-    if warm.beside_host:
-        memory.free_memory(1e30, memory.get_torch_device(), keep_loaded=leases)
-        memory.soft_empty_cache()
+    if close_idle():
+        lease.give_up()
 
 
 def find_devices(settings: PoolSettings) -> tuple[Device, ...]:
+    remembered.use_folder(journal_root().with_name("measured"))
     wanted = devices.parse(settings.devices)
     if not wanted and memory.get_torch_device().type != "cuda":
         return (Device(),)
@@ -122,41 +104,89 @@ def hidden_cards(settings: PoolSettings) -> list[str]:
     return [f"CUDA_VISIBLE_DEVICES or --cuda-device ({mask}) hides {hidden}. {fix}"] if hidden else []
 
 
-def _alive(warm: Warm) -> bool:
+def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]) -> Warm:
+    folder, flags = bootstrap.server_setup()
+    return Warm(startup.start(chosen, transport, SERVICE, {"folder": folder, "flags": flags}, check))
+
+
+def _overlaps(chosen: tuple[Device, ...]) -> Callable[[Warm], bool]:
+    return lambda other: not set(chosen).isdisjoint(other.pool.devices)
+
+
+def start_early(settings: PoolSettings) -> Warm | None:
+    """A pool that a later `borrow` will find, unless one is on these devices. The caller sees that it will `rest`."""
+    with _starting:
+        chosen = find_devices(settings)
+        if any(map(_overlaps(chosen), warm_pools())):
+            return None
+        warm = _start(chosen, settings.transport, lambda: None)
+        with _lock:
+            _pools[chosen, settings.transport] = warm
+            lease.take(_vacate, close_idle)
+        return warm
+
+
+def rest(warm: Warm, minutes: float) -> None:
+    """End the pool after so long, unless it is borrowed before."""
+    with _lock:
+        if warm.pool.closed or not minutes:
+            close_idle(lambda other: other is warm)
+        elif not warm.busy and not warm.timer:
+            warm.timer = threading.Timer(min(60 * minutes, threading.TIMEOUT_MAX), close_idle, [lambda w: w is warm])
+            warm.timer.daemon = True
+            warm.timer.start()
+
+
+@contextlib.contextmanager
+def _claimed(warm: Warm, settings: PoolSettings, check: Callable[[], None]) -> Iterator[None]:
+    def check_both() -> None:
+        check()
+        warm.store.check()
+
+    with _lock:
+        if warm.busy:
+            raise WorkerError("These devices are busy with another SparSP run. Run one sampler at a time on them.")
+        if warm.timer:
+            warm.timer.cancel()
+        warm.busy, warm.timer, warm.pool.check = True, None, check_both
     try:
-        warm.started.pool.call(warm.started.pool.everyone, Reset())
-    except WorkerError:
-        return False
-    return True
+        yield
+    finally:
+        warm.pool.abort()
+        warm.store.settle()
+        warm.busy, warm.on_card = False, True
+        lease.put_first()
+        rest(warm, settings.idle_minutes)
 
 
 @contextlib.contextmanager
 def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[], None]) -> Iterator[Warm]:
     """A pool for one run. However the run ends, the pool is left ready for the next one, or closed."""
     chosen = find_devices(settings)
-    key = (chosen, settings.transport)
-    with _lock:
-        if (warm := _pools.get(key)) and warm.busy:
-            raise WorkerError("These devices are busy with another SparSP run. Run one sampler at a time on them.")
-        if not warm or not _alive(warm):
-            close_idle(lambda other: not set(chosen).isdisjoint(other.started.pool.devices))
-            say(f"Starting workers on {', '.join(device.name for device in chosen)} and testing their links")
-            folder, flags = bootstrap.server_setup()
-            started = startup.start(chosen, settings.transport, SERVICE, {"folder": folder, "flags": flags}, check)
-            warm = _pools[key] = Warm(started)
-        if warm.timer:
-            warm.timer.cancel()
-        warm.busy, warm.started.pool.check = True, check
-    try:
-        _clear_host_device(warm)
+    starting = f"Starting workers on {', '.join(device.name for device in chosen)} and testing their links"
+    if _starting.locked():
+        say(starting)
+    while not _starting.acquire(timeout=0.1):
+        check()
+    with contextlib.ExitStack() as claim:
+        try:
+            if warm := _pools.get((chosen, settings.transport)):
+                claim.enter_context(_claimed(warm, settings, check))
+                say("Waking the workers")
+                with contextlib.suppress(WorkerError):  # one was lost while it idled, which has closed the pool
+                    warm.pool.call(warm.pool.everyone, Reset())
+            if not warm or warm.pool.closed:
+                claim.close()
+                close_idle(_overlaps(chosen))
+                say(starting)
+                warm = _start(chosen, settings.transport, check)
+                claim.enter_context(_claimed(warm, settings, check))
+                with _lock:
+                    _pools[chosen, settings.transport] = warm
+        finally:
+            _starting.release()
+        kept = lease.take(_vacate, close_idle)
+        if warm.beside_host:
+            memory.free_memory(1e30, memory.get_torch_device(), keep_loaded=[kept])
+            memory.soft_empty_cache()
         yield warm
-    finally:
-        warm.started.pool.abort()
-        warm.busy = False
-        if warm.started.pool.closed or not settings.idle_minutes:
-            close_idle(lambda other: other is warm)
-        else:
-            seconds = min(60 * settings.idle_minutes, threading.TIMEOUT_MAX)
-            warm.timer = threading.Timer(seconds, close_idle, [lambda other: other is warm])
-            warm.timer.daemon = True
-            warm.timer.start()

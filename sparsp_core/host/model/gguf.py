@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sparsp_core.errors import InputError
+from sparsp_core.host.model import loras
 
 _PACKAGE = "sparsp_gguf_pack"
 
@@ -33,12 +34,8 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
 def export(tensor: Any, key: str, patches: list[Any]) -> Any:
     if not is_quantised(tensor):
         return raw(tensor)
-    plain = []
-    for strength, change, base_strength, offset, function in patches:
-        if function is not None or not (isinstance(change, tuple) or hasattr(change, "weights")):
-            raise InputError(f"model has a patch on {key} that cannot go with GGUF weights. Use a safetensors model.")
-        adapter = None if isinstance(change, tuple) else (type(change).__module__, type(change).__name__)
-        plain.append((strength, adapter, change.weights if adapter else change, base_strength, offset))
+    if (plain := loras.describe(patches)) is None:
+        raise InputError(f"model has a patch on {key} that cannot go with GGUF weights. Use a safetensors model.")
     return {"data": raw(tensor), "type": int(tensor.tensor_type), "shape": tensor.shape, "key": key, "patches": plain}
 
 
@@ -56,11 +53,7 @@ class Pack:
     def _tensor(self, sent: Any) -> Any:
         if isinstance(sent, torch.Tensor):
             return sent
-        patches = []
-        for strength, adapter, change, base_strength, offset in sent["patches"]:
-            if adapter:
-                change = getattr(importlib.import_module(adapter[0]), adapter[1])(set(), change)
-            patches.append((strength, change, base_strength, offset, None))
+        patches = loras.rebuild(sent["patches"])
         kind = self._ops.gguf.GGMLQuantizationType(sent["type"])
         attached = [(patches, sent["key"])] if patches else []
         return self._ops.GGMLTensor(sent["data"], tensor_type=kind, tensor_shape=sent["shape"], patches=attached)

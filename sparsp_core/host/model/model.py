@@ -10,7 +10,7 @@ import torch
 from sparsp_core import limits
 from sparsp_core.host.families import family_of
 from sparsp_core.host.families.base import Args
-from sparsp_core.host.model import patches, weights
+from sparsp_core.host.model import loras, patches, twins, weights
 from sparsp_core.parallel.dispatch import Item
 from sparsp_core.plan.work import Network
 
@@ -94,13 +94,13 @@ class Model:
 
     def stand_in(self, forward: Callable[[Args], Any], call: Callable[..., Any] | None = None) -> Any:
         """A copy of ComfyUI's model object with this MODEL's object patches, and `forward` for a network."""
-        twin = weights.shallow(self.patcher.model)
+        twin = twins.shallow(self.patcher.model)
         for path in self.patcher.object_patches.keys() | self.patcher.object_patches_backup.keys():
             if "." not in path:
                 setattr(twin, path, self.patcher.get_model_object(path))
         del twin.diffusion_model
         methods = {name: functools.partial(call, name) for name in self.family.weighted_calls} if call else {}
-        twin.diffusion_model = _Remote(self.network, forward, dict(methods))
+        twin.diffusion_model = _Remote(loras.with_patched_shapes(self.patcher), forward, dict(methods))
         twin.manual_cast_dtype = self.dtype
         twin.memory_required = _no_memory  # so ComfyUI hands over every branch at once
         return twin

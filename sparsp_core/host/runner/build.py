@@ -1,53 +1,62 @@
-"""Builds a worker's share of a model from the host's classes, and gives it the weights that arrive."""
+"""Builds a worker's share of a model from the host's classes, and points its modules at their weights."""
 
 import itertools
 from typing import Any
 
-import comfy.model_patcher
 import comfy.supported_models
 import torch
 
 from sparsp_core.host.families import family_of
-from sparsp_core.host.model import gguf
+from sparsp_core.host.model import gguf, twins, weights
 from sparsp_core.host.runner.stage import Stage
+from sparsp_core.transport.master import Modules
+
+
+def load(module: Any, state: dict[str, Any]) -> None:
+    """Give a module these very tensors, not copies of them."""
+    if hasattr(module, "factory_kwargs"):  # a quantised module loads to this device
+        module.factory_kwargs["device"] = state["weight"].device
+    if "comfy_quant" in state:
+        settings, module._orig_shape = state["comfy_quant"]
+        state = {**state, "comfy_quant": torch.frombuffer(bytearray(settings.encode()), dtype=torch.uint8)}
+    for key, built in module._parameters.items():
+        if built is not None and key in state and built.shape != state[key].shape:  # a LoRA has widened it
+            module._parameters[key] = torch.nn.Parameter(state[key], requires_grad=False)
+    errors: list[str] = []
+    module._load_from_state_dict(dict(state), "", {"assign_to_params_buffers": True}, False, [], [], errors)
+    if errors:
+        raise RuntimeError("; ".join(errors))
 
 
 class Share:
-    """It is built on the meta device, so the only memory that it takes is that of the tensors it is given."""
+    """It is built on the meta device, so it takes no memory of its own. `blank` is a twin with every layer."""
 
-    def __init__(self, blueprint: dict[str, Any], layers: range) -> None:
+    def __init__(self, blueprint: dict[str, Any], layers: range, dynamic: bool, device: torch.device) -> None:
         config = getattr(comfy.supported_models, blueprint["config"])(blueprint["unet_config"])
         vars(config).update(blueprint["attributes"], unet_config=blueprint["unet_config"])
         self._gguf = blueprint["gguf"] and gguf.Pack(**blueprint["gguf"])
         if self._gguf:
             config.custom_operations = self._gguf.operations()
-        self._model = config.get_model({}, "", device=torch.device("meta"))
-        self._force_cast = blueprint["force_cast"]
-        self.stage = Stage(self._model.diffusion_model, family_of(self._model), layers)
-        self.patcher: Any = None
+        model = config.get_model({}, "", device=torch.device("meta")).requires_grad_(False)
+        network, family = model.diffusion_model, family_of(model)
+        self.blank = twins.shallow(model, deep=True)
+        self._parts = weights.parts(network, family.layers(network))
+        for module in filter(twins.can_cast, network.modules()):  # as the host's patcher leaves them
+            module.comfy_force_cast_weights = blueprint["force_cast"] and not dynamic
+            module.comfy_cast_weights |= blueprint["force_cast"] or dynamic
+        for module in self._parts[-1].values() if device.type != "cpu" else ():
+            module.comfy_cast_weights = True  # their weights may be left in RAM
+        self.stage = Stage(network, family, layers)
 
-    def add(self, weights: dict[str, dict[str, Any]]) -> None:
-        """Load some modules' own tensors, by each module's name."""
-        for name, state in weights.items():
-            module = self.stage.network.get_submodule(name)
-            if self._gguf:
-                self._gguf.load(module, state)
-                continue
-            if hasattr(module, "factory_kwargs"):  # a quantised module loads to this device, and reads JSON on the CPU
-                module.factory_kwargs["device"] = state["weight"].device
-                state = {key: value.cpu() if key == "comfy_quant" else value for key, value in state.items()}
-            errors: list[str] = []
-            module._load_from_state_dict(state, "", {"assign_to_params_buffers": True}, False, [], [], errors)
-            if errors:
-                raise RuntimeError(f"{name}: {'; '.join(errors)}")
+    def bind(self, part: int, modules: Modules) -> None:
+        for name, state in modules.items():
+            (self._gguf.load if self._gguf else load)(self._parts[part][name], state)
+        for name, module in self._parts[part].items():
+            tensors = itertools.chain(module._parameters.values(), module._buffers.values())
+            if any(tensor is not None and tensor.is_meta for tensor in tensors):
+                raise RuntimeError(f"The model has weights that were not sent, in {name or 'the network itself'}.")
 
-    def seal(self, device: torch.device) -> None:
-        network = self.stage.network.requires_grad_(False)
-        missing = [
-            name for name, t in itertools.chain(network.named_parameters(), network.named_buffers()) if t.is_meta
-        ]
-        if missing:
-            raise RuntimeError(f"The model has weights that were not sent: {', '.join(missing[:5])}")
-        self._model.device = torch.device("cpu")
-        self.patcher = comfy.model_patcher.ModelPatcher(self._model, device, torch.device("cpu"))
-        self.patcher.force_cast_weights = self._force_cast
+    def unbind(self, part: int) -> None:
+        for name, module in self._parts[part].items():
+            blank = self.blank.diffusion_model.get_submodule(name)
+            module._parameters, module._buffers = dict(blank._parameters), dict(blank._buffers)

@@ -10,25 +10,37 @@ from torch import Tensor
 from sparsp_core.host.families.vaes import CausalSteps
 from sparsp_core.timing import clock
 from sparsp_core.video.frames import to_bytes
+from sparsp_core.worker.hardware import Hardware
 
 
 class CarriedDecoder:
-    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device) -> None:
-        self._vae: Any = comfy.sd.VAE(sd=weights, device=device, dtype=dtype)
-        self._dtype, self._device = dtype, device
+    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype, hardware: Hardware) -> None:
+        self._vae: Any = comfy.sd.VAE(sd=weights, device=hardware.device, dtype=dtype)
+        self._dtype, self._device, self._hardware = dtype, hardware.device, hardware
         del self._vae.first_stage_model.encoder
+        self._in_ram = {key: tensor.to(dtype) for key, tensor in self._vae.first_stage_model.state_dict().items()}
+        self.leave()
         self._timed: dict[tuple[int, ...], float] = {}
         self.restart()
 
     def restart(self) -> None:
         self._items: list[CausalSteps] = []
 
-    def offload(self) -> None:
-        self._vae.first_stage_model.cpu()
+    def leave(self) -> None:
+        """Drop its weights from the card. They are still in RAM."""
+        self._vae.first_stage_model.load_state_dict(self._in_ram, assign=True)
+        self._in_place = not self._hardware.separate
+
+    def _network(self) -> Any:
+        if not self._in_place:
+            on_card = {key: self._hardware.upload(tensor) for key, tensor in self._in_ram.items()}
+            self._vae.first_stage_model.load_state_dict(on_card, assign=True)
+            self._in_place = True
+        return self._vae.first_stage_model
 
     def pieces(self, latents: Tensor, last: bool) -> Iterator[tuple[int, Tensor]]:
         """Each batch item's next frames, as [frames, height, width, 3] in 0..1."""
-        network = self._vae.first_stage_model.to(self._device)
+        network = self._network()
         self._items = self._items or [CausalSteps(network) for _ in latents]
         for item, steps in enumerate(self._items):
             for pixels in steps.feed(latents[item : item + 1].to(self._device, self._dtype), last):

@@ -7,11 +7,37 @@ import torch
 from torch import Tensor
 
 from sparsp_core.pool.protocol import Request
+from sparsp_core.transport.master import Contents
 
 
-@dataclass(frozen=True)
-class MakeRoom(Request[None]):
+@dataclass(frozen=True, kw_only=True)
+class Hold(Request[None]):
+    """Map a model's master copy, and build the network for these layers. With none, only let go of earlier ones."""
+
+    model: str
+    blueprint: dict[str, Any]
+    dynamic: bool
+    contents: Contents
+    layers: tuple[int, int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge(Request[None]):
+    """Begin to merge `patches` into these parts of a model that is held. The answer does not wait for that."""
+
+    model: str
+    patches: Contents
+    parts: list[int]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrange(Request[None]):
+    """A run will use these `models`, and leaves `room` for weights on the card."""
+
+    models: list[str]
     room: int
+    pin_budget: int
 
 
 @dataclass(frozen=True)
@@ -22,26 +48,6 @@ class Vacate(Request[None]):
 @dataclass(frozen=True)
 class KeepOnly(Request[None]):
     models: list[str]
-
-
-@dataclass(frozen=True)
-class Build(Request[None]):
-    model: str
-    blueprint: dict[str, Any]
-    layers: tuple[int, int]
-    size: int
-
-
-@dataclass(frozen=True)
-class AddWeights(Request[None]):
-    on_cpu: ClassVar[bool] = True
-    model: str
-    weights: dict[str, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Seal(Request[None]):
-    model: str
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
 """The requests that a worker serves with ComfyUI's modules."""
 
+import concurrent.futures
+import contextlib
+import functools
 import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,30 +14,33 @@ from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.host.runner import requests as asks
 from sparsp_core.parallel.job import Outcome, RunJob
 from sparsp_core.pool.protocol import Reset, serves
+from sparsp_core.transport.master import Master
+from sparsp_core.worker import failure
+from sparsp_core.worker.feed import Feed
+from sparsp_core.worker.hardware import Hardware
 from sparsp_core.worker.link import Link
-from sparsp_core.worker.link_service import Begin
+from sparsp_core.worker.residency import Residency, Shelf
 from sparsp_core.worker.service import Service
 
 
 class ComfyService(Service):
-    """`room` is the memory that the current run leaves for weights. Models take turns in it, oldest out first."""
-
-    def __init__(self, link: Link, folder: str, flags: dict[str, Any]) -> None:
-        super().__init__(link)
+    def __init__(self, link: Link, folder: str, flags: dict[str, Any], hardware: Hardware | None = None) -> None:
+        super().__init__(link, hardware)
         import_comfy(folder, {**flags, "cpu": self.device.type == "cpu"})
         import comfy.model_management
 
-        from sparsp_core.host.runner import build, decoder
+        from sparsp_core.host.runner import build, decoder, merging
 
         getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
-        self._build, self._decoding = build, decoder
+        self._build, self._decoding, self._merging = build, decoder, merging
         self._shares: dict[str, build.Share] = {}
+        self._residency = Residency(self.hardware)
+        self._used: list[str] = []  # the models of the current run
+        self._merger = concurrent.futures.ThreadPoolExecutor(1, "sparsp-merge")
+        self._merges: dict[str, tuple[merging.Merging, concurrent.futures.Future[None]]] = {}
         self._decoder: decoder.CarriedDecoder | None = None
         self._cache = FeatureCache()
-        self._budgets: dict[str, int] = {}  # of the models that are on the device, least recently used first
-        self._room = 0
-        self._used: set[str] = set()  # the models of the current run
 
     def reset(self, request: Reset) -> None:
         super().reset(request)
@@ -41,100 +48,79 @@ class ComfyService(Service):
         if self._decoder:
             self._decoder.restart()
 
-    def begin(self, request: Begin) -> None:
-        super().begin(request)
-        self._used.clear()
+    def _let_go(self, model: str) -> None:
+        if self._shares.pop(model, None):
+            self._residency.remove(model)
 
-    def _release(self) -> None:
-        gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+    @serves(asks.Hold)
+    def hold(self, request: asks.Hold) -> None:
+        self._let_go(request.model)
+        if request.layers:
+            layers = range(*request.layers)
+            share = self._build.Share(request.blueprint, layers, request.dynamic, self.device)
+            self._residency.shelves[request.model] = Shelf(Master(request.contents), layers, share)
+            self._shares[request.model] = share
 
-    def _evict(self, needed: int) -> None:
-        while self._budgets and sum(self._budgets.values()) + needed > self._room:
-            oldest = next(iter(self._budgets))
-            self._shares[oldest].patcher.detach()
-            del self._budgets[oldest]
-
-    @serves(asks.MakeRoom)
-    def make_room(self, request: asks.MakeRoom) -> None:
-        room = request.room
-        self._room = room
-        self._evict(0)
-
-    @serves(asks.Vacate)
-    def vacate(self, request: asks.Vacate) -> None:
-        """Move everything off the device, into this process's RAM."""
-        self.make_room(asks.MakeRoom(0))
-        if self._decoder:
-            self._decoder.offload()
-        self._release()
+    @serves(asks.Merge)
+    def merge(self, request: asks.Merge) -> None:
+        master, blank = self._residency.shelves[request.model].master, self._shares[request.model].blank
+        merging = self._merging.Merging(master, Master(request.patches), blank, request.dtype, self.hardware)
+        fail = functools.partial(failure.report, self.link, request=self.link.request)
+        self._merges[request.model] = merging, self._merger.submit(merging.run, request.parts, fail)
 
     @serves(asks.KeepOnly)
     def keep_only(self, request: asks.KeepOnly) -> None:
-        models = request.models
-        self._shares = {name: share for name, share in self._shares.items() if name in models}
-        self._budgets = {name: budget for name, budget in self._budgets.items() if name in models}
-        self._release()
+        ending = [self._merges.pop(model) for model in self._merges.keys() - request.models]
+        for merging, _ in ending:
+            merging.stopped.set()
+        concurrent.futures.wait([done for _, done in ending])
+        for model in self._shares.keys() - request.models:
+            self._let_go(model)
+        self.release()
 
-    @serves(asks.Build)
-    def build(self, request: asks.Build) -> None:
-        model, blueprint, layers, size = request.model, request.blueprint, request.layers, request.size
-        self._evict(min(size, self._room))
-        self._shares[model] = self._build.Share(blueprint, range(*layers))
+    @serves(asks.Arrange)
+    def arrange(self, request: asks.Arrange) -> None:
+        self._used = request.models
+        self._residency.arrange(request.models, request.room, request.pin_budget)
 
-    @serves(asks.AddWeights)
-    def add_weights(self, request: asks.AddWeights) -> None:
-        model, weights = request.model, request.weights
-        self._shares[model].add(weights)
+    @serves(asks.Vacate)
+    def vacate(self, _: asks.Vacate) -> None:
+        self._residency.vacate()
+        if self._decoder:
+            self._decoder.leave()
+        self.hardware.release()
 
-    @serves(asks.Seal)
-    def seal(self, request: asks.Seal) -> None:
-        model = request.model
-        self._shares[model].seal(self.device)
-        self._bring(model)
-
-    def _bring(self, model: str) -> Any:
-        """Put a model on the device. ComfyUI's own offloading serves whatever does not fit."""
-        share = self._shares[model]
-        budget = min(share.patcher.model_size(), self._room)
-        if self._budgets.pop(model, None) != budget:
-            self._evict(budget)
-            share.patcher.partially_load(self.device, budget + 1 - share.patcher.loaded_size())
-            self.link.meter.counts["uploads"] += 1
-        self._budgets[model] = budget
-        self._used.add(model)
-        held = (self._shares[name].patcher.loaded_size() for name in self._used & self._budgets.keys())
-        self.link.meter.counts["weight_bytes"] = sum(held)
-        return share.stage
+    @contextlib.contextmanager
+    def _feed(self, model: str, layers: Sequence[int]) -> Iterator[Feed]:
+        with Feed(self._residency, self._residency.shelves[model], layers, self.link) as feed:
+            yield feed
+        self.link.meter.counts["weight_bytes"] = self._residency.resident_bytes(self._used)
 
     @serves(RunJob)
     def run_job(self, request: RunJob) -> Outcome:
-        order, inputs = request.job, request.inputs
-        self.link.meter.label = order.label
-        return self._bring(order.model).run(order, inputs, self.link, self._cache)
+        job, stage = request.job, self._shares[request.job.model].stage
+        self.link.meter.label = job.label
+        with self._feed(job.model, stage.own) as feed:
+            return stage.run(job, request.inputs, self.link, self._cache, feed)
 
     @serves(asks.CallMethod)
     def call(self, request: asks.CallMethod) -> Any:
-        model, method, args, kwargs = request.model, request.method, request.args, request.kwargs
-        return getattr(self._bring(model).network, method)(*args, **kwargs)
+        with self._feed(request.model, ()):
+            return getattr(self._shares[request.model].stage.network, request.method)(*request.args, **request.kwargs)
 
     @serves(asks.LoadDecoder)
     def load_decoder(self, request: asks.LoadDecoder) -> None:
-        weights, dtype = request.weights, request.dtype
         self._decoder = None
-        self._release()
-        if weights:
-            self._decoder = self._decoding.CarriedDecoder(weights, dtype, self.device)
+        self.release()
+        if request.weights:
+            self._decoder = self._decoding.CarriedDecoder(request.weights, request.dtype, self.hardware)
 
     @serves(asks.TimeDecoder)
     def time_decoder(self, request: asks.TimeDecoder) -> float:
-        channels, cells = request.channels, request.cells
         assert self._decoder
-        return self._decoder.seconds_per_latent(channels, cells, self.link.check)
+        return self._decoder.seconds_per_latent(request.channels, request.cells, self.link.check)
 
     @serves(asks.Decode)
     def decode(self, request: asks.Decode) -> torch.Tensor | None:
-        latents, last = request.latents, request.last
         assert self._decoder
-        return self._decoder.decode(latents, last, self.link.check)
+        return self._decoder.decode(request.latents, request.last, self.link.check)

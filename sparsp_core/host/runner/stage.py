@@ -12,6 +12,7 @@ from sparsp_core.host.families.base import Args, Family
 from sparsp_core.host.runner.override import Override, Watch
 from sparsp_core.parallel.job import Job, Outcome
 from sparsp_core.parallel.rank import Rank
+from sparsp_core.worker.feed import Feed
 from sparsp_core.worker.link import Link
 
 
@@ -35,11 +36,11 @@ class Stage:
                 continue
             self.watch.follow(network, layer)
 
-    def run(self, job: Job, inputs: Args, link: Link, cache: FeatureCache) -> Outcome:
+    def run(self, job: Job, inputs: Args, link: Link, cache: FeatureCache, feed: Feed) -> Outcome:
         """The model's output, on the last stage's first rank."""
         options = inputs["transformer_options"]
         rank = Rank(job, link, cache, lambda keys, shift: self.family.move_keys(self.network, keys, shift, options))
-        run, self.watch.inside = _Run(self, rank, inputs), None
+        run, self.watch.inside = _Run(self, rank, inputs, feed), None
         hooks = {layer.hook: functools.partial(run.hook, index) for index, layer in enumerate(self.layers)}
         steering: Args = {"patches_replace": {"dit": hooks}}
         if not rank.stock:
@@ -54,8 +55,8 @@ class Stage:
 
 
 class _Run:
-    def __init__(self, stage: Stage, rank: Rank, inputs: Args) -> None:
-        self.stage, self.rank = stage, rank
+    def __init__(self, stage: Stage, rank: Rank, inputs: Args, feed: Feed) -> None:
+        self.stage, self.rank, self.feed = stage, rank, feed
         self.forward = stage.family.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
         self.layer = -1
@@ -70,7 +71,8 @@ class _Run:
         if index in own:
             rank.link.check()
             self.layer = index
-            self.hidden = self.forward.layer(index, self.hidden, args, extra["original_block"])
+            with self.feed.layer(index):
+                self.hidden = self.forward.layer(index, self.hidden, args, extra["original_block"])
         if index + 1 < own.stop:
             return args
         hidden, self.hidden = self.hidden, []

@@ -1,7 +1,5 @@
 """SparSP Model: wrappers that make any stock sampler send its model calls to the pool."""
 
-import contextlib
-import logging
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +8,11 @@ import comfy.model_management as memory
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from sparsp_core.attention.settings import AttentionSettings
-from sparsp_core.errors import WorkerLostError
+from sparsp_core.attention.settings import Attention, AttentionSettings
+from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.engine import pools
+from sparsp_core.host.engine.engine import Engine, engine
+from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import patches
@@ -42,9 +42,8 @@ def on_pool(patcher: Any, pool: PoolSettings | None, attention: AttentionSetting
     check_layout(Model(patcher), choice.pool)
     pooled = patcher.clone()
     pooled.attachments[patches.KEY] = choice
-    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, _sample), (WrappersMP.PREPARE_SAMPLING, _prepare)):
-        pooled.remove_wrappers_with_key(kind, patches.KEY)
-        pooled.add_wrapper_with_key(kind, patches.KEY, wrapper)
+    pooled.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, patches.KEY)
+    pooled.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, patches.KEY, _sample)
     return pooled
 
 
@@ -53,81 +52,83 @@ def check_layout(model: Model, settings: PoolSettings) -> None:
     planner.check_stages(settings.stages, workers, len(model.layers), settings.wishes.may_drop_cards)
 
 
-class _Run:
-    """One stock sampling. The layout is chosen at its first model call, when the sizes are known."""
+def _sparse_from(attention: Attention, sigmas: torch.Tensor, sampling: Any) -> float:
+    if sigmas[0] >= 0.999 * sampling.sigma_max and sigmas[-1] == 0:
+        return attention.sparse_from(sigmas[:-1].tolist())
+    # This sampler has only a part of the schedule, so its steps cannot be counted.
+    return float(sampling.percent_to_sigma(attention.dense_steps)) * (1 + 1e-5)
 
-    def __init__(self, patcher: Any, sigmas: torch.Tensor, latent_shape: torch.Size, live: Live) -> None:
-        self.model, self.live, self._shape = Model(patcher), live, latent_shape
-        choice = chosen(patcher, None, None)
-        self._settings = choice.pool
+
+class _Sampling:
+    """What is known of a stock sampling, and the order for calls of a given size."""
+
+    def __init__(self, patcher: Any, sigmas: torch.Tensor) -> None:
+        self.model, choice = Model(patcher), chosen(patcher, None, None)
+        self._settings, self._steps = choice.pool, max(1, len(sigmas) - 1)
         self.attention = choice.attention.resolve(self.model.family.published(1))
-        self._steps = max(1, len(sigmas) - 1)
-        sampling = patcher.get_model_object("model_sampling")
-        if sigmas[0] >= 0.999 * sampling.sigma_max and sigmas[-1] == 0:
-            self._sparse_from = self.attention.sparse_from(sigmas[:-1].tolist())
-        else:  # this sampler has only a part of the schedule, so its steps cannot be counted
-            self._sparse_from = float(sampling.percent_to_sigma(self.attention.dense_steps)) * (1 + 1e-5)
-        self._stack = contextlib.ExitStack()
-        self._restarts = 1
-        self._open()
+        self.sparse_from = _sparse_from(self.attention, sigmas, patcher.get_model_object("model_sampling"))
 
-    def _open(self) -> None:
-        warm = self._stack.enter_context(pools.borrow(self._settings, self.live.say, self.live.check))
-        try:
-            self.session = Session(warm, self._settings, [self.model], self.live.say)
-        except BaseException:
-            self.close()
-            raise
-        self.planned_jobs = 0  # for each call; none until the weights are loaded
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def _load(self, x: Any, jobs: int, prompt_tokens: int) -> None:
-        grid = self.model.family.grid({"x": x})
-        sparsity = self.attention.sparsity(grid, self._steps)
-        network = self.model.facts(prompt_tokens)
-        self.session.plan(
-            Work(
-                network=network,
+    def order(self, grid: Grid, jobs: int, prompt_tokens: int, keep_dtype: bool) -> Order:
+        def work() -> Work:
+            return Work(
+                network=self.model.facts(prompt_tokens),
                 plan=whole_clip(grid.latents),
                 area=grid.area,
                 jobs=(jobs,) * self._steps,
-                sparsity=sparsity,
+                sparsity=self.attention.sparsity(grid, self._steps),
             )
+
+        return Order(
+            settings=self._settings,
+            models=[self.model],
+            attention=self.attention,
+            grid=grid,
+            work=work,
+            keep_dtype=keep_dtype,
         )
-        self.session.load(self.attention)
-        self.live.say("Sampling")
-        self.planned_jobs = jobs
+
+
+class _Network:
+    """The network's calls, on the pool. A call that differs from what was planned for has the layout chosen again."""
+
+    def __init__(self, sampling: _Sampling, running: Engine, grid: Grid, jobs: int) -> None:
+        self._sampling, self._model, self._engine = sampling, sampling.model, running
+        self._planned, self.called = (grid, jobs), False
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """A method of the network that needs its weights."""
-        if not self.planned_jobs:
-            self._load(torch.empty(self._shape, device="meta"), 1, args[0].shape[1])
-        workers = self.session.layout.members[:1]
-        (result,) = self.session.pool.call(workers, CallMethod(self.model.key, method, args, kwargs))
-        return result.to(args[0].device)
+        request = CallMethod(self._model.key, method, args, kwargs)
+        replies = self._engine.run(lambda session: session.pool.call(session.layout.members[:1], request))
+        assert replies
+        return replies[0].to(args[0].device)
 
     def forward(self, inputs: Args) -> Any:
-        items = self.model.items(inputs)
+        items, sampling = self._model.items(inputs), self._sampling
+        size = (items[0].grid, len(items))
+        if size[1] > self._planned[1] or (size != self._planned and not self.called):
+            self._planned = size
+            self._engine.change(sampling.order(*size, inputs["context"].shape[1], keep_dtype=True))
+        self.called = True
         sigma = float(inputs["transformer_options"]["sigmas"][0])
-        sparse = self.attention.pattern.name != "dense" and sigma <= self._sparse_from
-        while True:
-            try:
-                if len(items) > self.planned_jobs:
-                    self._load(inputs["x"], len(items), inputs["context"].shape[1])
-                dispatcher = self.session.dispatcher
-                requests = dispatcher.submit(self.model.key, items, sparse, f"sigma {sigma:.3f}")
-                for request in requests:
-                    self.session.pool.wait(request)
-                return joined([dispatcher.output(request) for request in requests], inputs["context"].device)
-            except WorkerLostError as error:
-                if not self._restarts:
-                    raise
-                logging.warning("SparSP: %s\nStarting the workers again.", error)
-                self._restarts -= 1
-                self.close()
-                self._open()
+        sparse = sampling.attention.pattern.name != "dense" and sigma <= sampling.sparse_from
+
+        def on(session: Session) -> Any:
+            requests = session.dispatcher.submit(self._model.key, items, sparse, f"sigma {sigma:.3f}")
+            for request in requests:
+                session.pool.wait(request)
+            return joined([session.dispatcher.output(request) for request in requests], inputs["context"].device)
+
+        return self._engine.run(on)
+
+
+def _expected(guider: Any, model: Model, shape: torch.Size) -> tuple[Grid, int, int]:
+    """The tokens, jobs and prompt tokens of a model call, as far as they show before the first."""
+    branches = [entries for entries in guider.original_conds.values() if entries]
+    prompts = [entry["cross_attn"] for entries in branches for entry in entries if "cross_attn" in entry]
+    jobs = shape[0] * (1 if getattr(guider, "cfg", None) == 1 else max(1, len(branches)))
+    video = (*shape[:2], 1, *shape[2:]) if len(shape) == 4 else shape
+    grid = model.family.grid({"x": torch.empty(video, device="meta")})
+    return grid, jobs, prompts[0].shape[1] if prompts else 0
 
 
 def _sample(
@@ -136,29 +137,26 @@ def _sample(
     guider, began = executor.class_obj, time.monotonic()
     for socket, entries in guider.original_conds.items():
         patches.check_conditioning(entries, socket)
-    preparers = guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREPARE_SAMPLING]
-    preparers[patches.KEY] = preparers.pop(patches.KEY)  # last, since it calls none that follow
-    shape = (kwargs.get("latent_shapes") or [noise.shape])[0]
-    with Live(memory.throw_exception_if_processing_interrupted) as live:
-        run = _Run(guider.model_patcher, sigmas, shape, live)
-        try:
-            guider.model_options[patches.KEY] = stand_in = run.model.stand_in(run.forward, run.call)
-            stand_in.current_patcher = guider.model_patcher
-            samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-            if run.planned_jobs:
-                settings = {"attention": run.attention.to_json(), "dtype": str(run.model.dtype).removeprefix("torch.")}
-                live.report(
-                    {
-                        "seconds": round(time.monotonic() - began, 3),
-                        "settings": settings,
-                        **run.session.finish(as_planned=False),
-                    }
-                )
-            return samples
-        finally:
-            run.close()
-
-
-def _prepare(executor: Any, patcher: Any, shape: Any, conds: Any, *, model_options: Args, **_: Any) -> tuple[Any, ...]:
-    """It takes the place of ComfyUI's loading, so the weights never reach the host's card."""
-    return model_options.pop(patches.KEY), conds, []
+    sampling = _Sampling(guider.model_patcher, sigmas)
+    grid, jobs, prompt_tokens = _expected(guider, sampling.model, (kwargs.get("latent_shapes") or [noise.shape])[0])
+    with (
+        Live(memory.throw_exception_if_processing_interrupted) as live,
+        engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live) as running,
+    ):
+        running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, which the stand-in must know
+        network = _Network(sampling, running, grid, jobs)
+        stand_in = sampling.model.stand_in(network.forward, network.call)
+        stand_in.current_patcher = guider.model_patcher
+        # This takes the place of ComfyUI's loading, so the weights never reach the host's card. It calls no wrapper
+        # after it, so it goes last. The options are this sampling's own copy.
+        preparers = guider.model_options["transformer_options"]["wrappers"].setdefault(WrappersMP.PREPARE_SAMPLING, {})
+        preparers.pop(patches.KEY, None)
+        preparers[patches.KEY] = [lambda _, patcher, shape, conds, *args, **kwargs: (stand_in, conds, [])]
+        samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+        settings = {
+            "attention": sampling.attention.to_json(),
+            "dtype": str(sampling.model.dtype).removeprefix("torch."),
+        }
+        report = running.report(as_planned=False)
+        live.report({"seconds": round(time.monotonic() - began, 3), "settings": settings, **report})
+        return samples

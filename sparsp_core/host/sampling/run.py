@@ -14,9 +14,10 @@ import torch
 
 from sparsp_core.denoise.block_queue import BlockQueue, NotFiniteError
 from sparsp_core.denoise.journal import Journal
-from sparsp_core.errors import InputError, WorkerError, WorkerLostError
-from sparsp_core.host.decode import decoders
-from sparsp_core.host.engine import pools
+from sparsp_core.errors import InputError, WorkerError
+from sparsp_core.host.decode.decoders import Vae
+from sparsp_core.host.engine.engine import engine
+from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.runner.requests import Decode
 from sparsp_core.host.sampling.denoiser import PoolDenoiser
@@ -26,7 +27,7 @@ from sparsp_core.host.ui import live
 from sparsp_core.host.ui.output import entry, journal_root
 from sparsp_core.host.ui.progress import Progress
 from sparsp_core.plan.schedule import Schedule
-from sparsp_core.video.stream import Stream
+from sparsp_core.video.stream import Segments, Stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,8 @@ def run(task: Task) -> Result:
 
 
 class _Run:
+    """It outlasts the pool's faults. Each session goes through the video from its beginning, helped by the journal."""
+
     def __init__(self, task: Task, status: live.Live) -> None:
         self.task, self.live, self.began = task, status, time.monotonic()
         recipe, output = task.recipe, task.output
@@ -56,81 +59,93 @@ class _Run:
         status.say("Reading the weights, to find this job's journal")
         self.journal = Journal(journal_root(), task.identity())
         self.journal.trim_others()
-        frames = recipe.video.frames(recipe.samples.shape[2] - output.settings.trim_latents)
-        self.progress = Progress(status, task.plan, max(1, recipe.steps), frames, task.models[0].patcher)
-        self.stream = Stream(output.segment_folder, task.fps, output.settings.crf, recipe.video.frames, status.segment)
+        self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, status.segment)
+        self.vae = None if task.no_video else Vae(task.vae, recipe.video, recipe.samples.shape, task.grid.latents)
         self.done = self.passes = self.resumed = 0
 
-    def _finished(self, block: int) -> None:
-        task, span = self.task, self.task.plan.blocks[block]
-        self.done = block + 1
-        self.progress.step(block, task.recipe.steps)
-        start = max(span.start, task.output.settings.trim_latents)
-        if not task.no_video and start < span.stop:
-            self.stream.add(self.latents[:, :, start : span.stop], last=self.done == len(task.plan.blocks))
+    def _shown(self, block: int) -> range:
+        """A block's latents that are in the video."""
+        span = self.task.plan.blocks[block]
+        return range(max(span.start, self.task.output.settings.trim_latents), span.stop)
 
-    def _sample(self, session: Session, wait: Callable[[], None]) -> None:
-        plan = self.task.plan
-        if not self.task.recipe.steps:
-            for block in range(len(plan.blocks)):
-                self._finished(block)
-            return
-        schedule = Schedule(plan, session.layout.stages, session.layout.swap_group)
-        if not self.task.no_video:
+    @property
+    def _sampled(self) -> bool:
+        return self.live.stopping or self.done == len(self.task.plan.blocks)
+
+    def _needs_workers(self) -> bool:
+        to_show = sum(bool(self._shown(block)) for block in range(self.done)) if self.vae else 0
+        return not self._sampled or self.segments.begun < to_show
+
+    def _attempt(self, session: Session) -> None:
+        task, recipe, blocks = self.task, self.task.recipe, len(self.task.plan.blocks)
+        frames = recipe.video.frames(recipe.samples.shape[2] - task.output.settings.trim_latents)
+        self.live.may_stop = True
+        progress = Progress(
+            self.live, session, task.plan, max(1, recipe.steps), frames, task.fps, task.models[0].patcher
+        )
+        stream = self.vae and Stream(self.segments, self.vae.decoder(session), recipe.video.frames, session.pool.wake)
+        passed = 0
+
+        def finished(block: int) -> None:
+            nonlocal passed
+            passed, self.done = block + 1, max(self.done, block + 1)
+            progress.step(block, recipe.steps)
+            if stream and (shown := self._shown(block)):
+                stream.add(self.latents[:, :, shown.start : shown.stop], last=passed == blocks)
+
+        def wait() -> None:
+            progress.show()
+            session.pool.pump()
+            if stream:
+                stream.pump()
+
+        if not recipe.steps:
+            self.done = blocks
+        if not self._sampled:
+            self._sample(session, progress, finished, wait)
+            session.pool.void(spare=Decode)  # after a Stop, jobs are still on their way
+        self.live.may_stop = False
+        self.live.update(phase="decoding", text="Decoding the last blocks")
+        for block in range(passed, self.done):  # those that an earlier session finished
+            self.live.check()
+            finished(block)
+        if stream:
+            stream.drain(wait)
+        progress.show(now=True)
+
+    def _sample(
+        self, session: Session, progress: Progress, finished: Callable[[int], None], wait: Callable[[], None]
+    ) -> None:
+        schedule = Schedule(self.task.plan, session.layout.stages)
+        if self.vae:
             schedule.hurry_first_block(self.task.calls)
-        denoiser = PoolDenoiser(self.task, self.latents, session.dispatcher, self.progress.step)
-        queue = BlockQueue(plan, schedule, denoiser, self.journal, self.latents, self._finished)
+        denoiser = PoolDenoiser(self.task, self.latents, session.dispatcher, progress.step)
+        queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, self.latents, finished)
         try:
-            queue.run(wait)
+            queue.run(wait, lambda: self.live.stopping)
         finally:
             self.passes += queue.passes
             self.resumed = queue.resumed
 
-    def _attempt(self) -> dict[str, Any]:
-        task, decodes = self.task, not self.task.no_video
-        with pools.borrow(task.pool, self.live.say, self.live.check) as warm:
-            session = Session(warm, task.pool, task.models, self.live.say)
-            if decodes:
-                self.stream.start(decoders.plan_with_decoder(task, session), session.pool.wake)
-            else:
-                session.plan(task.work(None))
-            session.load(task.attention)
-            self.progress.begin(session, task.fps)
-
-            def wait() -> None:
-                self.progress.show()
-                session.pool.pump()
-                if decodes:
-                    self.stream.pump()
-
-            try:
-                self._sample(session, wait)
-            except live.Stopped:
-                session.pool.void(spare=Decode)
-            self.live.update(phase="decoding", text="Decoding the last blocks")
-            self.live.stop_wanted = False
-            if decodes:
-                self.stream.end()
-                self.stream.pump()
-                while self.stream.busy:
-                    wait()
-            self.progress.show(now=True)
-            return session.finish(as_planned=self.passes == len(task.plan.windows) * task.calls > 0)
-
-    def _attempts(self) -> dict[str, Any]:
-        try:
-            return self._attempt()
-        except WorkerLostError as error:
-            logging.warning("SparSP: %s\nStarting the workers again.", error)
-            self.live.update(phase="starting", text="A worker was lost. Starting the workers again.")
-            lost = str(error).splitlines()[0]
-        report = self._attempt()
-        report["notes"].append(f"The workers were started again. {lost}")
-        return report
+    def _on_pool(self) -> dict[str, Any]:
+        task = self.task
+        order = Order(
+            settings=task.pool,
+            models=task.models,
+            attention=task.attention,
+            grid=task.grid,
+            work=lambda: task.work(None),
+            vae=self.vae,
+        )
+        with engine(order, self.live) as running:
+            running.run(self._attempt, self._needs_workers)
+            self.live.may_stop = False
+            self.segments.finish()
+            return running.report(as_planned=self.passes == len(task.plan.windows) * task.calls > 0)
 
     def _save(self) -> list[Path]:
-        self.stream.close()
-        videos = self.task.output.save(self.stream.segments, self.task.fps)
+        self.segments.close()
+        videos = self.task.output.save(self.segments.written, self.task.fps)
         self.live.update(videos=[entry(path, self.task.output.kind) for path in videos])
         return videos
 
@@ -150,7 +165,7 @@ class _Run:
 
     def finish(self) -> Result:
         try:
-            report = self._attempts()
+            report = self._on_pool()
             if not self.done:
                 raise memory.InterruptProcessingException
             return self._result(report, self._save())
@@ -177,6 +192,7 @@ class _Run:
             "resumed_blocks": self.resumed,
             "window_passes": self.passes,
             **pool_report,
+            "notes": [*self.journal.notes, *pool_report["notes"]],
         }
         self.live.report(report, "done" if whole else "stopped")
         latent = {key: value for key, value in task.recipe.latent.items() if whole or key != "noise_mask"}

@@ -17,10 +17,6 @@ runs: dict[str, "Live"] = {}  # the latest run of each node, for a page that is 
 stops: collections.Counter[str] = collections.Counter()  # by node; a new count keeps a partial result out of the cache
 
 
-class Stopped(BaseException):
-    """The user wants the run to end now, with what is finished."""
-
-
 def current_node() -> str:
     context = get_executing_context()
     return str(context.node_id) if context else ""
@@ -33,8 +29,9 @@ class Live:
         context = get_executing_context()
         self._address = {"prompt_id": context.prompt_id if context else "", "node": current_node()}
         self._server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        self._interrupt, self._said = interrupt, 0.0
-        self.stop_wanted = False
+        self.check, self._said = interrupt, 0.0
+        self.prompt_id: str = self._address["prompt_id"]
+        self.may_stop = self.stopping = False
         self.state: dict[str, Any] = {
             **self._address,
             "phase": "starting",
@@ -54,16 +51,15 @@ class Live:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.previews = {}
+        self.previews, self.may_stop = {}, False
         if error is not None:
             cancelled = type(error).__name__ == "InterruptProcessingException"
             self.update(phase="cancelled" if cancelled else "failed", text="Cancelled" if cancelled else str(error))
 
-    def check(self) -> None:
-        self._interrupt()
-        if self.stop_wanted:
-            self.stop_wanted = False
-            raise Stopped
+    def stop(self) -> bool:
+        """Ask the run to end with what is finished. Whether it can: it must have begun to sample, and not be done."""
+        self.stopping = self.stopping or self.may_stop
+        return self.may_stop
 
     def _send(self, event: str, body: dict[str, Any]) -> None:
         if self._server is not None:

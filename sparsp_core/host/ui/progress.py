@@ -15,15 +15,15 @@ _SECONDS = 0.5
 
 
 class Progress:
-    def __init__(self, live: Live, plan: Plan, steps: int, frames: int, patcher: Any) -> None:
+    def __init__(
+        self, live: Live, session: Session, plan: Plan, steps: int, frames: int, fps: float, patcher: Any
+    ) -> None:
         self._live, self._plan, self._steps, self._frames = live, plan, steps, frames
         self._previewer = Previewer(patcher)
         self._done = [0] * len(plan.blocks)
         self._fresh: dict[int, Tensor] = {}
         self._bar = comfy.utils.ProgressBar(steps * len(plan.blocks))
         self._shown = 0.0
-
-    def begin(self, session: Session, fps: float) -> None:
         self._session, self._began, self._head_start = session, time.monotonic(), -1
         layout, seconds = session.layout, session.estimated_seconds
         self._live.update(

@@ -22,9 +22,8 @@ async def _stop(request: web.Request) -> web.Response:
         run, prompt_id = runs.get(body["node"]), body["prompt_id"]
     except (ValueError, KeyError, TypeError):
         return web.json_response({"error": "Send JSON with prompt_id and node."}, status=400)
-    if not run or run.state["prompt_id"] != prompt_id or run.state["phase"] != "sampling":
+    if not run or run.state["prompt_id"] != prompt_id or not run.stop():
         return web.json_response({"error": "That node is not sampling."}, status=404)
-    run.stop_wanted = True
     return web.json_response({})
 
 

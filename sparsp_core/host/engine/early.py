@@ -1,0 +1,73 @@
+"""Starts a prompt's workers as soon as it runs, beside the loading of its models and the encoding of its text."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sparsp_core.pool.settings import PoolSettings
+
+_USERS = ("SparSPModel", "SparSPSampler", "SparSPSamplerCustom")
+_POLL_SECONDS = 0.05
+_VALIDATION_SECONDS = 10  # between a prompt's arrival and its place in the queue
+
+
+def _sources(node: Mapping[str, Any]) -> dict[str, str]:
+    return {name: value[0] for name, value in node["inputs"].items() if isinstance(value, list) and len(value) == 2}
+
+
+def wanted(graph: Mapping[str, Any], outputs: Iterable[str]) -> PoolSettings | None:
+    """The pool of a valid prompt, if its outputs need one and its settings are typed in, not computed."""
+    needed, unseen = {}, list(outputs)
+    while unseen:
+        if (name := unseen.pop()) not in needed and name in graph:
+            needed[name] = graph[name]
+            unseen += _sources(graph[name]).values()
+    if not any(node["class_type"] in _USERS for node in needed.values()):
+        return None
+    pools = [node for node in needed.values() if node["class_type"] == "SparSPPool"]
+    if len(pools) > 1 or any(map(_sources, pools)):
+        return None
+    return PoolSettings(**pools[0]["inputs"]) if pools else PoolSettings()
+
+
+class Starter:
+    """A prompt that waits behind others starts nothing, since its workers would take memory from the one that runs."""
+
+    def __init__(self, server: Any) -> None:
+        self._server, self._arrived = server, threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="sparsp-early", daemon=True)
+        server.add_on_prompt_handler(self._on_prompt)
+
+    def _on_prompt(self, request: Any) -> Any:
+        self._arrived.set()
+        if self._thread.ident is None:
+            self._thread.start()
+        return request
+
+    def _running(self) -> Any:
+        return next(iter(self._server.prompt_queue.get_current_queue_volatile()[0]), None)
+
+    def _watch(self) -> None:
+        while self._arrived.wait():
+            self._arrived.clear()
+            patience = time.monotonic() + _VALIDATION_SECONDS
+            while self._server.prompt_queue.get_tasks_remaining() or time.monotonic() < patience:
+                if item := self._running():
+                    self._accompany(item)
+                time.sleep(_POLL_SECONDS)
+
+    def _accompany(self, item: Any) -> None:
+        warm = settings = None
+        try:
+            if settings := wanted(item[2], item[4]):
+                from sparsp_core.host.engine import pools
+
+                warm = pools.start_early(settings)
+        except Exception as error:  # the node meets it too, and shows it
+            logging.debug("SparSP: the workers were not started early: %r", error)
+        while self._running() is item:
+            time.sleep(_POLL_SECONDS)
+        if warm and settings:
+            pools.rest(warm, settings.idle_minutes)

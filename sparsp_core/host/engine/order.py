@@ -1,0 +1,34 @@
+"""What a node asks of the engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from sparsp_core.attention.settings import Attention
+from sparsp_core.attention.tiles import Grid
+from sparsp_core.host.engine.pools import Warm
+from sparsp_core.host.model.model import Model
+from sparsp_core.plan.work import Card, Decoding, Work
+from sparsp_core.pool.settings import PoolSettings
+
+
+class Vae(Protocol):
+    """A VAE that decodes while the pool samples."""
+
+    def needs(self, warm: Warm) -> Decoding: ...
+
+    def place(self, warm: Warm, worker: int, card: Card) -> Decoding | None:
+        """Load it on this worker and time it there. None if it runs on the host."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """`work` is asked anew when the models' dtype changes. With `keep_dtype`, it may not change any more."""
+
+    settings: PoolSettings
+    models: Sequence[Model]
+    attention: Attention
+    grid: Grid
+    work: Callable[[], Work]
+    vae: Vae | None = None
+    keep_dtype: bool = False

@@ -1,0 +1,126 @@
+"""What a worker needs of its device to keep weights there: its memory, side streams, copies and pinning."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import Tensor
+
+from sparsp_core.pool import nvml
+from sparsp_core.transport.values import record
+
+_PORTABLE = 1  # cudaHostRegisterPortable
+_CPU_OVERHEAD = 64 << 20
+_CUDA_OVERHEAD = 1 << 30
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """`held` is what this worker could give back. A job adds `overhead` that is no tensor: workspaces and gaps."""
+
+    free: int
+    held: int
+    overhead: int
+
+
+class Hardware:
+    """A CPU, which computes on the master copy itself."""
+
+    separate = False  # whether weights must be copied into memory of its own
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def memory(self) -> Memory:
+        return Memory(free=psutil.virtual_memory().available, held=0, overhead=_CPU_OVERHEAD)
+
+    def release(self) -> None:
+        """Give cached memory back to the system."""
+
+    def recover(self) -> None:
+        """Be ready for work again, after running out of memory."""
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a thread beside the main one: its work neither waits for the main thread's nor holds that up."""
+        with torch.inference_mode():
+            yield
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work that this thread has queued so far."""
+        return lambda: None
+
+    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Fill each target from its source, and wait until that is done."""
+        for target, source in pairs:
+            target.copy_(source, non_blocking=True)
+        self.mark()()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A copy on the device."""
+        target = torch.empty_like(tensor, device=self.device)
+        self.copy([(target, tensor)])
+        return target
+
+    def pin(self, memory: Tensor) -> bool:
+        """Whether it worked. Pinned memory must be unpinned before it is unmapped."""
+        return False
+
+    def unpin(self, memory: Tensor) -> None:
+        pass
+
+
+class Cuda(Hardware):
+    separate = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._uuid = str(torch.cuda.get_device_properties(device).uuid)
+        self._streams = threading.local()  # one for each thread, since the allocator caches memory by stream
+
+    def memory(self) -> Memory:
+        free, by_driver = torch.cuda.mem_get_info(self.device)[0], nvml.free_bytes(self._uuid)
+        free = free if by_driver is None else min(free, by_driver)  # on Windows, the first misses other processes
+        return Memory(free=free, held=torch.cuda.memory_reserved(self.device), overhead=_CUDA_OVERHEAD)
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+    def recover(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the next kernel would report the failed call as its own
+            torch.zeros(1, device=self.device).add_(1).item()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        if not hasattr(self._streams, "own"):
+            self._streams.own = torch.cuda.Stream(self.device)
+        with super().aside(), torch.cuda.stream(self._streams.own):
+            yield
+
+    def mark(self) -> Callable[[], None]:
+        event = torch.cuda.Event(blocking=True)  # or a thread that waits for it would spin
+        event.record(torch.cuda.current_stream(self.device))
+        return event.synchronize
+
+    def pin(self, memory: Tensor) -> bool:
+        if failed := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
+            self.recover()
+        return not failed
+
+    def unpin(self, memory: Tensor) -> None:
+        if int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+            self.recover()
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    return Cuda(device) if device.type == "cuda" else Hardware(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The allocator, the CUDA runtime (AcceleratorError), cuBLAS, cuDNN and the CPU each say it in their own way."""
+    phrases = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "allocate memory")
+    return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

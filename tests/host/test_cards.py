@@ -1,0 +1,238 @@
+"""The Wan 2.2 I2V template on emulated cards of 8 to 24 GB, against stock."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks import emulation, experts
+from benchmarks.emulation import GIGABYTE, Card
+from sparsp_core.errors import WorkerError
+from sparsp_core.plan import planner
+from sparsp_core.plan.memory import NoRoomError
+from sparsp_core.worker.service import MeasureMemory
+from tests.host import test_families, test_weights
+from tests.host.kit import empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text, with_lora
+
+
+@pytest.fixture(scope="module", autouse=True)
+def emulating(comfy_base, tmp_path_factory):
+    from sparsp_core.host.engine import pools
+
+    find, path = pools.find_devices, tmp_path_factory.mktemp("cards") / "cards.json"
+    pools.close_idle()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(emulation.VARIABLE, str(path))
+        patch.setattr(pools, "SERVICE", emulation.SERVICE)
+        patch.setattr(pools, "find_devices", lambda settings: emulation.apart(find(settings)))
+        yield path
+        pools.close_idle()
+
+
+@pytest.fixture
+def cards(emulating, comfy_base):
+    """Call it with each worker's card, or its gigabytes."""
+    for path in comfy_base.glob("user/__sparsp/measured/*"):
+        if '"margin' in path.read_text():
+            path.unlink()
+    return lambda *each: emulation.describe(
+        emulating, [card if isinstance(card, Card) else Card(card) for card in each]
+    )
+
+
+class Template:
+    """One step for each expert, at the scaled size of 81 frames of 480p."""
+
+    def __init__(self, models):
+        self.size = experts.write(models, experts.SCALED)
+        self.bases = [node("UNETLoader", unet_name=f"{name}.safetensors") for name in experts.NAMES]
+        self.experts = self.with_loras(1.0)
+        self.latent = empty(21, 6, 26)
+        image = {"concat_latent_image": randn(1, 16, 21, 6, 26), "concat_mask": torch.ones(1, 1, 21, 6, 26)}
+        self.prompt = text(1, tokens=13, **image)
+        self.expected = self.by_stock_samplers(self.experts)
+
+    def with_loras(self, strength):
+        return [
+            node("LoraLoaderModelOnly", model=base, lora_name=f"{name}.safetensors", strength_model=strength)
+            for base, name in zip(self.bases, experts.NAMES, strict=True)
+        ]
+
+    def by_stock_samplers(self, models):
+        same = {"noise_seed": 3, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
+        same |= {"positive": self.prompt, "negative": self.prompt}
+        high = {"end_at_step": 1, "return_with_leftover_noise": "enable", "latent_image": self.latent}
+        half = node("KSamplerAdvanced", model=models[0], **same, **high)
+        low = {"start_at_step": 1, "add_noise": "disable", "latent_image": half}
+        return node("KSamplerAdvanced", model=models[1], **same, **low)["samples"]
+
+    def by_our_sampler(self, models=None, **more):
+        high, low = models or self.experts
+        inputs = job(high, self.latent, positive=self.prompt, negative=self.prompt, steps=2, cfg=1.0)
+        return ours(inputs, low_noise_model=low, **{"pool": node("SparSPPool", devices="cpu,cpu"), **more})
+
+
+@pytest.fixture(scope="module")
+def template(comfy_base):
+    return Template(comfy_base / "models")
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Only the pool's first worker is used, which spares starting another pool."""
+    monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, [0], 1))
+
+
+def each(result, key):
+    return [worker.get(key, 0) for worker in result.report["workers"]]
+
+
+def check(result, template):
+    assert error(result.samples, template.expected) < 1e-4
+    assert not [note for note in result.report["notes"] if "memory" in note]
+    assert not any(each(result, "unfetched_bytes"))
+
+
+@pytest.mark.parametrize("size", [8, 12, 16, 24])
+def test_one_card_runs_the_template_and_uses_its_memory(template, cards, alone, size):
+    cards(size, size)
+    result = template.by_our_sampler()
+    assert error(result.samples, template.expected) < 1e-4
+    assert not [note for note in result.report["notes"] if "memory" in note]
+    (resident,), (fetched,) = each(result, "weight_bytes"), each(result, "fetched_bytes")
+    assert resident >= (size - 10.5) * GIGABYTE
+    assert fetched <= 2.1 * template.size  # each layer once at most
+
+
+@pytest.mark.parametrize("sizes", [(8, 8), (12, 12), (16, 16), (24, 24), (24, 8), (12, 16)])
+def test_a_pair_runs_the_template(template, cards, sizes):
+    cards(*sizes)
+    check(result := template.by_our_sampler(), template)
+    assert len(result.report["workers"]) == 2
+
+
+def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(template, cards):
+    from sparsp_core.host.ui import live
+
+    cards(16, 16)
+    template.by_our_sampler()
+    models = [node("SparSPModel", model=model, pool=pool(1, 2)) for model in template.experts]
+    assert error(template.by_stock_samplers(models), template.expected) < 1e-4
+    report = live.runs[""].state["report"]
+    assert report["traffic"]["weight_bytes"] == 0
+    for worker in report["workers"]:
+        assert worker["written_back_bytes"] == 0
+        assert 0.5 * template.size < worker["weight_bytes"] < template.size
+
+
+def test_a_new_strength_is_merged_once_by_the_workers_side_by_side_into_the_same_memory(template, cards, monkeypatch):
+    from sparsp_core.host.engine import store
+
+    cards(16, 16)
+    template.by_our_sampler()
+    made, region = [], store.Region
+    monkeypatch.setattr(store, "Region", lambda size: made.append(size) or region(size))
+    result = template.by_our_sampler(weaker := template.with_loras(0.5))
+    expected = template.by_stock_samplers(weaker)
+    assert error(result.samples, expected) < 1e-4 < 0.01 < error(expected, template.expected)
+    assert all(0.9 * template.size < written < 1.1 * template.size for written in each(result, "written_back_bytes"))
+    assert 0 < sum(made) < 0.2 * template.size  # only for the LoRAs
+
+
+def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small, vae, cards):
+    from sparsp_core.host.engine import pools
+
+    cards(24, 24)
+    inputs = job(small, empty(3))
+    first, warm = ours(inputs), ours(inputs)
+    assert (each(first, "uploads"), each(warm, "uploads"), each(warm, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
+    for _ in range(2):  # the second time, ComfyUI finds the VAE in its list
+        vae.decode(first.samples)
+        (workers,) = (found.pool for found in pools.warm_pools())
+        beside_host, other = (memory.held for memory in workers.call([0, 1], MeasureMemory()))
+        assert beside_host < 0.1 * each(first, "weight_bytes")[0] < each(first, "weight_bytes")[1] <= other
+        again = ours(inputs)
+        assert (each(again, "uploads"), again.report["traffic"]["weight_bytes"]) == ([1, 0], 0)
+        assert torch.equal(again.samples, first.samples)
+
+
+@pytest.mark.parametrize("kind", ["OutOfMemoryError", "AcceleratorError"])
+def test_a_worker_that_runs_out_keeps_less_and_the_next_run_remembers(template, cards, kind):
+    from sparsp_core.host.engine import pools
+
+    cards(Card(24, unseen=9, error=kind), 16)
+    pids = {process.pid for warm in pools.warm_pools() for process in warm.pool.processes}
+    result = template.by_our_sampler()
+    assert error(result.samples, template.expected) < 1e-4
+    assert "ran out of memory, and now keeps fewer" in result.report["notes"][-1]
+    assert pids <= {process.pid for warm in pools.warm_pools() for process in warm.pool.processes}
+    check(later := template.by_our_sampler(), template)
+    assert each(later, "weight_bytes")[0] > 4 * GIGABYTE
+
+
+def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards, monkeypatch):
+    from sparsp_core.host.engine import session
+
+    rooms, arrange = [], session.Arrange
+    monkeypatch.setattr(session, "Arrange", lambda **given: rooms.append(given["room"]) or arrange(**given))
+    cards(Card(16, unseen=13), 24)
+    with pytest.raises(WorkerError, match=r"number 0\) ran out of memory|number 1\) ran out of memory"):
+        template.by_our_sampler()
+    assert 0 in rooms[-2:]
+    assert len(rooms) > 4
+
+
+def test_a_card_that_is_too_small_is_refused_before_anything_is_loaded(template, cards, alone):
+    cards(4, 4)
+    with pytest.raises(NoRoomError, match=r"needs at least 0\.01 GB on cpu"):
+        template.by_our_sampler()
+
+
+@pytest.mark.parametrize("share", [0, 0.4])
+def test_the_workers_pin_within_one_budget(template, cards, monkeypatch, share):
+    import comfy.model_management as memory
+
+    from sparsp_core.transport.wiring import ring_bytes
+
+    cards(12, 12)
+    budget = share * template.size
+    monkeypatch.setattr(memory, "TOTAL_PINNED_MEMORY", 1000, raising=False)
+    monkeypatch.setattr(memory, "MAX_PINNED_MEMORY", 1000 + ring_bytes(2) + budget, raising=False)
+    template.by_our_sampler()
+    assert 0.8 * budget <= sum(each(template.by_our_sampler(), "pinned_bytes")) <= budget
+
+
+@pytest.fixture
+def no_room(cards, monkeypatch):
+    """Every layer passes through one slot, and the weights outside the layers stay in RAM."""
+    cards(1000, 1000)
+    choose = planner.choose
+
+    def without_room(*given):
+        estimate = choose(*given)
+        return dataclasses.replace(estimate, room=dict.fromkeys(estimate.room, 0))
+
+    monkeypatch.setattr(planner, "choose", without_room)
+
+
+@pytest.mark.parametrize(("make", "rounding"), test_weights.FORMATS)
+def test_every_format_passes_through_a_slot(no_room, make, rounding):
+    weights = test_weights.random_models.wan(heads=1, layers=4)
+    inputs = job(with_lora(make(weights), weights, 1), empty(2), steps=2)
+    result = ours(inputs)
+    assert error(result.samples, stock(inputs)) < rounding
+    assert all(worker["fetched_bytes"] > 8 * worker["weight_bytes"] for worker in result.report["workers"])
+
+
+@pytest.mark.parametrize("family", test_families.NAMES)
+def test_every_family_passes_through_a_slot(no_room, family):
+    model, case = test_families.model_of(family), test_families.FAMILIES[family][1]("guide", 3, 5)
+    got = test_families.sample(node("SparSPModel", model=model, pool=pool(1, 2)), *case)
+    assert max(map(error, got, test_families.sample(model, *case))) < 1e-4
+
+
+def test_vaces_side_layers_travel_with_theirs(no_room):
+    model = load_wan("vace_cards", heads=1, layers=4, vace_layers=2, vace_in_dim=96)
+    control = {"vace_frames": [randn(1, 32, 3, 6, 10)], "vace_mask": [randn(1, 64, 3, 6, 10)], "vace_strength": [1.0]}
+    inputs = job(model, empty(3), positive=text(1, **control), negative=text(2, **control))
+    assert error(pooled(inputs, pool=pool(2)), stock(inputs)) < 1e-4
