@@ -1,15 +1,20 @@
-"""The portable kernel, the link and the exchanges. It needs only torch."""
+"""On a card, whole calls of attention and the link. On a CPU, the portable kernel, the link and the exchanges.
+
+It needs only torch: python -m benchmarks.attention
+"""
 
 import argparse
 import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
 import torch
 
+from benchmarks.attention_calls import RADIAL, calls
 from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
 from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
 from benchmarks.link import link
@@ -17,7 +22,6 @@ from benchmarks.slow_link import Throttle
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.patterns import Radial
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.plan import cost, profiles
@@ -29,7 +33,6 @@ from sparsp_core.pool.pool import Pool
 from sparsp_core.worker.link_service import Begin
 
 GRIDS = (Grid(21, 30, 52), Grid(21, 45, 80))
-RADIAL = Radial(0.2, True)
 HEADS, WIDTH = 8, 16  # narrow heads keep the run short; the throttle is set from the speed at this width
 CARD_FLOPS, CARD_LINKS = 165e12, {"x16": 25e9, "x4": 6.5e9}
 _sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -73,7 +76,7 @@ def _auto(grid: Grid, link_bytes: float) -> str:
     )
 
 
-def exchanges(results: Results) -> None:
+def exchanges(results: Results, grids: Sequence[Grid]) -> None:
     with _start("shared") as pool:
 
         def run(grid: Grid, way: str) -> float:
@@ -81,7 +84,7 @@ def exchanges(results: Results) -> None:
             pool.call([0, 1], Begin())
             return max(pool.call([0, 1], TimeAttention(job, (HEADS, WIDTH), way)))
 
-        for grid in GRIDS:
+        for grid in grids:
             pool.call([0, 1], Throttle(None))
             compute = run(grid, "routed")
             moved = max(pool.meters[rank]["kv_bytes"] for rank in (0, 1))
@@ -100,9 +103,25 @@ def exchanges(results: Results) -> None:
                 results.add(f"exchange at {grid.latents}x{grid.height}x{grid.width}, {name}", **figures, auto=choice)
 
 
+def _grid(text: str) -> Grid:
+    sides = text.lower().split("x")
+    if len(sides) != 3 or not all(side.isdigit() and int(side) for side in sides):
+        raise argparse.ArgumentTypeError(f"{text!r} is not latents x height x width in tokens, such as 21x30x52")
+    return Grid(*map(int, sides))
+
+
 if __name__ == "__main__":
-    parts: dict[str, Any] = {part.__name__: part for part in (kernel, link, exchanges)}
+    usual = ["calls", "link"] if torch.cuda.is_available() else ["kernel", "link", "exchanges"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=parts, default=list(parts))
-    for row in parser.parse_args().rows:
+    parser.add_argument("--rows", nargs="+", choices=["calls", "kernel", "link", "exchanges"], default=usual)
+    parser.add_argument("--grids", nargs="+", type=_grid, default=GRIDS, help="for calls and exchanges")
+    parser.add_argument("--heads", type=int, default=12, help="for calls")
+    args = parser.parse_args()
+    parts: dict[str, Callable[[Results], None]] = {
+        "calls": functools.partial(calls, grids=args.grids, heads=args.heads),
+        "kernel": kernel,
+        "link": link,
+        "exchanges": functools.partial(exchanges, grids=args.grids),
+    }
+    for row in args.rows:
         parts[row](Results("attention"))

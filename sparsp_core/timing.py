@@ -1,5 +1,6 @@
 """Timing work that may run on a card."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -13,10 +14,13 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def best_time(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
-    """The shortest of a few runs, which leaves out warming up and other programs."""
-    seconds = []
-    for _ in range(repeats):
+def best_time(work: Callable[[], object], device: torch.device, repeats: int = 3, enough: float = math.inf) -> float:
+    """The shortest of a few runs, which leaves out warming up and other programs.
+
+    From the second run on, it stops once the runs have taken `enough` seconds together.
+    """
+    seconds: list[float] = []
+    while len(seconds) < repeats and (len(seconds) < 2 or sum(seconds) < enough):
         start = clock(device)
         work()
         seconds.append(clock(device) - start)

@@ -57,8 +57,11 @@ class Kernel(Protocol):
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, mask: TileMask, prior: Partial | None = None) -> Partial:
-    """The definition that kernels are checked against: all the scores, in fp32, with the masked ones removed."""
+    """The definition that kernels are checked against: all the scores, with the masked ones removed.
+
+    It computes in fp64, which no switch of PyTorch's makes less exact.
+    """
     allowed = mask.at_hand[:, mask.queries.place_of_token][:, :, mask.keys.place_of_token]
-    scores = (q.float() @ k.float().mT * q.shape[-1] ** -0.5).masked_fill(~allowed, -torch.inf)
-    exact = Partial((scores.softmax(-1).nan_to_num(0) @ v.float()).to(q.dtype), scores.logsumexp(-1))
+    scores = (q.double() @ k.double().mT * q.shape[-1] ** -0.5).masked_fill(~allowed, -torch.inf)
+    exact = Partial((scores.softmax(-1).nan_to_num(0) @ v.double()).to(q.dtype), scores.logsumexp(-1).float())
     return mask.complete(q, exact, prior)

@@ -23,6 +23,7 @@ from sparsp_core.transport.values import record
 # Bounds on one call. They let Wan 1.3B at 480p be timed whole, and take an RTX 3060 under half a second.
 _MOST_BYTES = 512 << 20
 _MOST_FLOPS = 1e13
+_ENOUGH_SECONDS = 1.0
 
 
 @record
@@ -62,8 +63,10 @@ def bounded(grid: Grid, heads: int, width: int, dtype: torch.dtype) -> tuple[Gri
 
 def _measure(call: Call) -> Timing:
     q, device = call.q, call.q.device
-    seconds = best_time(lambda: call.dense(q, call.k, call.v, None), device, 4)
-    return Timing(4 * q.numel() * q.shape[1] / seconds, best_time(lambda: routed(call), device, 4) / seconds)
+    seconds = best_time(lambda: call.dense(q, call.k, call.v, None), device, 4, _ENOUGH_SECONDS)
+    return Timing(
+        4 * q.numel() * q.shape[1] / seconds, best_time(lambda: routed(call), device, 4, _ENOUGH_SECONDS) / seconds
+    )
 
 
 _timings: dict[str, Timing] = {}

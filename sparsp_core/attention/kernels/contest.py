@@ -1,7 +1,7 @@
 """Choosing among ways to compute one thing: the fastest of those that are right on this device."""
 
 import functools
-import sys
+import importlib.metadata
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -13,14 +13,17 @@ from sparsp_core.timing import best_time
 Way = TypeVar("Way")
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_PACKAGES = ("triton", "triton-windows", "comfy-kitchen")
 _REVISION = 1  # of our kernels; a higher one makes every card time them again
 
 
+@functools.cache
 def setting(device: torch.device) -> str:
     """All that a timing depends on besides the work: the card and the versions of what runs on it."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    triton = getattr(sys.modules.get("triton"), "__version__", None)
-    return f"{name}, torch {torch.__version__}, Triton {triton}, kernels {_REVISION}"
+    found = (each for package in _PACKAGES for each in importlib.metadata.distributions(name=package))
+    versions = [f"torch {torch.__version__}", *(f"{each.name} {each.version}" for each in found)]
+    return f"{name}, {', '.join(versions)}, kernels {_REVISION}"
 
 
 def fault_of(attempt: Callable[[], object]) -> str | None:
