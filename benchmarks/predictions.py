@@ -5,7 +5,7 @@ from unittest import mock
 
 from benchmarks.common import IMAGES, Results
 from sparsp_core.cli.plan import MODELS, describe
-from sparsp_core.plan import cost, planner, profiles
+from sparsp_core.plan import groups, planner, profiles
 from sparsp_core.plan.blocks import BlockSettings
 
 CARD = profiles.CARDS["4090"]
@@ -13,7 +13,13 @@ COUNTS = (2, 4, 8)
 
 
 def seconds(
-    cards: int, frames: int, steps: int, mode: str = "auto", attention: str = "dense", **wishes: object
+    cards: int,
+    frames: int,
+    steps: int,
+    mode: str = "auto",
+    attention: str = "dense",
+    link: str = "exact",
+    **wishes: object,
 ) -> float:
     work = describe(
         MODELS["wan-14b"],
@@ -24,12 +30,13 @@ def seconds(
         BlockSettings(context_mode=mode),
         attention,
     )
+    work = dataclasses.replace(work, link_precision=link)
     roomy = dataclasses.replace(CARD, memory=1 << 40) if cards == 1 else CARD  # offloading would flatter the pool
     return planner.choose(work, [roomy] * cards, planner.Wishes(**wishes)).seconds  # type: ignore[arg-type]
 
 
 def blocking_ulysses(cards: int, frames: int, steps: int) -> float:
-    with mock.patch.object(cost, "QUERIES_PER_GROUP", 1 << 40):
+    with mock.patch.object(groups, "QUERIES_PER_GROUP", 1 << 40):
         return seconds(cards, frames, steps, stages=1, exchange="ulysses")
 
 
@@ -44,7 +51,11 @@ def main() -> None:
         alone = seconds(1, frames, steps)
         lines = {
             "SparSP, dense": [alone / seconds(n, frames, steps) for n in COUNTS],
+            "SparSP, int8": [alone / seconds(n, frames, steps, link="int8") for n in COUNTS],
             "SparSP, radial": [alone / seconds(n, frames, steps, attention="radial") for n in COUNTS],
+            "SparSP, radial and int8": [
+                alone / seconds(n, frames, steps, attention="radial", link="int8") for n in COUNTS
+            ],
             "Ulysses": [alone / blocking_ulysses(n, frames, steps) for n in COUNTS],
             "ring": [alone / seconds(n, frames, steps, stages=1, exchange="routed") for n in COUNTS],
             "DualParal alone": [

@@ -1,16 +1,16 @@
 """The cost model: seconds and bytes for one layer, one hop between stages and one worker."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from sparsp_core.plan.groups import heads_per_group
 from sparsp_core.plan.layout import Layout
-from sparsp_core.plan.work import Card, Work
+from sparsp_core.plan.work import INT8_GROUP, Card, Work
 
-# A group of heads should have this many queries in all, or a kernel call leaves much of a card idle.
-QUERIES_PER_GROUP = 32768
 SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/attention.py measures it
 _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: norms, RoPE, modulation, residuals
 _MESSAGE_SECONDS = 3e-4
+_KERNEL_SECONDS = 2e-6  # assumed: the least that a queued kernel takes of a card's time
 _CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers
 
 
@@ -35,37 +35,89 @@ def share_heads(heads: int, loads: Sequence[float]) -> list[range]:
     return [range(cuts[rank], cuts[rank + 1]) for rank in range(len(loads))]
 
 
+def _link_bytes_per_value(work: Work) -> float:
+    value_bytes = work.network.value_bytes
+    return 1 + value_bytes / INT8_GROUP if work.link_precision == "int8" else value_bytes
+
+
+def _coding(work: Work, card: Card, values: float, messages: int) -> tuple[float, float]:
+    """Seconds to pack these values and to unpack them: the bytes and kernels of transport/precision.py."""
+    if work.link_precision != "int8":
+        return 0.0, 0.0
+    size, per_byte, per_kernel = work.network.value_bytes, values / card.elementwise_bytes, messages * _KERNEL_SECONDS
+    return (2 * size + 9) * per_byte + 7 * per_kernel, (size + 1) * per_byte + 3 * per_kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Exchange:
+    """One rank's seconds in one call of attention. `groups` holds each group's share of the rank's heads."""
+
+    groups: Sequence[float]
+    packing: float  # of the inputs, all before the first group is attended
+    sending: float
+    arriving: float
+    attending: float  # with unpacking, and with packing the results
+    returning: float = 0.0
+    head_start: float = 0.0  # the part of the first group's work that needs nothing from the others
+
+    def overlapped(self) -> float:
+        """The link moves all the inputs, and then each result once it exists. The card attends what has arrived."""
+        first_packed = self.groups[0] * self.packing
+        arrived, attended, returned = first_packed, self.packing, first_packed + self.sending
+        for index, share in enumerate(self.groups):
+            arrived += share * self.arriving
+            attended = max(attended, arrived - (0 if index else self.head_start)) + share * self.attending
+            returned = max(returned, attended) + share * self.returning
+        return returned
+
+    def in_turn(self) -> float:
+        return self.packing + max(self.sending, self.arriving) + self.attending + self.returning
+
+
+def _groups(heads: int, size: int) -> list[float]:
+    return [min(size, heads - first) / heads for first in range(0, heads, size)] or [1.0]
+
+
 def layer_seconds(
     work: Work, cards: Sequence[Card], speeds: Sequence[float], exchange: str, tokens: int, keys: int, sparse: bool
 ) -> float:
     """One layer on one stage's ranks, which wait for each other."""
-    net, ranks = work.network, len(cards)
-    density, traffic = 1.0, 1.0
-    if sparse and work.sparsity:
-        density, traffic = work.sparsity.density / SPARSE_EFFICIENCY, work.sparsity.traffic(ranks)
-    row = net.width * net.value_bytes
+    net, ranks, sparsity = work.network, len(cards), work.sparsity if sparse else None
+    density, time_share, traffic, dynamic = 1.0, 1.0, 1.0, False
+    if sparsity:
+        density, traffic, dynamic = sparsity.density, sparsity.traffic(ranks), sparsity.dynamic
+        time_share = sparsity.time_share or density / SPARSE_EFFICIENCY
+    routed = exchange == "routed"
+    size = heads_per_group(tokens / ranks if routed else tokens, keys, density, dynamic)
     slowest = 0.0
     for card, weight, heads in zip(cards, speeds, share_heads(net.heads, speeds), strict=True):
         share, head_share = weight / sum(speeds), len(heads) / net.heads
-        attended = share if exchange == "routed" else head_share
-        rest, attention = _compute(work, card, tokens * share, attended * tokens * keys * density)
-        if exchange == "routed":
-            received, sent = 2 * keys * (1 - share) * traffic * row, 2 * keys * share * row
-            groups = math.ceil(net.heads / math.ceil(QUERIES_PER_GROUP * ranks / tokens))
-            head_start = attention * share / groups if sparse else 0.0
+        pairs = (share if routed else head_share) * tokens * keys * time_share
+        rest, attention = _compute(work, card, tokens * share, pairs)
+        groups = _groups(net.heads if routed else len(heads), size)
+        messages = (ranks - 1) * len(groups)
+        if routed:  # in rows of the hidden state
+            received, sent, results = 2 * keys * (1 - share) * traffic, 2 * keys * share, 0.0
         else:
-            there, back = (1 - share) * head_share * row, share * (1 - head_share) * row
-            received, sent = (tokens + 2 * keys) * there + tokens * back, (tokens + 2 * keys) * back + tokens * there
-            groups = max(1, math.ceil(len(heads) / math.ceil(QUERIES_PER_GROUP / tokens)))
-            head_start = 0.0
-        moving = max(received, sent) / card.link_bytes
+            there, back = (1 - share) * head_share, share * (1 - head_share)
+            received, sent, results = (tokens + 2 * keys) * there, (tokens + 2 * keys) * back, tokens * max(there, back)
+        per_row = net.width * _link_bytes_per_value(work) / card.link_bytes
+        unpacking = _coding(work, card, received * net.width, messages)[1]
+        times = _Exchange(
+            groups=groups,
+            packing=_coding(work, card, sent * net.width, len(groups) if routed else messages)[0],
+            sending=sent * per_row,
+            arriving=received * per_row,
+            attending=attention + unpacking + sum(_coding(work, card, results * net.width, 0 if routed else messages)),
+            returning=results * per_row,
+            head_start=attention * share * groups[0] if routed and sparsity else 0.0,
+        )
         if ranks == 1:
             seconds = attention
         elif card.copies_compete:
-            seconds = attention + moving + 2 * ranks * groups * _MESSAGE_SECONDS + _CPU_JITTER * (rest + attention)
+            seconds = times.in_turn() + 2 * ranks * len(groups) * _MESSAGE_SECONDS + _CPU_JITTER * (rest + attention)
         else:
-            uncovered = max(0.0, min(attention, moving) / groups - head_start)
-            seconds = max(attention, moving) + uncovered + 2 * _MESSAGE_SECONDS
+            seconds = times.overlapped() + 2 * _MESSAGE_SECONDS
         slowest = max(slowest, rest + seconds)
     return slowest
 
@@ -80,8 +132,9 @@ def _entry_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
 
 
 def _hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
-    moved = tokens / len(cards) * work.network.width * work.network.value_bytes
-    return _MESSAGE_SECONDS + moved / min(card.link_bytes for card in cards)
+    values = tokens / len(cards) * work.network.width
+    moved = values * _link_bytes_per_value(work)
+    return _MESSAGE_SECONDS + max(moved / card.link_bytes + sum(_coding(work, card, values, 1)) for card in cards)
 
 
 def stage_seconds(
@@ -102,7 +155,8 @@ def stage_seconds(
 def traffic_bytes(work: Work, layout: Layout) -> tuple[float, float]:
     """Bytes received in the whole job: for attention between ranks, and between stages."""
     net, sparsity = work.network, work.sparsity
-    hidden = sum(len(window.latents) for window in work.plan.windows) * work.area * net.width * net.value_bytes
+    tokens = sum(len(window.latents) for window in work.plan.windows) * work.area
+    hidden = tokens * net.width * _link_bytes_per_value(work)
 
     def copies(exchange: str, ranks: int, share: float) -> float:
         return 2 * (ranks - 1) * share if exchange == "routed" else 4 * (ranks - 1) / ranks

@@ -48,6 +48,8 @@ class Sparsity:
     traffic: Callable[[int], float]
     dense_calls: int
     dense_layers: int
+    dynamic: bool = False  # its masks are chosen in each call
+    time_share: float | None = None  # a sparse call's time over a dense one's, where that was measured
 
 
 @dataclass(frozen=True, kw_only=True)
