@@ -47,4 +47,5 @@ def write(models: Path, size: Size) -> int:
         random_models.save(weights, path)
         changes = random_models.lora(empty, seed, size.lora_rank)
         random_models.save({key: (0.3 * value).half() for key, value in changes.items()}, lora)
+    random_models.save(random_models.wan_vae(4), models / "vae" / "narrow.safetensors")
     return path.stat().st_size

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -27,13 +28,6 @@ class EmulatedService(ComfyService):
         self.link = link
         self._card = EmulatedCard(self._described())
         super().__init__(link, folder, flags, self._card)
-        receive = link.receive
-
-        def onto_card(*args: Any, **kwargs: Any) -> Any:
-            self._card.take(tensors := receive(*args, **kwargs))
-            return tensors
-
-        link.receive = onto_card  # type: ignore[method-assign]
 
     def _described(self) -> Card:
         return Card(**json.loads(Path(os.environ[VARIABLE]).read_text())[self.link.mesh.me])
@@ -53,7 +47,13 @@ class EmulatedService(ComfyService):
     @contextlib.contextmanager
     def _on_card(self, inputs: Any) -> Iterator[None]:
         self._card.take(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
-        with self._card.computing():
+        receive = self.link.receive
+
+        def onto_card(*args: Any, **kwargs: Any) -> Any:
+            self._card.take(tensors := receive(*args, **kwargs))
+            return tensors
+
+        with self._card.computing(), mock.patch.object(self.link, "receive", onto_card):
             yield
         figures = {"card_peak_bytes": self._card.peak, "pinned_bytes": self._card.pinned}
         figures |= {name: self._card.traffic[name] for name in ("written_back_bytes", "unfetched_bytes")}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparsp_core.errors import WorkerError
+from sparsp_core.errors import WorkerError, WorkerMemoryError
 from sparsp_core.plan.work import Card
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.links import BadLinkError, open_links, ways
@@ -46,6 +46,8 @@ def start(
             pool.call(pool.everyone, Reset())
             try:
                 used, rates = open_links(pool, way, transport == "distributed")
+            except WorkerMemoryError:
+                raise  # the link is not to blame
             except (TimeoutError, WorkerError, BadLinkError) as error:
                 pool.close()  # a stalled transfer cannot be taken back
                 notes.append(f"The {way} transport failed its test ({error}).")

@@ -104,3 +104,21 @@ def test_idle_workers_end_by_themselves(server):
     submit(server, graph, at_block(0, lambda _: workers.extend(workers_of(server))))
     assert workers
     assert gone(workers)
+
+
+@pytest.mark.parametrize("used", [True, False])
+def test_workers_start_while_the_nodes_before_the_sampler_still_run(server, used):
+    server.request("/free", {"unload_models": True})
+    assert eventually(lambda: not workers_of(server))
+    graph = toy_job(server, seconds=1, seed=17)
+    sampler = graph.nodes[graph.sampler.node]["inputs"]
+    held = graph.add("TestAwaitWorkers", model=sampler["model"], seconds=60 if used else 2)
+    if used:
+        sampler["model"] = [held.node, 0]
+    else:  # a SparSP node that no output needs
+        del graph.nodes[graph.sampler.node], graph.nodes[graph.saved.node]
+        graph.add("SparSPModel", model=held)
+        graph.add("PreviewAny", source=held)
+    submit(server, graph)
+    assert f"workers before the sampler: {2 * used}" in server.log.read_text()
+    assert len(workers_of(server)) == 2 * used

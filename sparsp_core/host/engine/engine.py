@@ -80,8 +80,11 @@ class Engine:
             self._live.update(phase="starting", text=text)
 
     def report(self, as_planned: bool) -> dict[str, Any]:
+        """Its `settings` are those that the engine chose."""
         assert self._session
+        dtype = str(self._order.models[0].dtype).removeprefix("torch.")
         report = self._session.report(as_planned)
+        report["settings"] = {"attention": self._session.attention.to_json(), "dtype": dtype}
         report["traffic"]["weight_bytes"] = self._stored_bytes
         return report | {"notes": list(dict.fromkeys(report["notes"] + self._notes))}
 

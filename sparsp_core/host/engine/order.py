@@ -23,12 +23,17 @@ class Vae(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """`work` is asked anew when the models' dtype changes. With `keep_dtype`, it may not change any more."""
+    """`work` is asked anew when the models' dtype changes. With `keep_dtype`, it may not change any more.
+
+    `settle` is told whether the workers would rather run "dense" or "sparse", and answers with what the job uses: one
+    that is under way keeps what it began with.
+    """
 
     settings: PoolSettings
     models: Sequence[Model]
     attention: Attention
     grid: Grid
     work: Callable[[], Work]
+    settle: Callable[[str], str]
     vae: Vae | None = None
     keep_dtype: bool = False

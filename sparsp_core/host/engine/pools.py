@@ -33,10 +33,9 @@ class Warm:
         self.busy = False
         self.on_card = False  # whether the workers may hold anything on ComfyUI's device
         self.timer: threading.Timer | None = None
-        own = memory.get_torch_device()
-        uuid, model = (str(card.uuid), card.name) if (card := _properties(own)) else ("", "")
-        self.beside_host = [worker for worker, device in enumerate(self.pool.devices) if device.uuid == uuid]
-        self.like_host = [worker for worker, device in enumerate(self.pool.devices) if device.model == model]
+        own = _own_device()
+        self.beside_host = [worker for worker, device in enumerate(self.pool.devices) if device.uuid == own.uuid]
+        self.like_host = [worker for worker, device in enumerate(self.pool.devices) if device.model == own.model]
 
     def close(self) -> None:
         if self.timer:
@@ -45,8 +44,12 @@ class Warm:
         self.store.close()
 
 
-def _properties(device: torch.device) -> Any:
-    return torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+def _own_device() -> Device:
+    """ComfyUI's, without its number, which a mask may have changed."""
+    if (device := memory.get_torch_device()).type != "cuda":
+        return Device()
+    card = torch.cuda.get_device_properties(device)
+    return Device(model=card.name, uuid=str(card.uuid))
 
 
 _pools: dict[tuple[tuple[Device, ...], str], Warm] = {}
@@ -107,6 +110,14 @@ def hidden_cards(settings: PoolSettings) -> list[str]:
 def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]) -> Warm:
     folder, flags = bootstrap.server_setup()
     return Warm(startup.start(chosen, transport, SERVICE, {"folder": folder, "flags": flags}, check))
+
+
+def _make_way(chosen: tuple[Device, ...]) -> None:
+    """Have ComfyUI leave a device that a worker needs, with what it has cached there."""
+    kept = lease.take(_vacate, close_idle)
+    if _own_device().uuid in {device.uuid for device in chosen}:
+        memory.free_memory(1e30, memory.get_torch_device(), keep_loaded=[kept])
+        memory.soft_empty_cache()
 
 
 def _overlaps(chosen: tuple[Device, ...]) -> Callable[[Warm], bool]:
@@ -170,6 +181,7 @@ def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[
         check()
     with contextlib.ExitStack() as claim:
         try:
+            _make_way(chosen)
             if warm := _pools.get((chosen, settings.transport)):
                 claim.enter_context(_claimed(warm, settings, check))
                 say("Waking the workers")
@@ -185,8 +197,4 @@ def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[
                     _pools[chosen, settings.transport] = warm
         finally:
             _starting.release()
-        kept = lease.take(_vacate, close_idle)
-        if warm.beside_host:
-            memory.free_memory(1e30, memory.get_torch_device(), keep_loaded=[kept])
-            memory.soft_empty_cache()
         yield warm

@@ -1,6 +1,5 @@
 """One use of a pool, ready for jobs from the moment that it exists: its layout, its weights and its report."""
 
-import dataclasses
 import time
 import uuid
 from pathlib import Path
@@ -9,22 +8,21 @@ from typing import Any
 import comfy.model_management as memory
 import folder_paths
 import psutil
-import torch
 
 from sparsp_core.errors import WorkerError
+from sparsp_core.host.engine.choices import Choices
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm, hidden_cards
 from sparsp_core.host.model import patches
 from sparsp_core.host.runner.requests import Arrange
 from sparsp_core.host.ui.live import Live
 from sparsp_core.parallel.dispatch import Dispatcher
-from sparsp_core.plan import planner
-from sparsp_core.plan.work import Decoding, Work
+from sparsp_core.plan.planner import Estimate
+from sparsp_core.plan.work import Work
 from sparsp_core.pool.margins import Margins
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.trace import write_trace
 from sparsp_core.transport.wiring import ring_bytes
-from sparsp_core.worker.kernel_service import ChooseKernel
 from sparsp_core.worker.link_service import Begin
 
 _PINNED_SHARE = 0.4  # of RAM, for ComfyUI and the pool together; Windows fails at half
@@ -39,62 +37,34 @@ def pin_budget(workers: int) -> int:
 class Session:
     def __init__(self, warm: Warm, order: Order, margins: Margins, live: Live) -> None:
         self.warm, self.pool, self._order, self._margins = warm, warm.pool, order, margins
-        self._notes = [*warm.started.notes, *hidden_cards(order.settings)]
+        chosen = Choices(warm, order, live.say, lambda work, estimate: self._arrange(work, estimate, []))
+        self._estimate, self.layout, self.attention = chosen.estimate, chosen.estimate.layout, chosen.attention
+        self._kernels = chosen.verdict.kernels if chosen.attention is order.attention else {}
+        self._notes = [*warm.started.notes, *hidden_cards(order.settings), *chosen.notes]
         self._notes += [note for model in order.models for note in patches.notes(model.patcher, model.socket)]
-        self._cards = warm.started.cards(int(memory.extra_reserved_memory()))
-        work = self._plan(order.vae.needs(warm) if order.vae else None)
-        if order.vae:  # a first plan finds the decoder its worker; once timed there, it gets fewer layers
-            self._arrange(work, [])
-            if timed := order.vae.place(warm, self.layout.decoder, self._cards[self.layout.decoder]):
-                work = self._plan(timed)
         live.say("Handing the model to the workers")
-        members = self.layout.members
-        self._notes += [
-            f"{card.name} (worker {worker}) is left out, because the job is faster without it."
-            for worker, card in enumerate(self._cards)
-            if worker not in members
-        ]
         # Stochastic rounding differs between kinds of card, so only those like ComfyUI's own may merge.
-        mergers = [worker for worker in members if worker in warm.like_host]
+        mergers = [worker for worker in self.layout.members if worker in warm.like_host]
         self.stored_bytes = warm.store.provide(order.models, self.layout, mergers, live.prompt_id, self._notes.append)
-        self._arrange(work, [model.key for model in order.models])
-        self._kernels = self._choose_kernels(live)
-        self.dispatcher = Dispatcher(self.pool, self.layout, order.attention)
+        self._arrange(chosen.work, chosen.estimate, [model.key for model in order.models])
+        self.dispatcher = Dispatcher(self.pool, self.layout, self.attention)
         settings = order.settings
         self.pool.call(self.pool.everyone, Begin(trace=settings.trace, link_precision=settings.link_precision))
         self._began = time.monotonic()
 
-    def _plan(self, decoding: Decoding | None) -> Work:
-        """The dtype follows the cards that the layout uses, and the layout is then made for that dtype."""
-        order = self._order
-        bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
-        wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
-        work = dataclasses.replace(order.work(), decoding=decoding, link_precision=order.settings.link_precision)
-        self._estimate = planner.choose(work, self._cards, wishes, self.warm.store.layout_of(order.models[0]))
-        self.layout = self._estimate.layout
-        if not bf16 or all(self._cards[worker].bf16 for worker in self.layout.members):
-            return work
-        for model in order.models:
-            model.avoid_bf16()
-        return self._plan(decoding)
-
-    def _arrange(self, work: Work, models: list[str]) -> None:
-        net, layout, weights = work.network, self.layout, {}
+    def _arrange(self, work: Work, estimate: Estimate, models: list[str]) -> None:
+        net, layout, weights = work.network, estimate.layout, {}
         for worker in layout.members:
             own = layout.layers(layout.stage_of(worker))
             size = work.experts * (net.other_bytes + sum(net.layer_bytes[own.start : own.stop]))
-            weights[worker] = size if self._cards[worker].upload_bytes else 0
+            weights[worker] = size if self.warm.started.speeds.by_worker[worker]["upload_bytes"] else 0
         pins = pin_budget(len(self.pool.devices))
-        for worker, room in self._margins.rooms(work, self.pool.devices, self._estimate.room, weights).items():
+        for worker, room in self._margins.rooms(work, self.pool.devices, estimate.room, weights).items():
             self.pool.submit([worker], Arrange(models=list(dict.fromkeys(models)), room=room, pin_budget=pins))
 
-    def _choose_kernels(self, live: Live) -> dict[int, str]:
-        if self._order.attention.pattern.name == "dense":
-            return {}
-        live.say("Choosing each worker's sparse attention kernel")
-        model, members = self._order.models[0], self.layout.members
-        choices = self.pool.call(members, ChooseKernel(model.dtype, model.family.attention_shape(model.network)[1]))
-        return {worker: name for worker, (name, _) in zip(members, choices, strict=True)}
+    @property
+    def sparse(self) -> bool:
+        return self.attention.pattern.name != "dense"
 
     @property
     def estimated_seconds(self) -> float:

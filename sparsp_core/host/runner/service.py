@@ -7,9 +7,10 @@ import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.attention.exchanges.call import Dense
 from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.host.runner import requests as asks
 from sparsp_core.parallel.job import Outcome, RunJob
@@ -27,6 +28,7 @@ class ComfyService(Service):
     def __init__(self, link: Link, folder: str, flags: dict[str, Any], hardware: Hardware | None = None) -> None:
         super().__init__(link, hardware)
         import_comfy(folder, {**flags, "cpu": self.device.type == "cpu"})
+        import comfy.ldm.modules.attention
         import comfy.model_management
 
         from sparsp_core.host.runner import build, decoder, merging
@@ -34,6 +36,7 @@ class ComfyService(Service):
         getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding, self._merging = build, decoder, merging
+        self._attention = comfy.ldm.modules.attention
         self._shares: dict[str, build.Share] = {}
         self._residency = Residency(self.hardware)
         self._used: list[str] = []  # the models of the current run
@@ -47,6 +50,18 @@ class ComfyService(Service):
         self._cache.clear()
         if self._decoder:
             self._decoder.restart()
+
+    def dense_attention(self) -> Dense:
+        attend = self._attention.optimized_attention
+
+        def dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+            assert bias is None
+            return attend(q[None], k[None], v[None], len(q), skip_reshape=True, skip_output_reshape=True)[0]
+
+        return dense
+
+    def dense_name(self) -> str:
+        return f"ComfyUI's {self._attention.optimized_attention.__name__}"
 
     def _let_go(self, model: str) -> None:
         if self._shares.pop(model, None):
@@ -121,6 +136,6 @@ class ComfyService(Service):
         return self._decoder.seconds_per_latent(request.channels, request.cells, self.link.check)
 
     @serves(asks.Decode)
-    def decode(self, request: asks.Decode) -> torch.Tensor | None:
+    def decode(self, request: asks.Decode) -> Tensor | None:
         assert self._decoder
         return self._decoder.decode(request.latents, request.last, self.link.check)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from sparsp_core.denoise.noise import block_seed
 from sparsp_core.denoise.sampler import Question, Sampler
+from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model.model import joined
 from sparsp_core.host.sampling import samplers
 from sparsp_core.host.sampling.conditioning import Cutter
 from sparsp_core.host.sampling.task import Task
-from sparsp_core.parallel.dispatch import Caching, Dispatcher
+from sparsp_core.parallel.dispatch import Caching
 from sparsp_core.parallel.job import Outcome
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.plan.windows import Window
@@ -37,11 +38,12 @@ class _Flight:
 
 class PoolDenoiser:
     def __init__(
-        self, task: Task, latents: Tensor, dispatcher: Dispatcher, stepped: Callable[[int, int, Tensor | None], None]
+        self, task: Task, latents: Tensor, session: Session, stepped: Callable[[int, int, Tensor | None], None]
     ) -> None:
         self._task, self._recipe, self._plan = task, task.recipe, task.plan
         self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
-        self._dispatcher, self._stepped = dispatcher, stepped
+        self._dispatcher, self._stepped = session.dispatcher, stepped
+        self._sparse_from = task.sparse_from if session.sparse else -1.0
         self._network: Callable[[Args], Tensor] | None = None
         self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
         self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
@@ -119,7 +121,7 @@ class PoolDenoiser:
         requests = self._dispatcher.submit(
             model.key,
             [item for group in groups for item in group],
-            float(question.sigma[0]) <= self._task.sparse_from,
+            float(question.sigma[0]) <= self._sparse_from,
             f"window {of.window}, step {question.step + 1}",
             Caching(of.window, keeps, of.uses),
         )

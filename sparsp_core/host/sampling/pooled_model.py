@@ -66,6 +66,7 @@ class _Sampling:
         self.model, choice = Model(patcher), chosen(patcher, None, None)
         self._settings, self._steps = choice.pool, max(1, len(sigmas) - 1)
         self.attention = choice.attention.resolve(self.model.family.published(1))
+        self._settled: dict[str, str] = {}
         self.sparse_from = _sparse_from(self.attention, sigmas, patcher.get_model_object("model_sampling"))
 
     def order(self, grid: Grid, jobs: int, prompt_tokens: int, keep_dtype: bool) -> Order:
@@ -84,6 +85,7 @@ class _Sampling:
             attention=self.attention,
             grid=grid,
             work=work,
+            settle=lambda made: self._settled.setdefault("attention", made),
             keep_dtype=keep_dtype,
         )
 
@@ -110,9 +112,9 @@ class _Network:
             self._engine.change(sampling.order(*size, inputs["context"].shape[1], keep_dtype=True))
         self.called = True
         sigma = float(inputs["transformer_options"]["sigmas"][0])
-        sparse = sampling.attention.pattern.name != "dense" and sigma <= sampling.sparse_from
 
         def on(session: Session) -> Any:
+            sparse = session.sparse and sigma <= sampling.sparse_from
             requests = session.dispatcher.submit(self._model.key, items, sparse, f"sigma {sigma:.3f}")
             for request in requests:
                 session.pool.wait(request)
@@ -153,10 +155,6 @@ def _sample(
         preparers.pop(patches.KEY, None)
         preparers[patches.KEY] = [lambda _, patcher, shape, conds, *args, **kwargs: (stand_in, conds, [])]
         samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-        settings = {
-            "attention": sampling.attention.to_json(),
-            "dtype": str(sampling.model.dtype).removeprefix("torch."),
-        }
         report = running.report(as_planned=False)
-        live.report({"seconds": round(time.monotonic() - began, 3), "settings": settings, **report})
+        live.report({"seconds": round(time.monotonic() - began, 3), **report})
         return samples

@@ -119,7 +119,7 @@ class _Run:
         schedule = Schedule(self.task.plan, session.layout.stages)
         if self.vae:
             schedule.hurry_first_block(self.task.calls)
-        denoiser = PoolDenoiser(self.task, self.latents, session.dispatcher, progress.step)
+        denoiser = PoolDenoiser(self.task, self.latents, session, progress.step)
         queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, self.latents, finished)
         try:
             queue.run(wait, lambda: self.live.stopping)
@@ -135,6 +135,7 @@ class _Run:
             attention=task.attention,
             grid=task.grid,
             work=lambda: task.work(None),
+            settle=lambda made: self.journal.choice("attention", made, released="sparse"),
             vae=self.vae,
         )
         with engine(order, self.live) as running:
@@ -186,12 +187,12 @@ class _Run:
             "version": 1,
             "seconds": round(time.monotonic() - self.began, 3),
             "complete": whole,
-            "settings": task.settings(),
             "blocks": len(blocks),
             "finished_blocks": self.done,
             "resumed_blocks": self.resumed,
             "window_passes": self.passes,
             **pool_report,
+            "settings": task.settings() | pool_report["settings"],
             "notes": [*self.journal.notes, *pool_report["notes"]],
         }
         self.live.report(report, "done" if whole else "stopped")

@@ -1,9 +1,11 @@
 """Nodes for the tests: they stand in for the text encoders and the VAEs whose sizes are fixed."""
 
+import logging
 import time
 import zlib
 from types import SimpleNamespace
 
+import psutil
 import torch
 
 
@@ -81,7 +83,17 @@ def _clogged(model):
     return (model,)
 
 
+def _await_workers(model, seconds):
+    """Like a slow loader, it holds up the sampler."""
+    deadline = time.monotonic() + seconds
+    while (count := len(psutil.Process().children())) < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    logging.warning("workers before the sampler: %d", count)
+    return (model,)
+
+
 NODE_CLASS_MAPPINGS = {
+    "TestAwaitWorkers": _node(("MODEL",), _await_workers, model="MODEL", seconds="FLOAT"),
     "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
     "TestClip": _node(("CLIP",), lambda **form: (Clip(**form),), width="INT", masked="BOOLEAN"),
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),

@@ -1,0 +1,77 @@
+"""What a session chooses before its first job: the layout, the dtype, and whether sparse attention pays."""
+
+import dataclasses
+from collections.abc import Callable
+
+import comfy.model_management as memory
+import torch
+
+from sparsp_core.attention.patterns import Pattern
+from sparsp_core.attention.settings import Attention
+from sparsp_core.host.engine.order import Order
+from sparsp_core.host.engine.pools import Warm
+from sparsp_core.parallel.verdict import Verdict, judge
+from sparsp_core.plan import planner
+from sparsp_core.plan.cost import SPARSE_EFFICIENCY
+from sparsp_core.plan.work import Work
+
+_KEPT_DENSE = "This job began with dense attention, because its pattern was slower on the cards then, and keeps to it."
+
+
+class Choices:
+    """Each thing that is measured on the planned workers is followed by a new plan. `clear` makes room for the VAE."""
+
+    def __init__(
+        self, warm: Warm, order: Order, say: Callable[[str], None], clear: Callable[[Work, planner.Estimate], None]
+    ) -> None:
+        self._warm, self._order = warm, order
+        self.cards = warm.started.cards(int(memory.extra_reserved_memory()))
+        self.attention, self.verdict, self.notes = order.attention, Verdict(), list[str]()
+        self._decoding = order.vae.needs(warm) if order.vae else None
+        self._plan()
+        if order.vae:
+            clear(self.work, self.estimate)
+            worker = self.estimate.layout.decoder
+            if timed := order.vae.place(warm, worker, self.cards[worker]):
+                self._decoding = timed
+                self._plan()
+        if order.attention.pattern.name != "dense":
+            say("Choosing each worker's sparse attention kernel")
+            while not self.verdict.kernels.keys() >= set(self.estimate.layout.members):
+                self._judge()
+        self.notes += [
+            f"{card.name} (worker {worker}) is left out, because the job is faster without it."
+            for worker, card in enumerate(self.cards)
+            if worker not in self.estimate.layout.members
+        ]
+
+    def _plan(self) -> None:
+        """The dtype follows the cards that the layout uses, and the layout is then made for that dtype."""
+        order, work = self._order, self._order.work()
+        sparsity = work.sparsity if self.attention is order.attention else None
+        if sparsity and (ratios := [timing.ratio for timing in self.verdict.timings.values()]):
+            sparsity = dataclasses.replace(sparsity, density=max(ratios) * SPARSE_EFFICIENCY)
+        precision = order.settings.link_precision
+        self.work: Work = dataclasses.replace(
+            work, sparsity=sparsity, decoding=self._decoding, link_precision=precision
+        )
+        bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
+        wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
+        loaded = self._warm.store.layout_of(order.models[0])
+        self.estimate: planner.Estimate = planner.choose(self.work, self.cards, wishes, loaded)
+        if bf16 and not all(self.cards[worker].bf16 for worker in self.estimate.layout.members):
+            for model in order.models:
+                model.avoid_bf16()
+            self._plan()
+
+    def _judge(self) -> None:
+        order, model = self._order, self._order.models[0]
+        workers = sorted({*self.verdict.kernels, *self.estimate.layout.members})
+        heads, width = model.family.attention_shape(model.network)
+        self.verdict = judge(self._warm.pool, workers, order.attention, order.grid, heads, width, model.dtype)
+        if order.settle("dense" if self.verdict.dense else "sparse") == "dense":
+            self.attention, self.notes = Attention(pattern=Pattern()), [self.verdict.note or _KEPT_DENSE]
+        for worker, timing in self.verdict.timings.items():
+            self.cards[worker] = dataclasses.replace(self.cards[worker], attention_flops=timing.dense_flops)
+        if self.verdict.timings or self.attention is not order.attention:
+            self._plan()
