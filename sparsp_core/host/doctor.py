@@ -26,9 +26,12 @@ from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui.output import OutputSettings
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
+from sparsp_core.video import mp4
+from sparsp_core.video.frames import bt709_planes
 from sparsp_core.worker.kernel_service import ChooseKernel
 
 _TOLERANCE = 2e-3  # in fp32, with room for a card's TF32 convolutions
+_VIDEO_TOLERANCE = 0.012  # H.264 at its best gives 0.005, and the wrong colour matrix 0.05
 _LATENTS, _CELLS = 9, 16
 
 
@@ -105,8 +108,6 @@ class _Toy:
         yield _compared("radial as ranks against radial as stages", routed, blocking)
 
     def streaming(self) -> Iterator[str]:
-        import av
-
         vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(toy.VAE_FILE)))
         recipe = make_recipe(
             Sampling.stock(1, 3, "euler", "simple", 1.0),
@@ -117,14 +118,11 @@ class _Toy:
             cfg=1.0,
         )
         blocks = BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2)
-        result = run(Task(recipe, OutputSettings(save_output=False), vae, self._settings, blocks))
-        with av.open(str(result.videos[0])) as file:
-            frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)]
+        result = run(Task(recipe, OutputSettings(save_output=False, crf=1), vae, self._settings, blocks))
+        planes = torch.stack([torch.from_numpy(frame) for frame in mp4.read_planes(result.videos[0])])
         result.videos[0].unlink()
-        expected = vae.decode(result.latent["samples"])[0].float()
-        yield _compared(
-            f"{len(frames)} frames in H.264 against ComfyUI's decode", torch.stack(frames) / 255, expected, 0.2
-        )
+        expected = bt709_planes(vae.decode(result.latent["samples"])[0].float())
+        yield _compared(f"{len(planes)} frames in H.264 against ComfyUI's decode", planes, expected, _VIDEO_TOLERANCE)
 
 
 def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> str:

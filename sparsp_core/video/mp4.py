@@ -12,8 +12,9 @@ from av.video.reformatter import ColorRange, Colorspace
 
 # Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
 _FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
+# The preset gives the High profile, whose name PyAV 14.2 does not take.
 # Without cpu-independent, x264's AVX-512 rate control gives a file that depends on what the heap held before.
-_X264 = {"preset": "fast", "profile": "high", "x264-params": "bframes=0:stitchable=1:cpu-independent=1"}
+_X264 = {"preset": "fast", "x264-params": "bframes=0:stitchable=1:cpu-independent=1"}
 _BT709 = 1
 
 
@@ -28,11 +29,11 @@ def write_segment(path: Path, frames: Iterable[Any], fps: float, crf: int, check
         stream = file.add_stream("libx264", rate=frame_rate(fps), options={**_X264, "crf": str(max(1, crf))})
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        codec.color_range, stream.pix_fmt = ColorRange.MPEG, "yuv420p"
+        codec.color_range, codec.pix_fmt = ColorRange.MPEG, "yuv420p"
         for index, pixels in enumerate(frames):
             check()
             if not index:
-                stream.height, stream.width = pixels.shape[:2]
+                codec.height, codec.width = pixels.shape[:2]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
             frame.pts = index
@@ -42,13 +43,17 @@ def write_segment(path: Path, frames: Iterable[Any], fps: float, crf: int, check
 
 def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
     partial, frame = path.with_name(f"{path.name}.partial"), 0
+    ticks = frame_rate(fps).numerator  # in a second, so that every frame's time is exact
+    options = {"movflags": "use_metadata_tags+faststart", "video_track_timescale": str(ticks * -(-10_000 // ticks))}
     try:
-        with av.open(str(partial), "w", format="mp4", options={"movflags": "use_metadata_tags+faststart"}) as whole:
+        with av.open(str(partial), "w", format="mp4", options=options) as whole:
             whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
             stream = None
             for segment in segments:
                 with av.open(str(segment)) as piece:
-                    stream = stream or whole.add_stream_from_template(piece.streams.video[0])
+                    if stream is None:
+                        # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
+                        stream = whole.add_stream_from_template(piece.streams.video[0], opaque=True)
                     for packet in piece.demux(video=0):
                         if packet.size:
                             packet.stream, packet.time_base = stream, 1 / frame_rate(fps)
@@ -59,3 +64,9 @@ def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_planes(path: Path) -> list[Any]:
+    """Each frame's Y, U and V bytes as they are stored, which no version of PyAV converts with the wrong matrix."""
+    with av.open(str(path)) as file:
+        return [frame.to_ndarray().reshape(-1) for frame in file.decode(video=0)]

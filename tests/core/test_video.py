@@ -13,6 +13,7 @@ import pytest
 
 from sparsp_core.video import mp4
 
+pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning")
 COLOURS = [(255, 0, 0), (0, 200, 0), (20, 40, 250), (128, 128, 128), (250, 240, 30)]
 
 
@@ -25,7 +26,7 @@ def packets(path):
 def test_segments_join_without_encoding_again_gaps_or_a_shift_in_colour(tmp_path, fps):
     frames = [np.full((32, 48, 3), colour, np.uint8) for colour in COLOURS * 3]
     segments = [tmp_path / f"{index}.mp4" for index in range(3)]
-    for path, part in zip(segments, (frames[:1], frames[1:9], frames[9:]), strict=True):
+    for path, part in zip(segments, (frames[:1], frames[1:14], frames[14:]), strict=True):
         mp4.write_segment(path, part, fps, 10, lambda: None)
     mp4.join(segments, whole := tmp_path / "whole.mp4", fps, {"workflow": {"id": "é"}})
     assert [data for data, _ in packets(whole)] == [data for path in segments for data, _ in packets(path)]
@@ -40,6 +41,8 @@ def test_segments_join_without_encoding_again_gaps_or_a_shift_in_colour(tmp_path
             1,
             1,
         )
+        assert file.streams.video[0].duration * file.streams.video[0].time_base == 15 / rate
+        assert codec.profile == "High"
         assert json.loads(file.metadata["workflow"]) == {"id": "é"}
         lumas = [int(frame.to_ndarray()[0, 0]) for frame in file.decode(video=0)]
     assert lumas == pytest.approx(
