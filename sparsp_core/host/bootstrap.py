@@ -12,6 +12,7 @@ import psutil
 
 # These choose a card or an allocator for the server's own process; a worker is given its card.
 _SERVER_ONLY = {"cuda_device", "default_device", "cpu", "gpu_only", "highvram"}
+_MASK, _USERS_MASK = "CUDA_VISIBLE_DEVICES", "SPARSP_USERS_MASK"
 
 
 def server_setup() -> tuple[str, dict[str, Any]]:
@@ -24,7 +25,8 @@ def server_setup() -> tuple[str, dict[str, Any]]:
         for name, value in vars(args).items()
         if name not in _SERVER_ONLY and type(value) in (bool, int, float, str)
     }
-    flags["fast"] = sorted(feature.value for feature in args.fast)
+    # Some loaders add a plain string, which ComfyUI does not take for the feature of that name.
+    flags["fast"] = sorted(feature.value for feature in comfy.cli_args.PerformanceFeature if feature in args.fast)
     return str(Path(comfy.cli_args.__file__).resolve().parent.parent), flags
 
 
@@ -37,18 +39,33 @@ def import_comfy(folder: str, flags: Mapping[str, Any]) -> None:
     comfy.cli_args.args.fast = {comfy.cli_args.PerformanceFeature(name) for name in flags.get("fast", ())}
 
 
+def _set_by_comfyui(mask: str) -> bool:
+    """A user's mask was already there in whatever started ComfyUI."""
+    if os.environ.get(_USERS_MASK) == mask:
+        return False
+    with contextlib.suppress(psutil.Error):
+        own = psutil.Process()
+        starter = own.parent()
+        while starter and starter.cmdline()[1:] == own.cmdline()[1:]:  # a virtual environment's launcher
+            starter = starter.parent()
+        # After ComfyUI-Manager's Restart, the starter is the old ComfyUI, which is gone and left its default behind.
+        return _MASK not in starter.environ() if starter else mask == "0"
+    return False
+
+
 def user_mask() -> str | None:
     """CUDA_VISIBLE_DEVICES, unless it is ComfyUI's own doing: on Windows it hides all cards but one by default."""
     import comfy.cli_args
 
-    args, mask = comfy.cli_args.args, os.environ.get("CUDA_VISIBLE_DEVICES")
+    args, mask = comfy.cli_args.args, os.environ.get(_MASK)
     if args.cuda_device is not None:
         return None if str(args.cuda_device) == "all" else mask
     if args.default_device is not None:
         return None  # that flag only changes the cards' order
-    if platform.system() == "Windows" and mask is not None:
-        with contextlib.suppress(psutil.Error):  # a user's mask was already there in whatever started ComfyUI
-            parent = psutil.Process().parent()
-            if parent and "CUDA_VISIBLE_DEVICES" not in parent.environ():
-                return None
-    return mask
+    return None if platform.system() == "Windows" and mask is not None and _set_by_comfyui(mask) else mask
+
+
+def remember_user_mask() -> None:
+    """A restarted ComfyUI inherits this one's environment, and could not tell otherwise whose mask is in it."""
+    if platform.system() == "Windows" and (mask := user_mask()) is not None:
+        os.environ[_USERS_MASK] = mask
