@@ -3,6 +3,7 @@ from typing import Any
 import comfy.samplers
 from comfy_api.latest import io
 
+from sparsp_core import limits
 from sparsp_core.host import seams
 
 from . import sampler_base
@@ -26,7 +27,7 @@ class SparSPSampler(io.ComfyNode):
                     tooltip="Keep it fixed to resume a run that was stopped.",
                 ),
                 io.Int.Input(
-                    "steps", default=20, min=1, max=10000, tooltip="Denoising steps, for both experts together."
+                    "steps", default=20, min=1, max=limits.STEPS, tooltip="Denoising steps, for both experts together."
                 ),
                 sampler_base.cfg_input(),
                 io.Combo.Input(

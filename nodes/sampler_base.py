@@ -60,7 +60,8 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
                 min=0,
                 max=limits.LATENTS,
                 tooltip=(
-                    "Latents at the start to leave out of the video, such as VACE's reference. The LATENT keeps them."
+                    "Latents at the start to leave out of the video. The LATENT keeps them. "
+                    "At 0, only a VACE reference picture is left out."
                 ),
             ),
             io.Float.Input(

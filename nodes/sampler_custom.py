@@ -16,8 +16,13 @@ class SparSPSamplerCustom(io.ComfyNode):
             "SparSP Sampler with the noise, sampler and sigmas of ComfyUI's custom sampling nodes.",
             [
                 io.Noise.Input("noise", tooltip="From RandomNoise or DisableNoise."),
-                io.Sampler.Input("sampler", tooltip="Each block runs its own copy."),
-                io.Sigmas.Input("sigmas", tooltip="The whole schedule. If it stops above zero, nothing is decoded."),
+                io.Sampler.Input(
+                    "sampler", tooltip="From KSamplerSelect or any other sampler node. It is run once for each block."
+                ),
+                io.Sigmas.Input(
+                    "sigmas",
+                    tooltip="Each step's noise level, for both experts. If the last is above zero, no video is made.",
+                ),
                 sampler_base.cfg_input(),
             ],
         )

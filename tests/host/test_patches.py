@@ -1,8 +1,15 @@
 """Patches are honoured or refused by name, and impossible inputs are refused before a worker is asked for."""
 
+import errno
+import functools
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from sparsp_core import limits
 from sparsp_core.errors import InputError
 from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text
 
@@ -96,6 +103,95 @@ def test_a_loras_preferred_attention_is_set_aside_with_a_note(small):
     assert "preferred attention" in got.report["notes"][0]
 
 
+def smoothed(state, args):
+    state["last"] = (args["denoised"] + state.get("last", 0)) / 2
+    return state["last"]
+
+
+def in_a_dict():
+    state = {}
+    return lambda args: smoothed(state, args)
+
+
+class InAnObject:
+    def __init__(self):
+        self.buffer = SimpleNamespace()
+
+    def __call__(self, args):
+        return smoothed(vars(self.buffer), args)
+
+
+REMEMBERING = {
+    "variables": lambda model: node("APG", model=model, momentum=0.5),
+    "dict": lambda model: changed(model, "set_model_sampler_post_cfg_function", in_a_dict()),
+    "object": lambda model: changed(model, "set_model_sampler_post_cfg_function", InAnObject()),
+    "method": lambda model: changed(model, "set_model_sampler_post_cfg_function", InAnObject().__call__),
+    "partial": lambda model: changed(model, "set_model_sampler_post_cfg_function", functools.partial(smoothed, {})),
+}
+GLOBAL_STATE = {}
+
+
+def in_a_global(args):
+    return smoothed(GLOBAL_STATE, args)
+
+
+@pytest.mark.parametrize("place", REMEMBERING)
+def test_each_block_has_its_own_state_of_guidance(small, place):
+    latents, sigmas = randn(1, 16, 4, 4, 4), torch.tensor([0.9, 0.7, 0.4, 0])
+    shared = {"positive": text(1), "negative": text(2), "cfg": 3.0, "sigmas": sigmas, "sampler": node("KSamplerSelect")}
+    apart = [
+        node(
+            "SamplerCustom", **shared, model=REMEMBERING[place](small), latent_image={"samples": half}, add_noise=False
+        )
+        for half in latents.split(2, 2)
+    ]
+    inputs = shared | {"model": REMEMBERING[place](small), "latent_image": {"samples": latents}}
+    got = ours(inputs, "SparSPSamplerCustom", noise=node("DisableNoise"), blocks=blocks("blend", 2, 0, lead_in=False))
+    assert error(got.samples, torch.cat([outputs[0]["samples"] for outputs in apart], 2)) < 1e-4
+
+
+@pytest.mark.parametrize(("frames", "message"), [(1001, r"2\d of its 30 steps do nothing"), (1497, "NaN")])
+def test_sigmas_that_collapsed_on_a_long_latent_are_named_with_their_cause(small, no_pool, frames, message):
+    sigmas = node("LTXVScheduler", steps=30, latent=huge(1, 128, (frames + 7) // 8, 16, 24))
+    inputs = {"model": small, "positive": text(1), "negative": text(2), "latent_image": empty(3), "sigmas": sigmas}
+    with pytest.raises(InputError, match=f"^sigmas .*{message}.*LTXVScheduler"):
+        ours(inputs, "SparSPSamplerCustom", noise=node("DisableNoise"), sampler=node("KSamplerSelect"))
+
+
+def test_a_few_repeated_sigmas_run_with_a_warning(small, caplog):
+    inputs = {"model": small, "positive": text(1), "negative": text(2), "latent_image": empty(1)}
+    inputs |= {"sigmas": torch.tensor([1, 0.5, 0.5, 0]), "sampler": node("KSamplerSelect")}
+    assert ours(inputs, "SparSPSamplerCustom", noise=node("RandomNoise")).report["complete"]
+    assert "1 of 3 steps do nothing" in caplog.text
+
+
+@pytest.mark.parametrize("channels", [4, 12])
+def test_a_vae_with_other_than_three_colours_is_refused(small, no_pool, channels):
+    vae = node("VAELoader", vae_name="sparsp_toy_vae.safetensors")
+    head = vae.first_stage_model.decoder.head
+    head[-1] = type(head[-1])(head[-1].in_channels, channels, 3, padding=1)
+    with pytest.raises(InputError, match=f"vae decodes to {channels} channels"):
+        ours(job(small, empty(3)), vae=vae)
+
+
+@pytest.mark.parametrize("folder", ["output", "temp"])
+def test_a_folder_that_cannot_be_written_is_found_before_sampling(small, vae, no_pool, comfy_base, monkeypatch, folder):
+    def read_only(path, flags, *rest, real=os.open, **more):  # permissions would not stop an administrator
+        if flags & os.O_CREAT and Path(path).is_relative_to(comfy_base / folder):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return real(path, flags, *rest, **more)
+
+    monkeypatch.setattr(os, "open", read_only)
+    with pytest.raises(InputError, match=f"Read-only file system.*--{folder}-directory"):
+        ours(job(small, empty(3)), vae=vae)
+
+
+def test_the_steps_widget_allows_what_runs():
+    import nodes
+
+    assert nodes.NODE_CLASS_MAPPINGS["SparSPSampler"].INPUT_TYPES()["required"]["steps"][1]["max"] == limits.STEPS
+
+
 def huge(*shape):
     return {"samples": torch.zeros(()).expand(shape)}
 
@@ -111,7 +207,13 @@ IMPOSSIBLE = {
         "latent_image": empty(30),
     },
     r"positive has control": lambda _: {"positive": text(1, control=object())},
-    r"remembers earlier steps.*APG": lambda small: {"model": node("APG", model=small), "latent_image": empty(30)},
+    r"remembers earlier steps.*in_a_global": lambda small: {
+        "model": changed(small, "set_model_sampler_post_cfg_function", in_a_global),
+        "latent_image": empty(30),
+    },
+    r"^cfg is nan": lambda _: {"cfg": float("nan")},
+    r"low_noise_cfg is inf": lambda small: {"low_noise_model": small, "low_noise_cfg": float("inf")},
+    r"denoise is nan": lambda _: {"denoise": float("nan")},
     r"stages is 2.*number of devices \(3\)": lambda _: {"pool": node("SparSPPool", devices="cpu cpu cpu", stages=2)},
     r"stages is 4.*only 2 layers": lambda _: {"pool": pool(4)},
     r"continue_from has 3 latents": lambda _: {"continue_from": empty(3)},

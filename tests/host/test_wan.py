@@ -54,10 +54,38 @@ def test_22_fun_control_with_a_reference(vae):
     assert_equals_stock(conditioned(model, "Wan22FunControlToVideo", vae, length=9, **given))
 
 
-def test_vace_with_its_reference_trimmed(vae):
-    model = load_wan("vace", heads=1, layers=4, vace_layers=2, vace_in_dim=96)
+@pytest.fixture(scope="module")
+def vace(comfy_base):
+    return load_wan("vace", heads=1, layers=4, vace_layers=2, vace_in_dim=96)
+
+
+@pytest.mark.parametrize("mode", ["auto", "matched", "chain"])
+def test_a_vace_reference_reaches_the_last_window_and_stays_out_of_the_video_by_itself(vace, vae, mode):
+    def made(seed, **more):
+        inputs = conditioned(vace, "WanVaceToVideo", vae, length=41, reference_image=pictures(1, seed))
+        return ours(inputs, blocks=blocks(mode, 2, 0, **more), vae=vae)
+
+    got = made(1)
+    assert error(got.samples[:, :, -1], made(2).samples[:, :, -1]) > 1e-3
+    assert got.video.get_components().images.shape[0] == 41
+    if mode == "matched":
+        assert torch.equal(made(1, anchor="off").samples[:, :, -1], made(2, anchor="off").samples[:, :, -1])
+
+
+def test_vace_of_the_trained_length_with_a_reference_is_one_block(vace, vae):
+    inputs = conditioned(vace, "WanVaceToVideo", vae, length=81, reference_image=pictures(1))
+    assert error(ours(inputs).samples, stock(inputs)) < 1e-4
+
+
+def test_frames_given_to_vace_are_not_taken_for_a_reference(vace, vae):
+    given = {"control_video": pictures(9), "control_masks": torch.zeros(9, 32, 48)}
+    inputs = conditioned(vace, "WanVaceToVideo", vae, length=17, **given)
+    assert ours(inputs, vae=vae).video.get_components().images.shape[0] == 17
+
+
+def test_vace_with_its_reference_trimmed(vace, vae):
     given = {"control_video": pictures(33), "reference_image": pictures(1, 1), "strength": 0.8}
-    inputs = conditioned(model, "WanVaceToVideo", vae, length=33, **given)
+    inputs = conditioned(vace, "WanVaceToVideo", vae, length=33, **given)
     assert assert_equals_stock(inputs, vae=vae, trim_latents=1).video.get_components().images.shape[0] == 33
     cached = [ours(inputs, pool=pool(*layout), blocks=blocks("paper", 3, 2)).samples for layout in ((2, 1), (1, 2))]
     assert error(*cached) < 1e-4

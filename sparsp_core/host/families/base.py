@@ -93,6 +93,10 @@ class Family:
     def long_video(self, model: Any) -> LongVideo | None:
         return None
 
+    def references(self, values: Args) -> int:
+        """How many of the first latents this conditioning fills with reference pictures, which are not the video."""
+        return 0
+
     def grid(self, inputs: Args) -> Grid:
         """The video's tokens, from the inputs of a model call."""
         video = inputs["x"] if isinstance(inputs["x"], Tensor) else inputs["x"][0]

@@ -97,5 +97,18 @@ class Vace(Wan):
             layers[index] = Layer(layers[index].hook, modules, tuple(f"{name}.self_attn" for name in modules))
         return layers
 
+    def references(self, values: Args) -> int:
+        """A reference is masked like a given frame, but the half of its channels for the masked pixels is flat."""
+        found = 0
+        for frames, mask in zip(values.get("vace_frames") or (), values.get("vace_mask") or (), strict=False):
+            masked = frames[:, frames.shape[1] // 2 :]
+            count = 0
+            while count + 1 < min(mask.shape[2], masked.shape[2]) and not mask[:, :, count].any():
+                if not (masked[:, :, count] == masked[:, :, 0, :1, :1]).all():
+                    break
+                count += 1
+            found = max(found, count)
+        return found
+
     def adopt(self, network: Any) -> None:
         network.side_layers, network.vace_layers_mapping = network.vace_layers_mapping, {}

@@ -14,6 +14,12 @@ def carries_cache(network: Any) -> bool:
     return type(network).__module__ in _MODULES
 
 
+def colour_channels(network: Any) -> int:
+    """Some 2.1 VAEs give 4, with transparency, or 12, for a picture of twice the size."""
+    folded = 4 if type(network).__module__ == _MODULES[1] else 1
+    return network.decoder.head[-1].out_channels // folded
+
+
 def narrowness(network: Any) -> float:
     """Its width as a share of the published 2.1 VAE's, for which ComfyUI states the memory."""
     return min(1.0, next(iter(network.decoder.head.parameters())).numel() / 96)

@@ -1,6 +1,5 @@
 """Every patch on a MODEL or its conditioning is either honoured or refused here, by name."""
 
-import dis
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,8 +9,8 @@ from sparsp_core.transport.values import is_plain
 
 KEY = "sparsp"
 _OBJECTS = ("model_sampling", "manual_cast_dtype", "latent_format")
-_CFG = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
-_BLOCK_OPTIONS = (*_CFG, "transformer_options", "disable_cfg1_optimization", "denoise_mask_function")
+GUIDANCE = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
+_BLOCK_OPTIONS = (*GUIDANCE, "transformer_options", "disable_cfg1_optimization", "denoise_mask_function")
 _HARMLESS_CALLBACKS = ("on_clone", "on_detach_after", "on_cleanup")
 _RUN_CALLBACKS = ("on_pre_run", "on_prepare_state")
 _HOST_SIDE = ("wrappers", "callbacks", "uuids", "context_window", "prefetch_dynamic_vbars")
@@ -48,7 +47,7 @@ def network_options(options: Mapping[str, Any], socket: str = "model") -> dict[s
 
 
 def _cfg_functions(patcher: Any) -> Iterator[tuple[Any, types.CodeType]]:
-    for function in _leaves([patcher.model_options.get(key, []) for key in _CFG]):
+    for function in _leaves([patcher.model_options.get(key, []) for key in GUIDANCE]):
         if code := getattr(function, "__code__", None):
             yield function, code
 
@@ -86,7 +85,7 @@ def check_model(patcher: Any, socket: str = "model") -> None:
             _refuse(socket, "guidance that changes the model's layers", function)
 
 
-def check_for_queue(patcher: Any, socket: str, many_blocks: bool) -> None:
+def check_for_queue(patcher: Any, socket: str) -> None:
     """Also refuse what needs a stock sampler's own way of calling the model."""
     for key, value in patcher.model_options.items():
         if key not in _BLOCK_OPTIONS:
@@ -99,9 +98,12 @@ def check_for_queue(patcher: Any, socket: str, many_blocks: bool) -> None:
     for function, code in _cfg_functions(patcher):
         if "calc_cond_batch" in code.co_names:
             _refuse(socket, "guidance that calls the model itself", function, _USE_MODEL_NODE)
-        stores = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF")
-        if many_blocks and any(name in code.co_freevars for name in stores):
-            _refuse(socket, "guidance that remembers earlier steps, with many blocks", function, _USE_MODEL_NODE)
+
+
+def refuse_shared_state(patcher: Any, socket: str) -> None:
+    functions = [patcher.model_options.get(key, []) for key in GUIDANCE]
+    what = "guidance that remembers earlier steps in a place that all blocks would share"
+    _refuse(socket, what, functions, "Remove the node that adds it, or make the clip one block.")
 
 
 def check_conditioning(entries: Any, socket: str) -> None:

@@ -1,5 +1,6 @@
 """What a sampler node was asked to make, checked before any work starts."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,14 @@ from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
 from sparsp_core.host.families.base import LongVideo
 from sparsp_core.host.model.model import Model
+from sparsp_core.host.sampling import sigmas as schedules
 
 Latent = dict[str, Any]
+
+
+def _check_number(name: str, value: float) -> None:
+    if not math.isfinite(value):
+        raise InputError(f"{name} is {value}. Set it to a number, or check the node that it is connected to.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Sampling:
     def stock(cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float) -> "Sampling":
         """As KSampler does it."""
         limits.at_most("steps", steps, limits.STEPS, "Use fewer.")
+        _check_number("denoise", denoise)
         if denoise > 0:
             limits.at_most("steps / denoise", round(steps / denoise), 1000 * limits.STEPS, "Raise denoise.")
         return cls(
@@ -51,6 +59,7 @@ class Sampling:
     @classmethod
     def custom(cls, noise: Any, sampler: Any, sigmas: Tensor) -> "Sampling":
         limits.at_most("The number of sigmas", len(sigmas), limits.STEPS + 1, "Use fewer steps.")
+        schedules.check(sigmas)
         function = getattr(sampler, "sampler_function", type(sampler))
         name = getattr(function, "__name__", "custom").removeprefix("sample_")
         return cls(name=name, sampler=sampler, seed=noise.seed, sigmas=lambda _: sigmas, noise=noise.generate_noise)
@@ -155,6 +164,8 @@ def make_recipe(
     switch_step: int = 0,
     low_noise_cfg: float = -1,
 ) -> Recipe:
+    _check_number("cfg", cfg)
+    _check_number("low_noise_cfg", low_noise_cfg)
     first = Model(model)
     video = long_video(first)
     latent = _latent(latent_image, first, video)

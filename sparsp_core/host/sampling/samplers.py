@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 
 import comfy.model_patcher
 import comfy.samplers
+import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from sparsp_core.denoise.coroutine import Returned
+from sparsp_core.denoise.private import private_copy
 from sparsp_core.denoise.sampler import Ask, Question, Sampler, Stepped
 from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
@@ -64,13 +65,16 @@ def _sample_with(recipe: Recipe, index: int, block: Block, ask: Ask, stepped: St
         stepped(step, estimate)
 
     patcher = light_patcher(expert, block.device)
+    guidance = {key: value for key, value in patcher.model_options.items() if key in patches.GUIDANCE}
+    sampler, guidance = private_copy((recipe.sampling.sampler, guidance), (comfy.sd.VAE, comfy.sd.CLIP))
+    patcher.model_options |= guidance
     if not block.guided:
         patcher.model_options = {k: v for k, v in patcher.model_options.items() if not k.endswith("_function")}
     patcher.model_options["sampler_calc_cond_batch_function"] = predict
     guider = comfy.samplers.CFGGuider(patcher)
     guider.set_conds(*([[text, {}] for text, _ in side] for side in (recipe.positive, recipe.negative)))
     guider.set_cfg(expert.cfg)
-    sampler, sigmas = recipe.sampling.sampler, expert.sigmas.clone()
+    sigmas = expert.sigmas.clone()
     return guider.sample(block.noise, block.latents, sampler, sigmas, block.mask, callback, True, block.seed).cpu()
 
 
@@ -82,39 +86,3 @@ def block_sampler(recipe: Recipe, block: Block) -> Sampler:
         return _sample_with(recipe, 1, dataclasses.replace(block, latents=latents, noise=0 * block.noise), ask, stepped)
 
     return Sampler(body, block.random_state, block.stepped)
-
-
-def _rehearse(recipe: Recipe, seed: int) -> list[Question]:
-    generator = torch.Generator().manual_seed(seed)
-    noise, target = torch.randn(2, 1, recipe.samples.shape[1], 1, 2, 2, generator=generator)
-    block = Block(
-        noise=noise,
-        latents=0 * noise,
-        mask=None,
-        seed=seed,
-        random_state=generator.get_state(),
-        device=torch.device("cpu"),
-        stepped=lambda *_: None,
-        guided=False,
-    )
-    sampler, questions = block_sampler(recipe, block), list[Question]()
-    try:
-        event = sampler.send()
-        while not isinstance(event, Returned) and len(questions) < _REHEARSED_CALLS_PER_STEP * recipe.steps:
-            questions.append(event)
-            answer = target + torch.sin((1 + 3 * seed) * event.x)
-            event = sampler.send(answer.expand(sum(event.branches), *answer.shape))
-    finally:
-        sampler.close()
-    return questions
-
-
-def rehearse(recipe: Recipe, many_blocks: bool) -> list[Question]:
-    """The calls that the sampler will make, learned on a tiny made-up latent."""
-    questions = _rehearse(recipe, 0)
-    if many_blocks and [q.sigma.tolist() for q in questions] != [q.sigma.tolist() for q in _rehearse(recipe, 1)]:
-        raise InputError(
-            f"The sampler {recipe.sampling.name} chooses its steps from the latents, so blocks would fall out of step. "
-            "Choose another sampler, or make the clip one block."
-        )
-    return questions

@@ -1,6 +1,7 @@
 """A recipe with every automatic choice made and checked: its windows, noise and calls, and its journal's name."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import comfy.model_base
@@ -13,11 +14,13 @@ from sparsp_core.denoise import timeline
 from sparsp_core.denoise.fingerprint import fingerprint
 from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
+from sparsp_core.host.families import vaes
 from sparsp_core.host.model import patches, weights
-from sparsp_core.host.sampling import conditioning, pooled_model, samplers
+from sparsp_core.host.sampling import conditioning, pooled_model, rehearsal
+from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.host.ui.output import Output, OutputSettings
-from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.plan.blocks import Blocks, BlockSettings
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Decoding, Work
 from sparsp_core.pool.settings import PoolSettings
@@ -27,7 +30,7 @@ _METHOD = 1
 
 
 class Task:
-    """Making one checks every input, and starts no worker."""
+    """Making one checks every input, and starts no worker. Its `notes` are for the report."""
 
     def __init__(
         self,
@@ -42,12 +45,9 @@ class Task:
         first, video, shape = self.models[0], recipe.video, recipe.samples.shape
         choice = pooled_model.chosen(first.patcher, pool, attention)
         self.pool, self.attention = choice.pool, choice.attention.resolve(first.family.published(len(self.models)))
-        settings = (blocks or BlockSettings()).resolve(
-            latents=shape[2],
-            trained=video.trained_latents,
-            from_image=conditioning.starts_from_image(recipe) or output.trim_latents > 0,
-            can_cache=video.can_cache,
-        )
+        references = max(first.family.references(values) for _, values in recipe.positive)
+        settings = self._blocks(blocks or BlockSettings(), references, output.trim_latents > 0)
+        output = dataclasses.replace(output, trim_latents=output.trim_latents or references)
         self.plan = plan_windows(settings, shape[2], 0 if recipe.beginning is None else recipe.beginning.shape[2])
         longest = max(len(window.latents) for window in self.plan.windows)
         self.grid = first.family.grid({"x": torch.empty((*shape[:2], longest, *shape[3:]), device="meta")})
@@ -56,10 +56,38 @@ class Task:
         self._check(output)
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
         self.sparse_from = self.attention.sparse_from(sigmas)
-        self._questions = samplers.rehearse(recipe, not self.plan.whole) if recipe.steps else []
+        self._questions = rehearsal.rehearse(recipe, not self.plan.whole) if recipe.steps else []
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
+        if not self.no_video:
+            self.output.check_writable()
+        self.notes = self._notes(references)
         self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)
         self.random_state = torch.get_rng_state()  # as a stock sampler would find it
+
+    def _blocks(self, asked: BlockSettings, references: int, trimmed: bool) -> Blocks:
+        """A reference picture does not count as part of the video's length, and is shown to every window."""
+        video, latents = self.recipe.video, self.recipe.samples.shape[2]
+        fits = latents - references <= video.trained_latents and asked.block_latents < 0 and asked.context_latents < 0
+        if references and not fits and asked.anchor == "auto":
+            asked = dataclasses.replace(asked, anchor="on")
+        return asked.resolve(
+            latents=latents,
+            trained=max(video.trained_latents, latents if fits else 0),
+            from_image=conditioning.starts_from_image(self.recipe) or trimmed,
+            can_cache=video.can_cache,
+        )
+
+    def _notes(self, references: int) -> list[str]:
+        notes = [note for expert in self.recipe.experts for note in schedules.notes(expert.sigmas)]
+        if references > self.plan.settings.anchor and not self.plan.whole:
+            notes.append(
+                "Later windows see only the first reference picture. Join the pictures into one."
+                if self.plan.settings.anchor
+                else "anchor is off, so later windows do not see the reference picture. Set it to auto."
+            )
+        for note in notes:
+            logging.warning("SparSP: %s", note)
+        return notes
 
     def _check(self, output: OutputSettings) -> None:
         recipe, (_, channels, latents, *_) = self.recipe, self.recipe.samples.shape
@@ -67,12 +95,18 @@ class Task:
             "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
         )
         for model in self.models:
-            patches.check_for_queue(model.patcher, model.socket, not self.plan.whole)
+            patches.check_for_queue(model.patcher, model.socket)
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
         if self.vae is not None and (self.vae.latent_channels, self.vae.latent_dim) != (channels, 3):
             raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load its own.")
+        network = self.vae and self.vae.first_stage_model
+        if vaes.carries_cache(network) and (colours := vaes.colour_channels(network)) != 3:
+            raise InputError(
+                f"vae decodes to {colours} channels, but the video holds only red, green and blue. Load the model's "
+                "usual VAE, or disconnect vae and decode the LATENT with the node that is meant for this one."
+            )
         if not recipe.ends_clean and self.plan.settings.context_mode == "chain" and len(self.plan.windows) > 1:
             raise InputError("context_mode chain needs finished blocks, but the sigmas stop above zero. Use blend.")
         pooled_model.check_layout(self.models[0], self.pool)

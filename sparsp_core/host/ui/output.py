@@ -81,6 +81,20 @@ class Output:
             shutil.rmtree(old, ignore_errors=True)
         self.segment_folder = root / uuid.uuid4().hex[:12]
 
+    def check_writable(self) -> None:
+        """For a run that will make a video, before it samples."""
+        for what, folder in ((self.kind, self._next_path().parent), ("temp", self.segment_folder.parent)):
+            probe = folder / f".sparsp-{self.segment_folder.name}"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                probe.touch()
+                probe.unlink()
+            except OSError as error:
+                raise InputError(
+                    f"The video could not be saved, because {folder} cannot be written ({error.strerror}). "
+                    f"Let ComfyUI write there, or start it with another --{what}-directory."
+                ) from error
+
     def _next_path(self) -> Path:
         root = folder_paths.get_directory_by_type(self.kind)
         folder, name, counter, *_ = folder_paths.get_save_image_path(self.settings.prefix, root, *self._size)

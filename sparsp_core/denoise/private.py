@@ -1,0 +1,80 @@
+"""Copies of functions and objects that share no state with the original, so that each block can have its own."""
+
+import collections
+import contextlib
+import copy
+import enum
+import functools
+import random
+import sys
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+_LARGEST_COPIED = 1 << 20  # elements; a larger tensor was handed in to be read, like a mask or a guide
+_SHARED_MODULES = {*sys.stdlib_module_names, "torch", "numpy"}
+
+
+def _is_copied(thing: Any, shared: tuple[type, ...]) -> bool:
+    """Whether it is a plain object of someone's own class. One with a finalizer owns something outside Python."""
+    if isinstance(thing, (type, enum.Enum, torch.nn.Module, *shared)) or hasattr(type(thing), "__del__"):
+        return False
+    foreign = type(thing).__module__.partition(".")[0] not in _SHARED_MODULES
+    return hasattr(thing, "__dict__") and (foreign or isinstance(thing, types.SimpleNamespace))
+
+
+class _Copier:
+    def __init__(self, shared: tuple[type, ...]) -> None:
+        self._shared = shared
+        self._copies: dict[int, Any] = {}
+
+    def _begin(self, thing: Any, twin: Any) -> Any:
+        """Note a copy before its content is made, which may lead back to it."""
+        self._copies[id(thing)] = twin
+        return twin
+
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        cells = function.__closure__ or ()
+        new = [cell for cell in cells if id(cell) not in self._copies]
+        closure = tuple(self._copies.setdefault(id(cell), types.CellType()) for cell in cells)
+        twin = self._begin(function, types.FunctionType(function.__code__, function.__globals__, closure=closure))
+        for cell in new:
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                self._copies[id(cell)].cell_contents = self.of(cell.cell_contents)
+        twin.__defaults__, twin.__kwdefaults__ = self.of(function.__defaults__), self.of(function.__kwdefaults__)
+        vars(twin).update(self.of(vars(function)))
+        return twin
+
+    def of(self, thing: Any) -> Any:
+        if id(thing) in self._copies:
+            return self._copies[id(thing)]
+        twin = thing
+        if isinstance(thing, types.FunctionType):
+            twin = self._function(thing)
+        elif isinstance(thing, types.MethodType):
+            twin = types.MethodType(thing.__func__, self.of(thing.__self__))
+        elif isinstance(thing, functools.partial):
+            twin = functools.partial(self.of(thing.func), *self.of(thing.args), **self.of(thing.keywords))
+        elif type(thing) is tuple:
+            twin = tuple(map(self.of, thing))
+        elif isinstance(thing, dict | list | collections.deque):
+            twin = self._begin(thing, copy.copy(thing))
+            for key, value in thing.items() if isinstance(thing, dict) else enumerate(thing):
+                twin[key] = self.of(value)
+        elif isinstance(thing, torch.Tensor) and thing.numel() <= _LARGEST_COPIED:
+            twin = self._begin(thing, thing.clone())
+        elif isinstance(thing, torch.Generator):
+            twin = self._begin(thing, torch.Generator(thing.device).set_state(thing.get_state()))
+        elif isinstance(thing, set | np.ndarray | random.Random):
+            twin = self._begin(thing, copy.copy(thing))
+        elif _is_copied(thing, self._shared):
+            twin = self._begin(thing, copy.copy(thing))
+            vars(twin).update({name: self.of(value) for name, value in vars(thing).items()})
+        return twin
+
+
+def private_copy(thing: Any, shared: tuple[type, ...] = ()) -> Any:
+    """Unlike `copy.deepcopy`, it looks into closures. Networks, `shared` types, classes and globals are not copied."""
+    return _Copier(shared).of(thing)
