@@ -27,7 +27,9 @@ class SparSPAttention(io.ComfyNode):
                     "pattern",
                     list(PATTERNS),
                     default="radial",
-                    tooltip="radial is a fixed mask. sparge and sol choose for each head as they go. dense is exact.",
+                    tooltip="radial is a fixed mask. sparge and sol choose for each head as they go. dense is exact. "
+                    "sol can use ComfyUI's own kernel, and the others need Triton to be fast. A pattern that would be "
+                    "slower on your cards is replaced by dense, with a note.",
                 ),
                 _number("dense_steps", 1, "The share of steps at the start that stay dense, rounded up."),
                 io.Int.Input(
