@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsp_core.attention.patterns import PATTERNS, Pattern, Radial, Sol, Sparge
+from sparsp_core.attention.patterns import PATTERNS, Dynamic, Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.placement import owners_for, traffic
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.errors import InputError
@@ -59,6 +59,7 @@ class Attention:
             traffic=functools.cache(share),
             dense_calls=self.dense_count(steps),
             dense_layers=self.dense_layers,
+            dynamic=isinstance(pattern, Dynamic),
         )
 
     def to_json(self) -> dict[str, object]:

@@ -82,3 +82,11 @@ def test_demand_brings_tiles_that_attend_to_each_other_together():
 @pytest.mark.parametrize(("steps", "dense"), [(50, 12), (4, 1), (25, 6)])
 def test_the_share_of_dense_steps_is_rounded_up(steps, dense):
     assert AttentionSettings(pattern="radial").resolve(Published()).dense_count(steps) == dense
+
+
+@pytest.mark.parametrize(
+    ("pattern", "density", "dynamic"), [("radial", 0.34, False), ("sparge", 0.5, True), ("sol", 0.16, True)]
+)
+def test_the_planner_is_told_what_sizes_the_groups_of_heads(pattern, density, dynamic):
+    sparsity = AttentionSettings(pattern=pattern).resolve(Published(radial_sink=True)).sparsity(Grid(21, 30, 52), 4)
+    assert (round(sparsity.density, 2), sparsity.dynamic) == (density, dynamic)
