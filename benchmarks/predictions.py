@@ -43,7 +43,7 @@ def blocking_ulysses(cards: int, frames: int, steps: int) -> float:
 def main() -> None:
     from matplotlib.figure import Figure
 
-    results, figure = Results("predictions"), Figure(figsize=(10, 3), layout="constrained")
+    results, figure = Results("predictions"), Figure(figsize=(10, 3.3), layout="constrained")
     results.add("calibration", one_card=seconds(1, 81, 50) / 50, eight_cards=blocking_ulysses(8, 81, 50) / 50)
     for axes, (frames, steps) in zip(
         figure.subplots(1, 4, sharey=True), [(81, 4), (81, 50), (1025, 4), (1025, 50)], strict=True
@@ -66,10 +66,16 @@ def main() -> None:
             f"{frames} frames, {steps} steps", **{name: [round(v, 1) for v in line] for name, line in lines.items()}
         )
         for name, line in lines.items():
-            axes.plot(COUNTS, line, marker="o", label=name)
+            axes.plot(
+                COUNTS,
+                line,
+                marker="x" if "int8" in name else "o",
+                linestyle="--" if "int8" in name else "-",
+                label=name,
+            )
         axes.set(title=f"{frames:,} frames, {steps} steps", xticks=COUNTS, xlabel="cards")
     figure.axes[0].set_ylabel("predicted speed-up")
-    figure.axes[0].legend(fontsize=8)
+    figure.legend(handles=figure.axes[0].lines, loc="outside lower center", ncols=len(lines), fontsize=8)
     figure.savefig(IMAGES / "predictions.png", dpi=100)
 
 

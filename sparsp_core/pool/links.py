@@ -53,10 +53,18 @@ def _recall(pool: Pool, way: str) -> list[float] | None:
 
 
 def _rates(pool: Pool, way: str) -> list[float]:
-    """The content is checked at every start. Rates that this confirms are kept, so the same job gets the same plan."""
+    """The content is checked at every start. Rates that this confirms are kept, so the same job gets the same plan.
+
+    ComfyUI may be loading a model over the same link just then, so a slower link is believed only the second time.
+    """
     quick, known = _probe(pool, 2), _recall(pool, way)  # the first round pays for fresh memory
-    if known and all(1 / _SAME_LINK < now / before < _SAME_LINK for now, before in zip(quick, known, strict=True)):
-        return known
+    if known:
+        ratios, doubt = [now / before for now, before in zip(quick, known, strict=True)], f"{_key(pool, way)} doubted"
+        slower = min(ratios) < 1 / _SAME_LINK
+        changed = remembered.recall(doubt) is True if slower else max(ratios) > _SAME_LINK
+        remembered.keep(doubt, slower and not changed)
+        if not changed:
+            return known
     rates = list(map(max, quick, _probe(pool, 3)))
     remembered.keep(_key(pool, way), rates)
     return rates

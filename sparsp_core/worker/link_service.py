@@ -2,16 +2,16 @@
 
 import itertools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from sparsp_core import limits
 from sparsp_core.pool.protocol import Request, serves
 from sparsp_core.timing import clock
 from sparsp_core.worker.link import Link
 
-_STRIDE = 64  # values between the starts of a burst's messages in one pattern, which keeps them aligned
+_STRIDE = 64  # values between the starts of a probe's messages in one pattern, which keeps them aligned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,37 +72,42 @@ class LinkService:
     def probe_link(self, request: ProbeLink) -> tuple[float, list[int]]:
         # Until it has freed a large block, as any job makes it do, glibc gives each message fresh pages, which is slow.
         torch.empty(30 << 20, dtype=torch.uint8)
-        rounds = [self._probe_once(request, number) for number in range(request.rounds)]
+        rounds = [_probe_once(self.link, request, number) for number in range(request.rounds)]
         return min(seconds for seconds, _ in rounds), sorted({sender for _, wrong in rounds for sender in wrong})
 
-    def _probe_once(self, request: ProbeLink, number: int) -> tuple[float, set[int]]:
-        link, me, count = self.link, self.link.mesh.me, request.size // 4
-        # Each starts with the worker after itself, so that they do not all begin on the same reader.
-        others = sorted(set(request.workers) - {me}, key=lambda worker: (worker < me, worker))
-        readers, senders = others * (me in request.senders), [other for other in others if other in request.senders]
-        pattern = torch.arange(count + _STRIDE * request.burst, dtype=torch.int32, device=link.device) * 40503
 
-        def contents(sender: int, reader: int) -> list[torch.Tensor]:
-            """No two messages are alike, so bytes that are stale or meant for another reader show."""
-            whole = pattern + (number * limits.WORKERS + sender) * limits.WORKERS + reader
-            return [whole[_STRIDE * index :][:count] for index in range(request.burst)]
+def _meet(link: Link, others: list[int]) -> None:
+    link.send(others, "here", [])
+    for other in others:
+        link.receive(other, "here")
 
-        outgoing = {reader: contents(me, reader) for reader in readers}
-        clock(link.device)
-        link.send(others, "ready", [])
-        for other in others:
-            link.receive(other, "ready")
-        start = time.perf_counter()
-        for index, reader in itertools.product(range(request.burst), readers):
-            link.send([reader], "test", [outgoing[reader][index]])
-        arrived = {sender: [link.receive(sender, "test")[0] for _ in range(request.burst)] for sender in senders}
-        link.send(senders, "taken", [])
-        for reader in readers:
-            link.receive(reader, "taken")
-        seconds = time.perf_counter() - start
-        link.send(others, "done", [])  # checking would slow those that are still being timed
-        for other in others:
-            link.receive(other, "done")
-        return seconds, {
-            sender for sender in senders if not all(map(torch.equal, arrived[sender], contents(sender, me)))
-        }
+
+def _probe_once(link: Link, request: ProbeLink, number: int) -> tuple[float, set[int]]:
+    me, count, burst, width = link.mesh.me, request.size // 4, request.burst, max(request.workers) + 1
+    # Each starts with the worker after itself, so that they do not all begin on the same reader.
+    others = sorted(set(request.workers) - {me}, key=lambda worker: (worker < me, worker))
+    readers, senders = others * (me in request.senders), [other for other in others[::-1] if other in request.senders]
+    pattern = torch.arange(count + _STRIDE * width * width * burst, dtype=torch.int32, device=link.device)
+    pattern.mul_(40503).add_(number)
+
+    def content(sender: int, reader: int, index: int) -> torch.Tensor:
+        """No two messages are alike, so bytes that are stale or meant for another reader show."""
+        return pattern[_STRIDE * ((sender * width + reader) * burst + index) :][:count]
+
+    def faulty(arrivals: Iterable[tuple[int, int, torch.Tensor]]) -> set[int]:
+        return {sender for index, sender, data in arrivals if not torch.equal(data, content(sender, me, index))}
+
+    clock(link.device)
+    _meet(link, others)
+    start = time.perf_counter()
+    for index, reader in itertools.product(range(burst), readers):
+        link.send([reader], "test", [content(me, reader, index)])
+    arrivals = ((i, sender, link.receive(sender, "test")[0]) for i in range(burst) for sender in senders)
+    # A card checks each at once, since ComfyUI may have left it little room. On a CPU that would slow the copies.
+    wrong, unchecked = (faulty(arrivals), []) if link.device.type == "cuda" else (set(), list(arrivals))
+    link.send(senders, "taken", [])
+    for reader in readers:
+        link.receive(reader, "taken")
+    seconds = time.perf_counter() - start
+    _meet(link, others)
+    return seconds, wrong | faulty(unchecked)

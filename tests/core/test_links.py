@@ -41,7 +41,11 @@ def test_rates_are_remembered_until_the_link_changes(folder):
     starts = [
         ("shared", [5, 4], 4),
         ("shared", [3], 4),
-        ("shared", [8, 9], 8),  # the cards are in slower slots
+        ("shared", [8], 4),  # something else used the link
+        ("shared", [4], 4),
+        ("shared", [2, 3], 2),  # a faster link is believed at once
+        ("shared", [8], 2),
+        ("shared", [8, 9], 8),  # and a slower one the second time
         ("distributed", [9, 20, 20], 8),  # gloo is tried, and is slower
         ("distributed", [7], 8),  # so it is not tried again
     ]
