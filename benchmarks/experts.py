@@ -1,6 +1,7 @@
 """Random weights in the form of the Wan 2.2 I2V template's files: two experts in scaled fp8, with a LoRA for each."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,10 +20,12 @@ class Size:
     width: int
     height: int
     text_tokens: int
+    patched: str = "blocks"  # a regular expression for the matrices that the LoRA changes
 
 
 REAL = Size(heads=40, feed_forward=13824, lora_rank=64, width=832, height=480, text_tokens=512)
 SCALED = Size(heads=2, feed_forward=688, lora_rank=3, width=208, height=48, text_tokens=13)  # for emulated cards
+QUICK = replace(SCALED, patched=r"self_attn\.q|9\.ffn\.0")  # for tests, since a CPU merges slowly
 
 
 def write(models: Path, size: Size) -> int:
@@ -46,6 +49,8 @@ def write(models: Path, size: Size) -> int:
                 weights[key] = (0.1 * values + ("norm" in key and key.endswith("weight"))).half()
         random_models.save(weights, path)
         changes = random_models.lora(empty, seed, size.lora_rank)
-        random_models.save({key: (0.3 * value).half() for key, value in changes.items()}, lora)
+        random_models.save(
+            {key: (0.3 * value).half() for key, value in changes.items() if re.search(size.patched, key)}, lora
+        )
     random_models.save(random_models.wan_vae(4), models / "vae" / "narrow.safetensors")
     return path.stat().st_size

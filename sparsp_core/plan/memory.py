@@ -8,7 +8,7 @@ from sparsp_core.plan.work import Card, Work
 SLOTS = 2  # for weights that do not stay on a card: one layer is in use while the next arrives
 _HIDDEN_COPIES = 16  # live at a layer's peak, with the feed-forward network's wider ones; 12 were measured
 _LEAST_HIDDEN_COPIES = 8
-_MERGE_BYTES_PER_WEIGHT = 3  # of a layer's weights: merging its largest matrix, beside the first job
+_MERGE_BYTES_PER_WEIGHT = 4  # of a layer's weights: merging its largest matrix, beside the first job
 _PROCESS_BYTES = 1_500_000_000  # a worker's own RAM, with torch, ComfyUI and a CUDA context
 
 

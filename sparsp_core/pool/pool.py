@@ -141,6 +141,8 @@ class Pool:
 
     def _take(self, message: Message) -> None:
         body = message.body
+        if message.error:  # the host had no RAM for a reply
+            raise message.error
         if message.tag == "reply" and (request := self._open.get(body["id"])):
             request.replies[message.sender] = values.unpack(body["result"], message.tensors)
             self.meters[message.sender] = body["meter"]

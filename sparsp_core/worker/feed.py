@@ -30,6 +30,7 @@ class Feed:
 
     def __enter__(self) -> "Feed":
         shelf, residency = self._shelf, self._residency
+        self._link.meter.counts["fetched_bytes"] += 0  # so that every report has it
         try:
             if self._hardware.separate:
                 parts = [shelf.core, shelf.loose, *self._layers]

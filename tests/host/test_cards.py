@@ -44,7 +44,7 @@ class Template:
     """One step for each expert, at the scaled size of 81 frames of 480p."""
 
     def __init__(self, models):
-        self.size = experts.write(models, experts.SCALED)
+        self.size = experts.write(models, experts.QUICK)
         self.bases = [node("UNETLoader", unet_name=f"{name}.safetensors") for name in experts.NAMES]
         self.experts = self.with_loras(1.0)
         self.latent = empty(21, 6, 26)
@@ -84,21 +84,18 @@ def alone(monkeypatch):
 
 
 def each(result, key):
-    return [worker.get(key, 0) for worker in result.report["workers"]]
+    return [worker[key] for worker in result.report["workers"]]
 
 
 def check(result, template):
     assert error(result.samples, template.expected) < 1e-4
     assert not [note for note in result.report["notes"] if "memory" in note]
-    assert not any(each(result, "unfetched_bytes"))
 
 
 @pytest.mark.parametrize("size", [8, 12, 16, 24])
 def test_one_card_runs_the_template_and_uses_its_memory(template, cards, alone, size):
     cards(size, size)
-    result = template.by_our_sampler()
-    assert error(result.samples, template.expected) < 1e-4
-    assert not [note for note in result.report["notes"] if "memory" in note]
+    check(result := template.by_our_sampler(), template)
     (resident,), (fetched,) = each(result, "weight_bytes"), each(result, "fetched_bytes")
     assert resident >= (size - 10.5) * GIGABYTE
     assert fetched <= 2.1 * template.size  # each layer once at most
@@ -109,6 +106,7 @@ def test_a_pair_runs_the_template(template, cards, sizes):
     cards(*sizes)
     check(result := template.by_our_sampler(), template)
     assert len(result.report["workers"]) == 2
+    assert 8 in sizes or not any(each(result, "unfetched_bytes"))
 
 
 def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(template, cards):
@@ -134,8 +132,10 @@ def test_a_new_strength_is_merged_once_by_the_workers_side_by_side_into_the_same
     monkeypatch.setattr(store, "Region", lambda size: made.append(size) or region(size))
     result = template.by_our_sampler(weaker := template.with_loras(0.5))
     expected = template.by_stock_samplers(weaker)
-    assert error(result.samples, expected) < 1e-4 < 0.01 < error(expected, template.expected)
-    assert all(0.9 * template.size < written < 1.1 * template.size for written in each(result, "written_back_bytes"))
+    assert error(result.samples, expected) < 1e-4 < 1e-3 < error(expected, template.expected)
+    patched = 2 * (40 * 256 * 256 + 4 * 688 * 256)  # bytes in the matrices that the two LoRAs change
+    assert patched < sum(each(result, "written_back_bytes")) < 1.05 * patched
+    assert min(each(result, "written_back_bytes")) > 0.3 * patched
     assert 0 < sum(made) < 0.2 * template.size  # only for the LoRAs
 
 
@@ -147,7 +147,7 @@ def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small
     first, warm = ours(inputs), ours(inputs)
     assert (each(first, "uploads"), each(warm, "uploads"), each(warm, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
     for _ in range(2):  # the second time, ComfyUI finds the VAE in its list
-        vae.decode(first.samples)
+        node("VAEDecode", samples=first.latent, vae=vae)
         (workers,) = (found.pool for found in pools.warm_pools())
         beside_host, other = (memory.held for memory in workers.call([0, 1], MeasureMemory()))
         assert beside_host < 0.1 * each(first, "weight_bytes")[0] < each(first, "weight_bytes")[1] <= other

@@ -29,7 +29,7 @@ def timed(monkeypatch):
 
 @pytest.fixture
 def sparse():
-    return node("SparSPAttention", pattern="sparge", dense_steps=0.0, dense_layers=0, sparge_keep=0.1)
+    return node("SparSPAttention", pattern="sol", dense_steps=0.0, dense_layers=0)
 
 
 def test_a_losing_pattern_gives_stocks_video_and_a_note_and_the_planner_knows_a_winning_ones_time(small, timed, sparse):

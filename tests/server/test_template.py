@@ -10,7 +10,7 @@ from scripts.graph import Output
 from scripts.submit import submit
 from tests.server import kit
 
-JOB = Template(size=experts.SCALED, devices="cpu,cpu", steps=2)
+JOB = Template(size=experts.QUICK, devices="cpu,cpu", steps=2)
 
 
 @pytest.fixture(scope="module")

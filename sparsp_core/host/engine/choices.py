@@ -12,7 +12,6 @@ from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
-from sparsp_core.plan.cost import SPARSE_EFFICIENCY
 from sparsp_core.plan.work import Work
 
 _KEPT_DENSE = "This job began with dense attention, because its pattern was slower on the cards then, and keeps to it."
@@ -50,7 +49,7 @@ class Choices:
         order, work = self._order, self._order.work()
         sparsity = work.sparsity if self.attention is order.attention else None
         if sparsity and (ratios := [timing.ratio for timing in self.verdict.timings.values()]):
-            sparsity = dataclasses.replace(sparsity, density=max(ratios) * SPARSE_EFFICIENCY)
+            sparsity = dataclasses.replace(sparsity, time_share=max(ratios))
         precision = order.settings.link_precision
         self.work: Work = dataclasses.replace(
             work, sparsity=sparsity, decoding=self._decoding, link_precision=precision

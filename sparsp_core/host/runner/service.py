@@ -40,6 +40,7 @@ class ComfyService(Service):
         self._shares: dict[str, build.Share] = {}
         self._residency = Residency(self.hardware)
         self._used: list[str] = []  # the models of the current run
+        self._cramped = False  # whether merging must not take memory beside a job
         self._merger = concurrent.futures.ThreadPoolExecutor(1, "sparsp-merge")
         self._merges: dict[str, tuple[merging.Merging, concurrent.futures.Future[None]]] = {}
         self._decoder: decoder.CarriedDecoder | None = None
@@ -95,7 +96,7 @@ class ComfyService(Service):
 
     @serves(asks.Arrange)
     def arrange(self, request: asks.Arrange) -> None:
-        self._used = request.models
+        self._used, self._cramped = request.models, not request.room
         self._residency.arrange(request.models, request.room, request.pin_budget)
 
     @serves(asks.Vacate)
@@ -107,6 +108,8 @@ class ComfyService(Service):
 
     @contextlib.contextmanager
     def _feed(self, model: str, layers: Sequence[int]) -> Iterator[Feed]:
+        while self._cramped and concurrent.futures.wait([done for _, done in self._merges.values()], 0.1).not_done:
+            self.link.check()
         with Feed(self._residency, self._residency.shelves[model], layers, self.link) as feed:
             yield feed
         self.link.meter.counts["weight_bytes"] = self._residency.resident_bytes(self._used)
