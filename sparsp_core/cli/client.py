@@ -15,6 +15,10 @@ class ServerError(OSError):
     """The server refused a request or failed to run it."""
 
 
+class FileGoneError(ServerError):
+    """The server named a file that it no longer has."""
+
+
 def _refusal(answer: dict[str, Any], graph: Graph) -> str:
     error = answer.get("error", {})
     lines = [f"{error['message']} {error.get('details', '')}".strip()] if isinstance(error, dict) and error else []
@@ -39,7 +43,13 @@ class Client:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.partial")
         query = {key: file[key] for key in ("filename", "subfolder", "type")}
-        async with self._http.get(f"{self.address}/view", params=query, raise_for_status=True) as response:
+        async with self._http.get(f"{self.address}/view", params=query) as response:
+            if response.status == 404:
+                raise FileGoneError(
+                    f"{file['filename']} was deleted or moved from ComfyUI's {file['type']} folder, but ComfyUI still "
+                    "has the run that made it in its cache. Change the seed or filename_prefix, or restart ComfyUI."
+                )
+            response.raise_for_status()
             with partial.open("wb") as out:
                 async for chunk in response.content.iter_chunked(1 << 20):
                     out.write(chunk)
@@ -49,9 +59,19 @@ class Client:
         for route, body in (("queue", {"delete": [self.prompt_id]}), ("interrupt", {"prompt_id": self.prompt_id})):
             (await self._http.post(f"{self.address}/{route}", json=body)).release()
 
+    async def _get(self, route: str) -> Any:
+        async with self._http.get(f"{self.address}/{route}", raise_for_status=True) as response:
+            return await response.json()
+
     async def outputs(self) -> dict[str, Any]:
-        async with self._http.get(f"{self.address}/history/{self.prompt_id}", raise_for_status=True) as response:
-            return dict((await response.json())[self.prompt_id]["outputs"])
+        if not (history := await self._get(f"history/{self.prompt_id}")):
+            raise ServerError("The run ended, but ComfyUI's history was cleared. Its files are in ComfyUI's folders.")
+        return dict(history[self.prompt_id]["outputs"])
+
+    async def _was_removed(self) -> bool:
+        """No event tells of that. A prompt moves from the queue to the history, so they are asked in that order."""
+        queued = (entry[1] for entries in (await self._get("queue")).values() for entry in entries)
+        return self.prompt_id not in queued and not await self._get(f"history/{self.prompt_id}")
 
     async def run(self, graph: Graph) -> AsyncIterator[tuple[str, dict[str, Any]]]:
         """Queue the graph and give its events, until it is in the history."""
@@ -64,11 +84,15 @@ class Client:
                 if self.prompt_id:
                     await self.cancel()
                 raise ServerError(f"ComfyUI refused the workflow. {_refusal(answer, graph)}")
+            started = False
             async for message in socket:
                 event = json.loads(message.data) if message.type == aiohttp.WSMsgType.TEXT else {}
                 kind, data = event.get("type", ""), event.get("data")
+                if kind == "status" and not started and await self._was_removed():
+                    raise ServerError("The workflow was removed from ComfyUI's queue before it ran.")
                 if not isinstance(data, dict) or data.get("prompt_id") != self.prompt_id:
                     continue
+                started = True
                 if kind == "execution_error":
                     raise ServerError(
                         f"{data['node_type']} ({data['node_id']}) failed: {data['exception_message'].strip()}"

@@ -12,7 +12,7 @@ import aiohttp
 from tqdm import tqdm
 
 from sparsp_core.cli import workflow
-from sparsp_core.cli.client import Client, ServerError
+from sparsp_core.cli.client import Client, FileGoneError, ServerError
 
 
 def _safe(name: object) -> str:
@@ -49,11 +49,18 @@ async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
     files = [
         item for output in outputs.values() for items in output.values() if isinstance(items, list) for item in items
     ]
+    gone = []
     for file in files:
         if isinstance(file, dict) and "filename" in file and file.get("type") != "input":
             path = _unused(folder / _safe(file["filename"]))
-            await client.download(file, path)
-            print(path.resolve())
+            try:
+                await client.download(file, path)
+            except FileGoneError as error:  # the others are still worth having
+                gone.append(str(error))
+            else:
+                print(path.resolve())
+    if gone:
+        raise FileGoneError("\n".join(gone))
 
 
 async def submit(args: argparse.Namespace, graph: workflow.Graph) -> None:

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so `run` works without torch."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from sparsp_core.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it has a code page that lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="python -m sparsp_core", description="SparSP for ComfyUI")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in (("run", run), ("plan", plan), ("doctor", doctor)):

@@ -2,16 +2,18 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import math
 import re
 from collections.abc import Sequence
 
 from sparsp_core import limits
 from sparsp_core.errors import InputError
-from sparsp_core.plan import cost, planner, profiles
+from sparsp_core.plan import cost, memory, planner, profiles
 from sparsp_core.plan.blocks import MODES, BlockSettings
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Card, Work
+from sparsp_core.pool.settings import LINK_PRECISIONS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Shape:
     frames_per_latent: int = 4
     trained_latents: int = 21
     experts: int = 1
+    can_cache: bool = True
 
 
 MODELS = {
@@ -33,7 +36,9 @@ MODELS = {
     "wan-14b": Shape("WAN21", 5120, 40, 13824, 40, 1),
     "wan-a14b": Shape("WAN21", 5120, 40, 13824, 40, 1, experts=2),
     "wan-5b": Shape("WAN22", 3072, 24, 14336, 30, 2, pixels_per_token=32, trained_latents=31),
-    "ltx-2b": Shape("LTXV", 2048, 32, 8192, 28, 2, pixels_per_token=32, frames_per_latent=8, trained_latents=16),
+    "ltx-2b": Shape(
+        "LTXV", 2048, 32, 8192, 28, 2, pixels_per_token=32, frames_per_latent=8, trained_latents=16, can_cache=False
+    ),
 }
 
 
@@ -51,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cards", default="2x4090", help=f"such as 4x4090 or 4090,3060; one of {', '.join(profiles.CARDS)}"
     )
     parser.add_argument("--link", type=float, help="GB/s from each card, as the doctor measures it (default: 5.3)")
+    parser.add_argument(
+        "--link-precision", default="exact", type=str.lower, choices=LINK_PRECISIONS, help="as in the SparSP Pool node"
+    )
     parser.add_argument("--stages", type=int, default=0, help="0 lets the planner choose")
     parser.add_argument("--mode", default="auto", type=str.lower, choices=MODES)
     parser.add_argument("--attention", default="dense", type=str.lower, choices=("dense", "radial", "sparge", "sol"))
@@ -87,7 +95,9 @@ def describe(
         raise InputError("--size, --frames and --steps must be 1 or more.")
     limits.check_latent((1, 1, latents, rows, columns), shape.pixels_per_token)
     limits.at_most("--steps", steps, limits.STEPS, "Use fewer.")
-    settings = blocks.resolve(latents=latents, trained=shape.trained_latents, from_image=False, can_cache=True)
+    settings = blocks.resolve(
+        latents=latents, trained=shape.trained_latents, from_image=False, can_cache=shape.can_cache
+    )
     work = Work(
         network=profiles.network(shape.width, shape.heads, shape.feed_forward, shape.layers, shape.weight_bytes),
         plan=plan_windows(settings, latents),
@@ -110,8 +120,13 @@ def main(args: argparse.Namespace) -> int:
     if len(size) != 2:
         raise InputError(f"--size is {args.size!r}. Write it as 832x480.")
     cards = parse_cards(args.cards, args.link)
+    if args.attention != "dense" and not importlib.util.find_spec("torch"):
+        raise InputError(f"--attention {args.attention} needs torch, which this Python lacks. Use ComfyUI's Python.")
+    if not math.isfinite(args.cfg):
+        raise InputError(f"--cfg is {args.cfg}. Give a number.")
     blocks = BlockSettings(context_mode=args.mode)
     work = describe(MODELS[args.model], size, args.frames, args.steps, args.cfg, blocks, args.attention)
+    work = dataclasses.replace(work, link_precision=args.link_precision)
     best = planner.choose(work, cards, planner.Wishes(stages=max(0, args.stages), may_drop_cards=True))
     layout = best.layout
     print("Predicted, for sampling without decoding:")
@@ -126,6 +141,8 @@ def main(args: argparse.Namespace) -> int:
             )
         else:
             print(f"         {card.name}: left out, because the job is faster without it")
+    ram = memory.ram_bytes(work, [cards[worker] for worker in layout.members])
+    print(f"RAM      up to {ram / 1e9:.0f} GB of system memory, beside ComfyUI's own")
     print(f"Time     {best.seconds:.0f} s, the first block after {best.timeline.first_block:.0f} s")
     attention, hops = cost.traffic_bytes(work, layout)
     print(f"Traffic  {attention / 1e9:.1f} GB between ranks, {hops / 1e9:.1f} GB between stages")

@@ -9,7 +9,7 @@ from sparsp_core.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workflow", type=Path, help="a JSON file in API format")
+    parser.add_argument("workflow", type=Path, help="a JSON file in API format, or an MP4 or PNG that carries one")
     parser.add_argument("--server", default="127.0.0.1:8188", help="ComfyUI's address (default: %(default)s)")
     parser.add_argument(
         "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="NODE is a title or an id"

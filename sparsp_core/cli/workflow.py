@@ -1,17 +1,39 @@
 """Reading a workflow in API format, and setting its inputs by name."""
 
 import json
+import mmap
 from pathlib import Path
 from typing import Any
 
+from sparsp_core.cli import embedded
 from sparsp_core.errors import InputError
 
 Graph = dict[str, dict[str, Any]]
 
 
+def _text(path: Path) -> bytes:
+    """The file, or the workflow inside it."""
+    with path.open("rb") as file:
+        if not embedded.may_hold_one(start := file.read(8)):
+            return start + file.read()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:  # a video may be large
+            texts = embedded.texts(data)
+    # Video Helper Suite puts it in the comment.
+    if text := texts.get(b"prompt") or texts.get(b"comment") or texts.get(b"workflow"):
+        return text
+    raise InputError(
+        f"{path} carries no workflow. ComfyUI leaves it out under --disable-metadata, and editors drop it."
+    )
+
+
 def read(path: Path) -> Graph:
+    text = _text(path)
     try:
-        graph = json.loads(path.read_bytes())  # from bytes, json takes UTF-8 and UTF-16, with a byte-order mark too
+        graph = json.loads(text)  # from bytes, json takes UTF-8 and UTF-16, with a byte-order mark too
+        if isinstance(graph, dict) and isinstance(graph.get("prompt"), str):
+            graph = json.loads(graph["prompt"])
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a workflow. Give a JSON file, or an MP4 or PNG that ComfyUI saved.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from error
     if isinstance(graph, dict) and isinstance(graph.get("nodes"), list):
@@ -26,7 +48,8 @@ def read(path: Path) -> Graph:
         isinstance(n, dict) and "class_type" in n and isinstance(n.get("inputs"), dict) for n in nodes
     ):
         raise InputError(f"{path} is not a workflow in API format: each entry needs class_type and inputs.")
-    return dict(graph)
+    # A prompt that has run holds its nodes' cache keys, which ComfyUI would take for today's.
+    return {key: {name: value for name, value in node.items() if name != "is_changed"} for key, node in graph.items()}
 
 
 def title(node: dict[str, Any]) -> str:
