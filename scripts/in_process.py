@@ -29,8 +29,16 @@ def start(base: Path, cpu: bool = True) -> None:
     load(ROOT)
     from sparsp_core.host.engine import pools
 
+    atexit.register(_disarm_finalizers)
     atexit.register(sys.modules["comfy.model_management"].unload_all_models)  # while its modules still exist
     atexit.register(pools.release)
+
+
+def _disarm_finalizers() -> None:
+    """A MODEL that lives to the end would be finalized after Python has emptied ComfyUI's modules, with a traceback."""
+    patcher = sys.modules["comfy.model_patcher"].ModelPatcher
+    for kind in (patcher, *patcher.__subclasses__()):
+        kind.__del__ = lambda _: None
 
 
 def load(pack: Path) -> None:

@@ -1,4 +1,7 @@
-"""Run ruff, mypy and pytest. With arguments, run only pytest and pass them on."""
+"""Run ruff, mypy and pytest. With arguments, run only pytest and pass them on.
+
+With --quick, run ruff and a few tests from each layer, in under three minutes.
+"""
 
 import os
 import shutil
@@ -12,6 +15,16 @@ from scripts import comfyui, tools
 
 PACKAGES = ("ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1", "gguf==0.19.0")
 SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks")
+_QUICK_CORE = "cli cost inputs journal kernels patterns plan precision residency stream verdict video"
+QUICK = (
+    *(f"tests/core/test_{name}.py" for name in _QUICK_CORE.split()),
+    "tests/host/test_bootstrap.py",
+    "tests/host/test_decoding.py",
+    "tests/host/test_journal.py::test_one_block_resumes_between_its_steps",
+    "tests/host/test_patches.py",
+    "tests/host/test_samplers.py::test_two_experts_equal_two_chained_samplers",
+    "tests/server/test_headless.py::test_run_saves_blocks_the_report_and_the_video",
+)
 
 
 def _install_browser() -> None:
@@ -24,16 +37,19 @@ def _install_browser() -> None:
 def main() -> int:
     host = comfyui.find()
     folder = tools.install(host, PACKAGES)
-    _install_browser()
-    codes = {}
-    if not sys.argv[1:]:
+    arguments = [argument for argument in sys.argv[1:] if argument != "--quick"]
+    quick, codes = "--quick" in sys.argv, {}
+    if not quick:
+        _install_browser()
+    if not arguments:
         ruff = shutil.which("ruff", path=folder / "bin") or "ruff"
         for command in (["check"], ["format", "--check"]):
             codes[f"ruff {command[0]}"] = subprocess.run([ruff, *command], cwd=comfyui.ROOT, check=False).returncode
+    if not arguments and not quick:
         for platform in ("linux", "win32"):
             options = ["--platform", platform, "--cache-dir", str(comfyui.cache() / f"mypy-{platform}")]
             codes[f"mypy {platform}"] = tools.run(host, folder, "mypy", *options, *SOURCE, "__init__.py")
-    codes["pytest"] = tools.run(host, folder, "pytest", *sys.argv[1:])
+    codes["pytest"] = tools.run(host, folder, "pytest", *(QUICK if quick else ()), *arguments)
     if failed := [name for name, code in codes.items() if code]:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)

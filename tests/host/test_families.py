@@ -89,9 +89,10 @@ def ltx2_case(image, latents, rows):
 
 
 def minimax_case(image, latents, rows):
-    keyframes = [{"resolved_frame_index": 0, "latent": randn(1, 24, 1, 2 * rows, 14)}]
+    frames = {"text": (), "image": (0,), "guide": (0, 4)}[image]
+    keyframes = [{"resolved_frame_index": at, "latent": randn(1, 24, 1, 2 * rows, 14, seed=at)} for at in frames]
     latent = {"samples": nested(torch.zeros(1, 24, latents, 2 * rows, 14), torch.zeros(1, 32, 2, 6))}
-    return text(1, 64, **({"minimax_keyframes": keyframes} if image != "text" else {})), latent
+    return text(1, 64, **({"minimax_keyframes": keyframes} if keyframes else {})), latent
 
 
 FAMILIES = {
@@ -125,12 +126,22 @@ def sample(model, prompt, latent, cfg=2.0):
 @pytest.mark.parametrize("family", NAMES)
 @pytest.mark.parametrize("layouts", [[(1, 1)], [(2, 1), (1, 2)], [(3, 1), (1, 3)]], ids=["1", "2", "3"])
 def test_dense_equals_stock(family, layouts):
+    from sparsp_core.host.ui import live
+
+    others = []
     for start in ("text", "image", "guide"):
         case = FAMILIES[family][1](start, 3, 5)
         expected = sample(model_of(family), *case)
+        # Each start must show in latents that it does not hold itself, or a worker could ignore it unnoticed.
+        assert all(error(expected[0][:, :, 2], other) > 1e-3 for other in others), start
+        others.append(expected[0][:, :, 2])
         for layout in layouts:
             for exchange in ("routed", "ulysses")[: layout[1]]:
+                live.runs.clear()
                 got = sample(node("SparSPModel", model=model_of(family), pool=pool(*layout, exchange=exchange)), *case)
+                used = live.runs[""].state["report"]["layout"]
+                assert (used["stages"], used["ranks"]) == layout
+                assert len(got) == len(expected) == 1 + (family in ("ltx2", "minimax"))
                 assert max(map(error, got, expected)) < 1e-4, (start, layout, exchange)
 
 

@@ -8,7 +8,7 @@ from scripts import random_models
 from scripts.comfyui import ROOT
 from scripts.submit import submit
 from sparsp_core.video import mp4
-from tests.server.kit import frames_in, path_of, twin
+from tests.server.kit import path_of, twin
 
 NEWER = ("ltx2_with_audio", "minimax_h3")
 NAMES = [
@@ -17,7 +17,7 @@ NAMES = [
 FRAMES = {
     "toy_demo": 321,
     "wan22_i2v_five_seconds": 81,
-    "wan22_5b": 169,
+    "wan22_5b": 9,
     "prompt_timeline": 385,
     "video_to_video": 93,
     "ltx_video_long": 497,
@@ -55,17 +55,19 @@ def shrink(node, name, models):
         )
     elif file == "wan_2.1_vae.safetensors":
         inputs["vae_name"] = "sparsp_toy_vae.safetensors"
+    elif file == "wan2.2_vae.safetensors":
+        node.update(class_type="TestWan22Vae", inputs={})
     elif kind.endswith("VAELoader"):
-        sizes = (48, 4, 16) if "wan" in file else (16, 4, 8) if "hunyuan" in file else (8, 1, 16)
+        sizes = (16, 4, 8) if "hunyuan" in file else (8, 1, 16)
         node.update(class_type="TestVae", inputs=dict(zip(("channels", "stride", "cell"), sizes, strict=True)))
     elif kind == "VAEDecodeTiled":
         node.update(class_type="VAEDecode", inputs={key: inputs[key] for key in ("samples", "vae")})
-    elif name == "wan22_5b" and kind == "SparSPSampler":
-        del inputs["vae"]  # a worker would build it at its full size
     inputs |= {key: 64 for key in ("width", "height") if key in inputs}
     inputs |= {key: value for key, value in (("steps", 2), ("devices", "cpu,cpu")) if key in inputs}
     if inputs.get("seconds") in (10, 60):
         inputs["seconds"] = 7
+    if name == "wan22_5b" and "seconds" in inputs:  # its VAE is large
+        inputs |= {"seconds": 0.3, "width": 32, "height": 32}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -79,10 +81,12 @@ def test_a_workflow_runs(server, comfy_base, name):
         shrink(node, name, server.base / "models")
     outcome = submit(server, graph)
     assert len(outcome.report["workers"]) == 2
+    (video,) = (output["images"][0] for output in outcome.outputs.values() if "images" in output)
+    first, *_, last = frames = mp4.read_planes(path_of(server, video))
+    assert len(frames) == FRAMES[name]
+    assert first.std() > 1
+    assert (first != last).any()
     if name == "wan22_5b":
-        assert outcome.of_kind("sparsp.status")[-1]["frames"] == FRAMES[name]
-    else:
-        (video,) = (output["images"][0] for output in outcome.outputs.values() if "images" in output)
-        assert frames_in(path_of(server, video)) == FRAMES[name]
+        server.request("/free", {"unload_models": True, "free_memory": True})
     assert (ROOT / "workflows" / f"{name}.jpg").is_file()
     assert name in server.request("/workflow_templates")["comfyui-sparsp"]

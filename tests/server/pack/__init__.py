@@ -28,13 +28,10 @@ class Vae:
     latent_dim, vae_dtype, audio_sample_rate = 3, torch.float32, 16000
 
     def __init__(self, channels, stride, cell):
-        from comfy.ldm.wan.vae2_2 import WanVAE
-
         self.latent_channels, self.stride, self.cell = channels, stride, cell
-        sound = SimpleNamespace(
+        self.first_stage_model = SimpleNamespace(
             latent_frequency_bins=16, output_sample_rate=16000, num_of_latents_from_frames=lambda *_: 5
         )
-        self.first_stage_model = WanVAE(dim=8, dec_dim=8) if channels == 48 else sound
 
     def encode(self, pixels):
         return torch.ones(1, self.latent_channels, 1, pixels.shape[1] // self.cell, pixels.shape[2] // self.cell)
@@ -52,6 +49,18 @@ class Vae:
 
     def memory_used_decode(self, *_):
         return 0
+
+
+def _wan22_vae():
+    """At its real size, because ComfyUI builds no other. All its weights are cut from one piece of noise."""
+    import comfy.sd
+    from comfy.ldm.wan.vae2_2 import WanVAE
+
+    with torch.device("meta"):
+        shapes = WanVAE(z_dim=48, temperal_downsample=[False, True, True]).state_dict()
+    noise = 0.01 * torch.randn(max(t.numel() for t in shapes.values()), generator=torch.Generator().manual_seed(0))
+    weights = {k: torch.ones(t.shape) if "gamma" in k else noise[: t.numel()].view(t.shape) for k, t in shapes.items()}
+    return (comfy.sd.VAE(weights),)
 
 
 def _node(outputs, run, **widgets):
@@ -97,6 +106,7 @@ NODE_CLASS_MAPPINGS = {
     "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
     "TestClip": _node(("CLIP",), lambda **form: (Clip(**form),), width="INT", masked="BOOLEAN"),
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
+    "TestWan22Vae": _node(("VAE",), _wan22_vae),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
     "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
 }
