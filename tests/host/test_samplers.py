@@ -69,6 +69,11 @@ def test_two_experts_equal_two_chained_samplers(small, sampler):
     assert error(ours(inputs, low_noise_model=low, switch_step=2, low_noise_cfg=1.0).samples, expected) < 1e-4
 
 
+def test_guidance_that_both_experts_share_keeps_its_state_across_the_switch(small):
+    inputs = job(model := node("APG", model=small, momentum=0.9), empty(3), steps=4)
+    assert error(ours(inputs, low_noise_model=model).samples, two_advanced(inputs, model, 2, 3.0)) < 1e-4
+
+
 def test_two_pooled_models_stay_warm_before_two_stock_samplers(small):
     from sparsp_core.host.ui import live
 

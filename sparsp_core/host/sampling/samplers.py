@@ -49,7 +49,21 @@ class Block:
     guided: bool = True
 
 
-def _sample_with(recipe: Recipe, index: int, block: Block, ask: Ask, stepped: Stepped) -> Tensor:
+@dataclasses.dataclass(frozen=True)
+class _Own:
+    """A block's copies of what may remember earlier steps: the sampler, and each expert's guidance."""
+
+    sampler: Any
+    guidance: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "_Own":
+        options = [expert.model.patcher.model_options for expert in recipe.experts]
+        guidance = [{key: found[key] for key in patches.GUIDANCE if key in found} for found in options]
+        return private_copy(cls(recipe.sampling.sampler, guidance), (comfy.sd.VAE, comfy.sd.CLIP))
+
+
+def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, stepped: Stepped) -> Tensor:
     expert = recipe.experts[index]
     step = first_step = sum(len(earlier.sigmas) - 1 for earlier in recipe.experts[:index])
 
@@ -65,9 +79,7 @@ def _sample_with(recipe: Recipe, index: int, block: Block, ask: Ask, stepped: St
         stepped(step, estimate)
 
     patcher = light_patcher(expert, block.device)
-    guidance = {key: value for key, value in patcher.model_options.items() if key in patches.GUIDANCE}
-    sampler, guidance = private_copy((recipe.sampling.sampler, guidance), (comfy.sd.VAE, comfy.sd.CLIP))
-    patcher.model_options |= guidance
+    patcher.model_options |= own.guidance[index]
     if not block.guided:
         patcher.model_options = {k: v for k, v in patcher.model_options.items() if not k.endswith("_function")}
     patcher.model_options["sampler_calc_cond_batch_function"] = predict
@@ -75,14 +87,16 @@ def _sample_with(recipe: Recipe, index: int, block: Block, ask: Ask, stepped: St
     guider.set_conds(*([[text, {}] for text, _ in side] for side in (recipe.positive, recipe.negative)))
     guider.set_cfg(expert.cfg)
     sigmas = expert.sigmas.clone()
-    return guider.sample(block.noise, block.latents, sampler, sigmas, block.mask, callback, True, block.seed).cpu()
+    return guider.sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()
 
 
 def block_sampler(recipe: Recipe, block: Block) -> Sampler:
     def body(ask: Ask, stepped: Stepped) -> Tensor:
-        latents = _sample_with(recipe, 0, block, ask, stepped)
+        own = _Own.of(recipe)
+        latents = _sample_with(recipe, 0, block, own, ask, stepped)
         if len(recipe.experts) == 1:
             return latents
-        return _sample_with(recipe, 1, dataclasses.replace(block, latents=latents, noise=0 * block.noise), ask, stepped)
+        later = dataclasses.replace(block, latents=latents, noise=0 * block.noise)
+        return _sample_with(recipe, 1, later, own, ask, stepped)
 
     return Sampler(body, block.random_state, block.stepped)
