@@ -1,4 +1,4 @@
-"""Nodes for the tests: they stand in for the text encoders and the VAEs whose sizes are fixed."""
+"""Nodes for the tests: they stand in for the text encoders and the large VAEs."""
 
 import logging
 import time
