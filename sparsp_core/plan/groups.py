@@ -3,7 +3,7 @@
 import math
 
 # A group should have this many queries in all, or a kernel call leaves much of a card idle.
-QUERIES_PER_GROUP = 32768
+QUERIES_PER_GROUP = 32000
 # It should also have this many pairs of query and key, or launching its work takes longer than doing it. They take
 # an RTX 4090 about a millisecond. A dynamic pattern launches several times as much, so it needs more.
 PAIRS_PER_GROUP = 3.2e8

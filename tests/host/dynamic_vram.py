@@ -63,6 +63,9 @@ def switch_on(patch):
         def partially_unload_ram(self, *_, **__):
             return 0
 
+        def partially_unload(self, *_, **__):
+            return self.restore_loaded_backups()
+
         def loaded_ram_size(self):
             return 0
 

@@ -157,8 +157,8 @@ def with_differences(model):
     ],
 )
 def test_under_dynamic_vram_the_weights_are_cast_and_rounded_as_the_hosts(monkeypatch, make, compute):
-    dynamic_vram.switch_on(monkeypatch)
     weights = random_models.wan(heads=2, layers=2)
+    dynamic_vram.switch_on(monkeypatch)
     base = make(weights)
     assert base.is_dynamic()
     if compute != "default":
@@ -175,14 +175,14 @@ def test_under_dynamic_vram_the_weights_are_cast_and_rounded_as_the_hosts(monkey
 def test_weights_that_the_host_maps_are_mapped_from_the_same_file_unless_it_was_replaced(monkeypatch):
     from sparsp_core.host.engine import store
 
+    weights, others = (random_models.wan(heads=2, layers=2, seed=seed) for seed in (0, 1))
     dynamic_vram.switch_on(monkeypatch)
     made, region = [], store.Region
     monkeypatch.setattr(store, "Region", lambda size: made.append(size) or region(size))
-    weights = random_models.wan(heads=2, layers=2)
     size = sum(tensor.nbytes for tensor in weights.values())
     kept, replaced = (job(load(name, weights), empty(2)) for name in ("kept", "replaced"))
     model_path("diffusion_models", "replaced").unlink()
-    random_models.save(random_models.wan(heads=2, layers=2, seed=1), model_path("diffusion_models", "replaced"))
+    random_models.save(others, model_path("diffusion_models", "replaced"))
     for inputs, copied in ((kept, False), (replaced, True)):
         assert error(ours(inputs).samples, dynamic_vram.resident(inputs)) < 1e-4
         assert made.pop() > size if copied else made.pop() < 0.02 * size

@@ -34,7 +34,11 @@ class Merger:
         """Dynamic VRAM merges in the dtype of the module's input, and seeds its rounding with the module's name."""
         module = self._network.get_submodule(name)
         original = getattr(module, key).to(self._device)
-        dtype = torch.float32 if original.dtype == torch.float32 else self._dtype
+        # A network gives fp32 to the modules that it builds in fp32, unless they are so only because all of it is.
+        ordinary = hasattr(module, "factory_kwargs") or (
+            isinstance(module, torch.nn.Linear) and self._network.dtype == torch.float32
+        )
+        dtype = torch.float32 if original.dtype == torch.float32 and not ordinary else self._dtype
         if isinstance(module, comfy.ops.fp8_ops.Linear) and module.weight.dtype == torch.float8_e4m3fn:
             dtype = comfy.model_management.lora_compute_dtype(self._device)
         quantised = hasattr(original, "requantize_from_float")

@@ -175,7 +175,7 @@ class _Run:
             if isinstance(error, memory.InterruptProcessingException | InputError) or not isinstance(error, Exception):
                 raise
             kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
-            raise kind(f"{error}{safe}") from error
+            raise kind(f"{str(error) or type(error).__name__}{safe}") from error
 
     def _result(self, pool_report: dict[str, Any], videos: list[Path]) -> Result:
         task, blocks = self.task, self.task.plan.blocks
@@ -193,7 +193,7 @@ class _Run:
             "window_passes": self.passes,
             **pool_report,
             "settings": task.settings() | pool_report["settings"],
-            "notes": [*self.journal.notes, *pool_report["notes"]],
+            "notes": [*task.notes, *self.journal.notes, *pool_report["notes"]],
         }
         self.live.report(report, "done" if whole else "stopped")
         latent = {key: value for key, value in task.recipe.latent.items() if whole or key != "noise_mask"}

@@ -137,7 +137,8 @@ class Task:
         timed = self.fps if any(timeline.KEY in values for _, values in recipe.positive + recipe.negative) else None
         content = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, timed)
         opaque = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
-        return fingerprint((_METHOD, experts, sampling, content, self.plan.settings, self.attention), opaque)
+        link = () if self.pool.link_precision == "exact" else (self.pool.link_precision,)  # older journals have none
+        return fingerprint((_METHOD, experts, sampling, content, self.plan.settings, self.attention, *link), opaque)
 
     def work(self, decoding: Decoding | None) -> Work:
         facts = [model.facts(self.recipe.positive[0][0].shape[1]) for model in self.models]

@@ -1,0 +1,46 @@
+"""A job's identity names its journal, so it must stay what it was when the journal was written."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.host.kit import blocks, empty, node, pool
+
+# As release b88bb8a computed them, by pattern.
+RELEASED = {
+    "dense": "b2f9f04a06459042",
+    "radial": "f92524af11522ad0",
+    "sparge": "17a24395f3a4b71a",
+    "sol": "fd885131156cd069",
+}
+
+
+def identity(pattern, **pool_settings):
+    """Of the toy with a patch. The sampler's bytecode and the noise are left out, since they vary by machine."""
+    from sparsp_core.host.sampling.recipe import Sampling, make_recipe
+    from sparsp_core.host.sampling.task import Task
+    from sparsp_core.host.ui.output import OutputSettings
+
+    (model := node("UNETLoader", unet_name="sparsp_toy_wan.safetensors").clone()).add_patches(
+        {"diffusion_model.head.head.bias": (torch.ones(64),)}, 0.5
+    )
+    sampling = dataclasses.replace(
+        Sampling.stock(1, 2, "euler", "simple", 1), sigmas=lambda _: torch.tensor([1, 0.5, 0])
+    )
+    prompt = [[torch.ones(1, 7, 4096), {}]]
+    recipe = make_recipe(sampling, model=model, positive=prompt, negative=prompt, latent_image=empty(9), cfg=2.0)
+    attention = node("SparSPAttention", pattern=pattern)
+    task = Task(recipe, OutputSettings(), None, pool(**pool_settings), blocks(), attention)
+    task.recipe = dataclasses.replace(recipe, sampling=dataclasses.replace(sampling, sampler="euler"))
+    task.noise.pool = torch.zeros(1)
+    return task.identity()[:16]
+
+
+@pytest.mark.parametrize("pattern", RELEASED)
+def test_a_released_job_keeps_its_identity(pattern):
+    assert identity(pattern) == RELEASED[pattern]
+
+
+def test_of_the_pools_settings_only_the_links_precision_counts():
+    assert identity("dense") == identity("dense", stages=2, trace=True) != identity("dense", link_precision="int8")
