@@ -36,24 +36,20 @@ def ram(scratch: Path, results: Results) -> None:
     with serve(scratch / "ram", scratch / "models", ["--cpu", "--fp16-unet"], **_EAGER_FREE) as server:
         small = dataclasses.replace(large, model="half.safetensors", lora=None)
         empty = _total(server)
-        for workers in (1, 2, 4):
-            devices = ",".join(["cpu"] * workers)
-            cold = small.ours(server, devices, workers).seconds
-            fixed = _total(server)
+        large.load(server)
+        host = _total(server) - empty
+        for ranks in (1, 2, 4):
+            devices = ",".join(["cpu"] * ranks)
+            cold = small.ours(server, devices, 1).seconds
             large.load(server)
-            peak, outcome = peak_during(
-                functools.partial(large.ours, server, devices, workers), lambda: _total(server), 0.25
-            )
-            report = outcome.report
-            held = [worker["weight_bytes"] for worker in report["workers"]]
+            before = _total(server)
+            peak, _ = peak_during(functools.partial(large.ours, server, devices, 1), lambda: _total(server), 0.25)
             results.add(
-                f"{workers} worker(s)",
-                copies_of_the_weights=round((peak - fixed - sum(held)) / size, 2),
-                fixed_gigabytes_per_worker=round((fixed - empty) / workers / 1e9, 2),
+                f"{ranks} rank(s)",
+                copies_added=round((peak - before) / size, 2),
+                fixed_gigabytes_per_worker=round((before - empty - host) / ranks / 1e9, 2),
                 total_gigabytes=round(peak / 1e9, 1),
-                largest_share_of_the_weights=round(max(held) / size, 3),
                 start_seconds=round(cold, 1),
-                load_seconds=round(report["seconds"] - report["sampling_seconds"], 1),
             )
 
 

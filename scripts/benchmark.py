@@ -7,7 +7,19 @@ sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from scripts import comfyui, tools
 
-NAMES = ("speed", "attention", "link", "precision", "memory", "scale", "quality", "families", "predictions")
+NAMES = (
+    "speed",
+    "attention",
+    "link",
+    "precision",
+    "memory",
+    "template",
+    "streaming",
+    "scale",
+    "quality",
+    "families",
+    "predictions",
+)
 
 if __name__ == "__main__":
     name, *options = sys.argv[1:] or ["speed"]

@@ -20,5 +20,7 @@ def _container_room() -> int | None:
 def free_bytes() -> tuple[int, int]:
     """What is free in RAM, and that together with the swap or page file."""
     ram, limit = psutil.virtual_memory().available, _container_room()
-    both = ram + psutil.swap_memory().free
+    both = ram
+    with contextlib.suppress(RuntimeError):  # on Windows, its performance counters may be switched off
+        both += psutil.swap_memory().free
     return (ram, both) if limit is None else (min(ram, limit), min(both, limit))

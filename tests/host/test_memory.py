@@ -38,25 +38,6 @@ def test_a_worker_maps_only_its_own_layers():
     assert all(0.5 < share < 0.65 for share in shares)
 
 
-def _proportional_size():
-    rollups = [
-        Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (psutil.Process(), *psutil.Process().children())
-    ]
-    return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
-
-
-def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram():
-    """Measured where the system can say how much of a shared page is whose, which is on Linux."""
-    weights = random_models.wan(heads=2, layers=80, ffn_dim=1024)
-    warming, model = (with_lora(load(name, weights), weights, 1) for name in ("warming", "measured"))
-    inputs = job(warming, empty(4, 4, 4), steps=1, cfg=1.0, pool=pool(1, 4))
-    ours(inputs)
-    if sys.platform == "linux":
-        before = _proportional_size()
-        peak, _ = peak_during(lambda: ours(inputs, model=model), _proportional_size, 0.1)
-        assert 0.9 < (peak - before) / model.model_size() < 1.2
-
-
 def test_a_model_that_ram_cannot_hold_is_refused_before_it_is_loaded_and_others_make_way(small, monkeypatch):
     ours(job(small, empty(3)))
     inputs = job(load_wan("large_for_ram", heads=2, layers=2), empty(3))
@@ -95,7 +76,7 @@ def test_only_a_card_that_is_used_makes_the_job_avoid_bf16(small, change_cards, 
 
     monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
     change_cards(lambda worker, card: {"bf16": worker == 0, **slowed(1 if used else 1000)(worker, card)})
-    inputs = job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(9, 14, 18), steps=1)
+    inputs = job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(9, 14, 18), steps=1, cfg=1.0)
     got, report = sample(inputs), live.runs[""].state["report"]
     assert (report["settings"]["dtype"], len(report["workers"])) == (("float16", 2) if used else ("bfloat16", 1))
     # Each is much nearer to stock in its own dtype than in the other.
@@ -131,18 +112,6 @@ def test_a_run_that_kept_the_workers_unevenly_busy_has_them_measured_again(monke
     assert measured
 
 
-@pytest.mark.parametrize("pattern", ["dense", "radial", "sparge"])
-def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch, pattern):
-    """The second expert has no guidance, so the lanes join for its steps."""
-    attention = node("SparSPAttention", pattern=pattern, dense_steps=0.0, sparge_keep=1.0)
-    inputs = job(wan, empty(5, 20, 24), steps=4, low_noise_model=wan, low_noise_cfg=1.0, attention=attention)
-    whole = ours(inputs, pool=pool(1, 4, exchange="routed"))
-    monkeypatch.setattr(planner, "_with_lanes", lambda _, layout, __: [dataclasses.replace(layout, lanes=2)])
-    parted = ours(inputs, pool=pool(1, 4, exchange="routed"))
-    assert error(parted.samples, whole.samples) < 1e-4
-    assert parted.report["traffic"]["ring_bytes"] * 9 == whole.report["traffic"]["ring_bytes"] * 5
-
-
 def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
     from sparsp_core.host.ui import live
 
@@ -161,6 +130,37 @@ def test_auto_leaves_out_a_card_that_would_slow_the_job(small, change_cards, mon
     report = ours(job(small, empty(9)), pool=None).report
     assert len(report["workers"]) == 1
     assert "(worker 1) is left out" in report["notes"][0]
+
+
+@pytest.mark.parametrize("pattern", ["dense", "radial", "sparge"])
+def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch, pattern):
+    """The second expert has no guidance, so the lanes join for its steps."""
+    attention = node("SparSPAttention", pattern=pattern, dense_steps=0.0, sparge_keep=1.0)
+    inputs = job(wan, empty(5, 20, 24), steps=4, low_noise_model=wan, low_noise_cfg=1.0, attention=attention)
+    whole = ours(inputs, pool=pool(1, 4, exchange="routed"))
+    monkeypatch.setattr(planner, "_with_lanes", lambda _, layout, __: [dataclasses.replace(layout, lanes=2)])
+    parted = ours(inputs, pool=pool(1, 4, exchange="routed"))
+    assert error(parted.samples, whole.samples) < 1e-4
+    assert parted.report["traffic"]["ring_bytes"] * 9 == whole.report["traffic"]["ring_bytes"] * 5
+
+
+def _proportional_size():
+    rollups = [
+        Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (psutil.Process(), *psutil.Process().children())
+    ]
+    return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
+
+
+def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram():
+    """Measured where the system can say how much of a shared page is whose, which is on Linux."""
+    weights = random_models.wan(heads=2, layers=80, ffn_dim=1024)
+    warming, model = (with_lora(load(name, weights), weights, 1) for name in ("warming", "measured"))
+    inputs = job(warming, empty(4, 4, 4), steps=1, cfg=1.0, pool=pool(1, 4))
+    ours(inputs)
+    if sys.platform == "linux":
+        before = _proportional_size()
+        peak, _ = peak_during(lambda: ours(inputs, model=model), _proportional_size, 0.1)
+        assert 0.9 < (peak - before) / model.model_size() < 1.2
 
 
 @pytest.mark.parametrize("transport", ["shared", "distributed"])

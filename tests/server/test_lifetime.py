@@ -116,9 +116,9 @@ def test_workers_start_while_the_nodes_before_the_sampler_still_run(server, used
     if used:
         sampler["model"] = [held.node, 0]
     else:  # a SparSP node that no output needs
-        del graph.nodes[graph.sampler.node], graph.nodes[graph.saved.node]
-        graph.add("SparSPModel", model=held)
-        graph.add("PreviewAny", source=held)
+        wanted = {name: sampler[name] for name in ("positive", "negative", "latent_image", "steps")}
+        graph.nodes[graph.saved.node]["inputs"]["samples"] = [graph.add("KSampler", model=held, **wanted).node, 0]
+        graph.nodes[graph.sampler.node] = {"class_type": "SparSPModel", "inputs": {"model": [held.node, 0]}}
     submit(server, graph)
     assert f"workers before the sampler: {2 * used}" in server.log.read_text()
     assert len(workers_of(server)) == 2 * used
