@@ -77,8 +77,14 @@ def _checkpoint(unet_name):
 
 def _slowed(model, seconds):
     """Each of a block's steps takes this much longer, so that a test can act in the middle of a run."""
+
+    def pause(args):
+        if args["denoised"].shape[-1] > 2:  # else it is the sampler's rehearsal, which nobody watches
+            time.sleep(seconds)
+        return args["denoised"]
+
     slowed = model.clone()
-    slowed.set_model_sampler_post_cfg_function(lambda args: time.sleep(seconds) or args["denoised"])
+    slowed.set_model_sampler_post_cfg_function(pause)
     return (slowed,)
 
 
