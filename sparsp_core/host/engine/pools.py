@@ -98,7 +98,7 @@ def find_devices(settings: PoolSettings) -> tuple[Device, ...]:
 
 
 def hidden_cards(settings: PoolSettings) -> list[str]:
-    """A note, if a mask keeps cards from `auto`. After a restart from within, Windows' default looks like a user's."""
+    """A note, if a mask keeps cards from `auto`."""
     mask, chosen = bootstrap.user_mask(), find_devices(settings)
     if mask is None or devices.parse(settings.devices) or chosen == (Device(),):
         return []

@@ -156,7 +156,7 @@ class _Run:
         with contextlib.suppress(OSError, av.FFmpegError):
             if videos := self._save():
                 text = f" The video so far is {videos[0]}."
-        if self.journal.folder.is_dir():
+        if self.journal.complete and self.journal.folder.is_dir():
             text += (
                 f" The latents so far ({self.done} of {len(self.task.plan.blocks)} blocks finished) are safe in "
                 f"{self.journal.folder}. Queue the same job again to go on; the devices, vae and output may differ."
