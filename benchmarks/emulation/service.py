@@ -27,6 +27,7 @@ class EmulatedService(ComfyService):
     def __init__(self, link: Link, folder: str, flags: dict[str, Any]) -> None:
         self.link = link
         self._card = EmulatedCard(self._described())
+        self._uncounted: set[str] = set()  # GGUF's tensors do not work while operators are counted
         super().__init__(link, folder, flags, self._card)
 
     def _described(self) -> Card:
@@ -39,6 +40,11 @@ class EmulatedService(ComfyService):
         self._card.card = self._described()
         self._card.traffic.clear()
         return super().measure_memory(request)
+
+    def hold(self, request: asks.Hold) -> None:
+        super().hold(request)
+        if request.blueprint["gguf"]:
+            self._uncounted.add(request.model)
 
     def begin(self, request: Begin) -> None:
         super().begin(request)
@@ -60,7 +66,7 @@ class EmulatedService(ComfyService):
         dict.update(self.link.meter.counts, figures)
 
     def run_job(self, request: RunJob) -> Outcome:
-        with self._on_card(request.inputs):
+        with contextlib.nullcontext() if request.job.model in self._uncounted else self._on_card(request.inputs):
             return super().run_job(request)
 
     def call(self, request: asks.CallMethod) -> Any:
