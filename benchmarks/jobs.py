@@ -37,10 +37,13 @@ class Job:
     lora: str | None = None
     radial_dense_layers: int | None = None
     link_precision: str = "exact"
+    patched: bool = False  # with an attention override and EasyCache, and on our side through SparSP Model
 
     def _start(self, server: Server) -> tuple[Graph, dict[str, Any], Output | None]:
         graph = Graph(server.request("/object_info"))
         model = graph.add("UNETLoader", unet_name=self.model)
+        if self.patched:
+            model = graph.add("EasyCache", model=graph.add("BenchAttention", model=model))
         inputs: dict[str, Any] = {
             "model": graph.add("LoraLoaderModelOnly", model=model, lora_name=self.lora) if self.lora else model,
             "positive": graph.add("BenchText", tokens=self.text_tokens, number=1),
@@ -86,6 +89,13 @@ class Job:
 
     def ours(self, server: Server, devices: str, stages: int = 0, watch: Any = None) -> Outcome:
         graph, inputs, vae = self._start(server)
+        pool = graph.add(
+            "SparSPPool", devices=devices, stages=stages, idle_minutes=60, link_precision=self.link_precision
+        )
+        if self.patched:
+            inputs["model"] = graph.add("SparSPModel", model=inputs["model"], pool=pool)
+            graph.add("BenchEnd", latent=graph.add("KSampler", **inputs))
+            return submit(server, graph, watch)
         sizes = {
             "block_latents": WINDOW - OVERLAP,
             "context_latents": OVERLAP,
@@ -95,8 +105,5 @@ class Job:
         inputs["blocks"] = graph.add("SparSPBlocks", context_mode="blend", **sizes)
         if self.radial_dense_layers is not None:
             inputs["attention"] = graph.add("SparSPAttention", dense_layers=self.radial_dense_layers)
-        pool = graph.add(
-            "SparSPPool", devices=devices, stages=stages, idle_minutes=60, link_precision=self.link_precision
-        )
         graph.add("SparSPSampler", **inputs, vae=vae, pool=pool)
         return submit(server, graph, watch)

@@ -23,7 +23,7 @@ from scripts.server import Server
 from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.pool.settings import LINK_PRECISIONS
 
-ROWS = ("81", "81-cfg", "289", "1025", "decode", "radial", "layouts", "throttled", "half-speed")
+ROWS = ("81", "81-cfg", "patched", "289", "1025", "decode", "radial", "layouts", "throttled", "half-speed")
 
 
 class Bench:
@@ -144,6 +144,7 @@ def run_rows(bench: Bench, jobs: list[Job], wanted: list[str], results: Results)
     rows = {
         "81": ("81 frames, CFG 1", job(81, deep), {"one_worker": True, "ceiling": True}),
         "81-cfg": ("81 frames, CFG 5", job(81, deep, cfg=5.0), {"one_worker": True}),
+        "patched": ("81 frames, override and EasyCache", job(81, deep, patched=True, steps=8), {}),
         "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few}),
         "1025": ("1,025 frames", job(1025), {"repeats": few}),
         "decode": ("1,025 frames, decoded", job(1025, deep, vae=deep.vae), {"repeats": few}),

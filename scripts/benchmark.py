@@ -26,4 +26,4 @@ if __name__ == "__main__":
     if name not in NAMES:
         sys.exit(f"{__doc__}\nNAME is one of: {', '.join(NAMES)}")
     host = comfyui.find()
-    sys.exit(tools.run(host, tools.install(host, ["matplotlib"]), f"benchmarks.{name}", *options))
+    sys.exit(tools.run(host, tools.install(host, ["matplotlib", "cloudpickle"]), f"benchmarks.{name}", *options))

@@ -69,7 +69,7 @@ def _fallback() -> ComfyUI:
         cache().mkdir(parents=True, exist_ok=True)
         _unpack(found.folder)
         run(sys.executable, "-m", "venv", "--clear", done.parent)
-        wanted = [*_TORCH, "requests", "-r", str(found.folder / "requirements.txt")]
+        wanted = [*_TORCH, "requests", "cloudpickle", "-r", str(found.folder / "requirements.txt")]
         run(found.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", *wanted)
         done.touch()
     return found

@@ -1,6 +1,7 @@
 """A ComfyUI server on loopback, with this pack and with its files in a folder of its own."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import socket
@@ -46,6 +47,11 @@ class Server:
             (base / name).mkdir(parents=True, exist_ok=True)
         if pack:
             link(base / "custom_nodes" / "comfyui-sparsp", pack)
+        # The scripts keep it with their tools, which ComfyUI's Python does not see.
+        if (found := importlib.util.find_spec("cloudpickle")) and found.origin:
+            link(base / "packages" / "cloudpickle", Path(found.origin).parent)
+            paths = [environment.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(base / "packages")]
+            environment = {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.address = f"http://127.0.0.1:{port}"

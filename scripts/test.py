@@ -13,7 +13,15 @@ sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from scripts import comfyui, tools
 
-PACKAGES = ("ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1", "gguf==0.19.0")
+PACKAGES = (
+    "ruff==0.17.8",
+    "mypy==2.5.0",
+    "pytest==9.2.0",
+    "hypothesis==6.177.3",
+    "playwright==1.66.1",
+    "gguf==0.19.0",
+    "cloudpickle==3.1.3",
+)
 SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks")
 _QUICK_CORE = "cli cost inputs journal kernels patterns plan precision residency stream verdict video"
 QUICK = (

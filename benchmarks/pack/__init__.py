@@ -27,6 +27,26 @@ class BenchText:
         return ([[torch.randn(1, tokens, 4096, generator=torch.Generator().manual_seed(number)), {}]],)
 
 
+class BenchAttention:
+    """An attention override that calls PyTorch's kernel itself, as the Sage nodes call theirs."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "benchmarks"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model: Any) -> tuple[Any]:
+        attention = importlib.import_module("comfy.ldm.modules.attention")
+
+        def override(_: Any, *args: Any, **kwargs: Any) -> Any:
+            return attention.attention_pytorch(*args, **kwargs)
+
+        patched = model.clone()
+        patched.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (patched,)
+
+
 class BenchEnd:
     """An output that costs nothing. It can also slow the warm pools' links."""
 
@@ -50,4 +70,4 @@ class BenchEnd:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {"BenchText": BenchText, "BenchEnd": BenchEnd}
+NODE_CLASS_MAPPINGS = {"BenchText": BenchText, "BenchAttention": BenchAttention, "BenchEnd": BenchEnd}

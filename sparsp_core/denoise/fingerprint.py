@@ -41,8 +41,12 @@ def _contents(thing: Any) -> Any:
     return type(thing), vars(thing) if hasattr(thing, "__dict__") else repr(thing)
 
 
-def _walk(thing: Any, opaque: tuple[type, ...], path: tuple[int, ...]) -> Iterator[bytes | torch.Tensor]:
-    if isinstance(thing, torch.Tensor):
+def _walk(
+    thing: Any, opaque: tuple[type, ...], names: Mapping[int, str], path: tuple[int, ...]
+) -> Iterator[bytes | torch.Tensor]:
+    if id(thing) in names:
+        yield f"<{names[id(thing)]}>,".encode()
+    elif isinstance(thing, torch.Tensor):
         yield thing
     elif thing is None or isinstance(thing, bool | int | float | str | bytes | torch.dtype):
         yield f"{thing!r},".encode()
@@ -57,18 +61,26 @@ def _walk(thing: Any, opaque: tuple[type, ...], path: tuple[int, ...]) -> Iterat
             parts = list(thing) if isinstance(thing, list | tuple) else [_contents(thing)]
         yield b"("
         for part in parts:
-            yield from _walk(part, opaque, (*path, id(thing)))
+            yield from _walk(part, opaque, names, (*path, id(thing)))
         yield b")"
 
 
-def fingerprint(thing: Any, opaque: tuple[type, ...] = (), check: Callable[[], None] = lambda: None) -> str:
+def fingerprint(
+    thing: Any,
+    opaque: tuple[type, ...] = (),
+    check: Callable[[], None] = lambda: None,
+    names: Mapping[int, str] | None = None,
+) -> str:
     """It looks inside tensors, containers, objects and closures, but not inside instances of `opaque`.
+
+    An object whose id is in `names` counts as that name.
 
     A model's weights take many seconds, so `check` is called between tensors and may cancel by raising.
     """
     digest, threads = hashlib.sha256(), ThreadPoolExecutor(torch.get_num_threads())
     try:
-        parts = [p if isinstance(p, bytes) else threads.submit(_tensor_digest, p) for p in _walk(thing, opaque, ())]
+        walk = _walk(thing, opaque, names or {}, ())
+        parts = [p if isinstance(p, bytes) else threads.submit(_tensor_digest, p) for p in walk]
         for part in parts:
             check()
             digest.update(part if isinstance(part, bytes) else part.result())

@@ -11,18 +11,19 @@ from sparsp_core.attention.placement import owners_by_demand, owners_for
 from sparsp_core.attention.routing import Lookahead, Spread
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.parallel.job import Job, Outcome, RunJob
+from sparsp_core.parallel.job import Job, Outcome, PatchError, Patching, RunJob
 from sparsp_core.plan.layout import Layout
 from sparsp_core.pool.pool import Pending, Pool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Item:
     """One batch item of a model call. Items of the same `branch` share their entries in the feature cache."""
 
     inputs: dict[str, Any]
     grid: Grid
     branch: tuple[int, int]
+    patching: Patching | None = None
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,18 @@ class Dispatcher:
                 drop=() if index else tuple(unread),
                 observe=learns and layout.ranks > 1 and item.grid not in self._observed,
             )
-            requests.append(self._pool.submit(layout.members, RunJob(job, item.inputs)))
+            requests.append(self._pool.submit(layout.members, RunJob(job, item.inputs, item.patching)))
             if job.observe:
                 self._observed[item.grid] = requests[-1]
         return requests
+
+    @staticmethod
+    def done(requests: Sequence[Pending[Outcome]]) -> bool:
+        for request in requests:
+            for reply in request.replies.values():
+                if reply.problem:
+                    raise PatchError(*reply.problem)
+        return all(request.done for request in requests)
 
     @staticmethod
     def output(request: Pending[Outcome]) -> Any:

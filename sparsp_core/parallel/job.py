@@ -35,14 +35,49 @@ class Job:
 
 @record
 @dataclass(frozen=True)
+class Patching:
+    """Torch's `switches` for a job, and the `edition` of the model's patches that the workers were sent, if it has any.
+
+    With `inner`, the host has run the network's forward as far as its wrappers, and the job is the rest.
+    """
+
+    switches: dict[str, Any]
+    edition: int | None = None
+    inner: bool = False
+
+
+@record
+@dataclass(frozen=True)
+class Problem:
+    """What a patch does, and what follows: tokens stay "whole", branches stay "together", or it is "unfit" for both."""
+
+    kind: str
+    cause: str
+
+
+class PatchError(Exception):
+    """A job's output cannot be trusted, because of its patches."""
+
+    def __init__(self, edition: int, problem: Problem) -> None:
+        super().__init__(problem.cause)
+        self.edition, self.problem = edition, problem
+
+
+@record
+@dataclass(frozen=True)
 class Outcome:
-    """A worker's answer to a job. Only the last stage's first rank has the `output`."""
+    """A worker's answer to a job. Only the last stage's first rank has the `output`.
+
+    A worker that reports a `problem` with an edition of patches has left the job, so its peers may never answer.
+    """
 
     output: Any
     demand: Tensor | None
+    problem: tuple[int, Problem] | None = None
 
 
 @dataclass(frozen=True)
 class RunJob(Request[Outcome]):
     job: Job
     inputs: dict[str, Any]
+    patching: Patching | None = None

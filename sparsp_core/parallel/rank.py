@@ -10,6 +10,7 @@ from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges.call import Call, Dense
 from sparsp_core.attention.exchanges.routed import routed
 from sparsp_core.attention.exchanges.ulysses import ulysses
+from sparsp_core.attention.exchanges.whole import whole
 from sparsp_core.attention.kernels.choice import Choice, choose
 from sparsp_core.attention.partial import Shared
 from sparsp_core.attention.patterns import Sol
@@ -61,11 +62,11 @@ class Rank:
         own = self.routing.tokens if self.count else every[:1]
         return torch.cat([every[:before], before + own, every[before + self.grid.tokens :]])
 
-    def cut(self, whole: Tensor, dim: int, before: int = 0) -> Tensor:
+    def cut(self, full: Tensor, dim: int, before: int = 0) -> Tensor:
         """This rank's part of a tensor with an entry for each token, or with one entry for all of them."""
-        if self.uncut or whole.shape[dim] == 1:
-            return whole
-        return whole.index_select(dim, self.positions(whole.shape[dim], before))
+        if self.uncut or full.shape[dim] == 1:
+            return full
+        return full.index_select(dim, self.positions(full.shape[dim], before))
 
     def take_over(self) -> list[Tensor]:
         return list(self.link.receive(self.job.workers[self.stage - 1][self.index], "hidden", blocked_as="wait"))
@@ -105,6 +106,19 @@ class Rank:
             self._all_keys = any([len(mine), *(len(self._peers.receive(rank, "kernel")[0]) for rank in others)])
         return self._all_keys
 
+    def is_sparse(self, layer: int) -> bool:
+        return self.job.first_sparse is not None and layer >= self.job.first_sparse
+
+    def attend_whole(
+        self, qkv: Sequence[Tensor], attend: Callable[..., Tensor], before: int, shared_queries: bool
+    ) -> Tensor:
+        """Attention on [batch, heads, tokens, width] by a function that must see whole sequences in their own order."""
+        spread = self.job.spread
+        tokens = [_routing(spread, rank, self.link.device).tokens for rank in range(spread.ranks)]
+        self.link.meter.counts["ring_bytes"] += (spread.ranks - 1) * (qkv[1].nbytes + qkv[2].nbytes)
+        self.link.meter.sample_memory()
+        return whole(qkv, tokens, self.index, before, self._peers, attend, shared_queries)
+
     def attend(
         self,
         qkv: Sequence[Tensor],
@@ -125,7 +139,7 @@ class Rank:
             self._keep(k, v)
         if self._extend:
             k, v = self._extend(k, v)
-        sparse = job.first_sparse is not None and layer >= job.first_sparse
+        sparse = self.is_sparse(layer)
         choice = choose(q.device, q.dtype, q.shape[-1], job.spread.pattern) if sparse else None
         all_keys = choice is not None and job.exchange == "routed" and self._needs_all_keys(choice)
         self.link.meter.counts["ring_bytes"] += (job.spread.ranks - 1) * (k.nbytes + v.nbytes)

@@ -10,6 +10,7 @@ class Layout:
     """`workers[stage][rank]` holds the layers cuts[stage] to cuts[stage + 1], and a share of the tokens by `speeds`.
 
     The ranks can part into `lanes` that each take whole jobs, such as one branch of guidance, and so exchange less.
+    With `whole`, a job's tokens are never split: each lane is one rank, and the ranks beyond the lanes rest.
     """
 
     workers: tuple[tuple[int, ...], ...]
@@ -19,6 +20,7 @@ class Layout:
     dense_exchange: str = "routed"
     decoder: int = 0
     lanes: int = 1
+    whole: bool = False
 
     @property
     def stages(self) -> int:
@@ -40,9 +42,10 @@ class Layout:
 
     def lanes_for(self, jobs: int) -> list["Layout"]:
         """The parts that take a pass's jobs in turn. Lanes join where that makes the jobs divide among them."""
-        count = math.gcd(self.lanes, jobs)
+        count = min(self.lanes, jobs) if self.whole else math.gcd(self.lanes, jobs)
+        step = self.ranks if self.whole else count
         return [
-            replace(self, workers=tuple(s[i::count] for s in self.workers), speeds=self.speeds[i::count], lanes=1)
+            replace(self, workers=tuple(s[i::step] for s in self.workers), speeds=self.speeds[i::step], lanes=1)
             for i in range(count)
         ]
 

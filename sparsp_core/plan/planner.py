@@ -27,6 +27,8 @@ class Wishes:
     exchange: str = "auto"
     may_drop_cards: bool = False
     bf16: bool = False  # only cards that have it may be used
+    whole: bool = False  # a patch needs all of a job's tokens on one card
+    by_heads: bool = False  # an attention override needs whole sequences, so dense attention is shared by heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,8 @@ def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
 
 def _shares(layout: Layout, stage: int) -> dict[int, float]:
     """The most that each of a stage's workers has of a job's tokens."""
+    if layout.whole:
+        return dict.fromkeys(layout.workers[stage], 1.0)
     return {
         worker: speed / sum(lane.speeds)
         for lane in layout.lanes_for(layout.lanes)
@@ -123,7 +127,7 @@ def _shortened(work: Work) -> Work:
     return dataclasses.replace(work, plan=plan_windows(work.plan.settings, latents))
 
 
-def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str) -> Layout:
+def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str, by_heads: bool) -> Layout:
     lane = layout.lanes_for(min(work.jobs))[0]
     tokens, stage = work.longest * work.area, [cards[worker] for worker in lane.workers[0]]
 
@@ -131,12 +135,15 @@ def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str
         options = ("routed", "ulysses") if wish == "auto" else (wish,)
         return min(options, key=lambda x: cost.layer_seconds(work, stage, lane.speeds, x, tokens, tokens, sparse))
 
-    return dataclasses.replace(layout, exchange=best(work.sparsity is not None), dense_exchange=best(False))
+    dense = "ulysses" if by_heads else best(False)
+    return dataclasses.replace(layout, exchange=best(True) if work.sparsity else dense, dense_exchange=dense)
 
 
-def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = "auto") -> Estimate:
+def estimate(
+    work: Work, cards: Sequence[Card], layout: Layout, exchange: str = "auto", by_heads: bool = False
+) -> Estimate:
     net, sparsity, short = work.network, work.sparsity, _shortened(work)
-    layout = _with_exchanges(work, cards, layout, exchange)
+    layout = _with_exchanges(work, cards, layout, exchange, by_heads)
     room: dict[int, int] = {}
     held: dict[int, int] = {}
     fetching = []
@@ -173,7 +180,7 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, exchange: str = 
         decode_stage=layout.stage_of(layout.decoder),
         decode_seconds=work.decode_seconds,
     )
-    turns = tuple(jobs // len(layout.lanes_for(jobs)) for jobs in work.jobs)
+    turns = tuple(math.ceil(jobs / len(layout.lanes_for(jobs))) for jobs in work.jobs)
     timeline = simulate(dataclasses.replace(short, jobs=turns), machine)
     seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
     return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=held)
@@ -191,9 +198,11 @@ def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layo
 
 
 def _with_lanes(work: Work, layout: Layout, wishes: Wishes) -> list[Layout]:
-    """A forced layout stays whole, and so does one whose ranks hold shares of a feature cache."""
-    whole = wishes.stages or wishes.exchange != "auto" or work.plan.lookahead(0)
-    most = 1 if whole else math.gcd(layout.ranks, max(work.jobs))
+    """A forced layout has one lane, and so has one whose ranks hold shares of a feature cache."""
+    if wishes.whole:
+        return [dataclasses.replace(layout, whole=True, lanes=1 if work.plan.lookahead(0) else layout.ranks)]
+    joined = wishes.stages or wishes.exchange != "auto" or work.plan.lookahead(0)
+    most = 1 if joined else math.gcd(layout.ranks, max(work.jobs))
     return [dataclasses.replace(layout, lanes=lanes) for lanes in range(1, most + 1) if most % lanes == 0]
 
 
@@ -219,7 +228,7 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
     estimates, refusals = [], []
     for layout in [laned for whole in layouts for laned in _with_lanes(work, whole, wishes)]:
         try:
-            estimates.append(estimate(work, cards, layout, wishes.exchange))
+            estimates.append(estimate(work, cards, layout, wishes.exchange, wishes.by_heads))
         except NoRoomError as refusal:
             refusals.append(refusal)
     if not estimates:

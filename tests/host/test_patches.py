@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,25 +75,19 @@ def changed(model, method, *args):
 
 
 REFUSED = {
-    "torch.compile": lambda model: node("TorchCompileModel", model=model),
     "easycache": lambda model: node("EasyCache", model=model),
     "SkipLayerGuidanceDiT": lambda model: node("SkipLayerGuidanceDiT", model=model),
-    "patches_replace": lambda model: changed(model, "set_model_patch_replace", print, "dit", "double_block", 0),
-    "transformer option patches": lambda model: changed(model, "set_model_attn1_patch", print),
-    "diffusion_model.head": lambda model: changed(
-        model, "add_object_patch", "diffusion_model.head", torch.nn.Identity()
+    "print changes weights": lambda model: changed(
+        model, "add_weight_wrapper", "diffusion_model.head.head.weight", print
     ),
-    "weight wrappers": lambda model: changed(model, "add_weight_wrapper", "diffusion_model.head.head.weight", print),
-    "bypass": lambda model: changed(model, "set_injections", "bypass", [print]),
+    "cannot be sent": lambda model: changed(model, "set_model_attn1_patch", functools.partial(print, threading.Lock())),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_patch_inside_the_network_is_refused_by_name(small, no_pool, name):
-    with pytest.raises(InputError, match=f"(?i){name}"):
+def test_what_the_sampler_cannot_apply_is_refused_by_name(small, no_pool, name):
+    with pytest.raises(InputError, match=f"(?i){name}.*SparSP Model"):
         ours(job(REFUSED[name](small), empty(3)))
-    with pytest.raises(InputError, match=f"(?i){name}"):
-        stock(job(REFUSED[name](node("SparSPModel", model=small)), empty(3)))
 
 
 def test_a_loras_preferred_attention_is_set_aside_with_a_note(small):

@@ -66,10 +66,11 @@ def test_a_resumed_run_keeps_the_choice_that_it_began_with(small, timed, sparse,
 def test_a_worker_races_against_comfyuis_own_attention():
     import comfy.ldm.modules.attention as attention
 
+    from sparsp_core.host.runner.own_attention import DenseAttention
     from sparsp_core.host.runner.service import ComfyService
 
     service = object.__new__(ComfyService)
-    service._attention = attention
+    service._attention, service._dense = attention, DenseAttention()
     q, k, v = torch.randn(3, 2, 9, 16)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
     assert error(service.dense_attention()(q, k, v, None), expected) < 1e-5

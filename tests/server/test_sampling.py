@@ -159,6 +159,14 @@ def test_a_mistake_is_named_before_any_weights_move(server, comfy_base, kind, in
     assert "sparsp.status" not in said
 
 
+def test_a_packs_patch_reaches_the_workers_and_its_cost_is_told_by_its_title(server):
+    graph = toy_job(server, seconds=1, seed=78)
+    inputs = graph.nodes[graph.sampler.node]["inputs"]
+    mixer = graph.add("TestMixTokens", model=graph.add("UNETLoader", unet_name="sparsp_toy_wan.safetensors"))
+    graph.nodes[mixer.node]["_meta"], inputs["model"] = {"title": "My mixer"}, [mixer.node, 0]
+    assert any(note.startswith('"My mixer" works across') for note in submit(server, graph).report["notes"])
+
+
 def test_the_interface_is_as_released(server):
     """Saved workflows store widgets by position, so this file may only gain lines at a node's end."""
     lines = []

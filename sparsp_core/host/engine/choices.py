@@ -8,13 +8,16 @@ import torch
 
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.settings import Attention
+from sparsp_core.host.engine.courier import attention_gains
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm
+from sparsp_core.host.model import patches
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
 from sparsp_core.plan.work import Work
 
 _KEPT_DENSE = "This job began with dense attention, because its pattern was slower on the cards then, and keeps to it."
+_PATCHED_DENSE = "This job uses dense attention, because a sparse pattern would reorder the tokens that a patch needs."
 
 
 class Choices:
@@ -26,6 +29,12 @@ class Choices:
         self._warm, self._order = warm, order
         self.cards = warm.started.cards(int(memory.extra_reserved_memory()))
         self.attention, self.verdict, self.notes = order.attention, Verdict(), list[str]()
+        for worker, gain in enumerate(attention_gains(warm.pool, order.models[0], order.grid)):
+            card = self.cards[worker]
+            self.cards[worker] = dataclasses.replace(card, attention_flops=gain * card.attention_flops)
+        self._whole = any(model.fit.whole for model in order.models)
+        if self._whole and order.attention.pattern.name != "dense":
+            self.attention, self.notes = Attention(pattern=Pattern()), [_PATCHED_DENSE]
         self._decoding = order.vae.needs(warm) if order.vae else None
         self._plan()
         if order.vae:
@@ -34,7 +43,7 @@ class Choices:
             if timed := order.vae.place(warm, worker, self.cards[worker]):
                 self._decoding = timed
                 self._plan()
-        if order.attention.pattern.name != "dense":
+        if self.attention.pattern.name != "dense":
             say("Choosing each worker's sparse attention kernel")
             while not self.verdict.kernels.keys() >= set(self.estimate.layout.members):
                 self._judge()
@@ -56,6 +65,10 @@ class Choices:
         )
         bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
         wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
+        by_heads = any(patches.overrides_attention(model.patcher) for model in order.models)
+        wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads)
+        if any(model.fit.together for model in order.models):
+            self.work = dataclasses.replace(self.work, jobs=(1,) * len(work.jobs))
         loaded = self._warm.store.layout_of(order.models[0])
         self.estimate: planner.Estimate = planner.choose(self.work, self.cards, wishes, loaded)
         if bf16 and not all(self.cards[worker].bf16 for worker in self.estimate.layout.members):

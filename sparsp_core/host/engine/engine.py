@@ -1,6 +1,7 @@
 """The one life cycle of every node that uses a pool: borrow, plan, load, run, start again after a fault, report."""
 
 import contextlib
+import dataclasses
 import enum
 import logging
 from collections.abc import Callable, Iterator
@@ -8,9 +9,11 @@ from typing import Any, TypeVar
 
 from sparsp_core.errors import WorkerLostError, WorkerMemoryError
 from sparsp_core.host.engine import pools
+from sparsp_core.host.engine.courier import ReplanError
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.ui.live import Live
+from sparsp_core.parallel.job import PatchError
 from sparsp_core.pool.margins import Margins
 
 Result = TypeVar("Result")
@@ -42,6 +45,15 @@ class Engine:
         if self._state is State.READY:
             self._state = State.UNPLANNED
 
+    def keep_dtype(self) -> None:
+        """From now on, no new plan may change the models' dtype."""
+        self._order = dataclasses.replace(self._order, keep_dtype=True)
+
+    def give_back(self) -> None:
+        """Open jobs are withdrawn, and the next `run` borrows a pool and plans anew."""
+        self._borrowed.close()
+        self._state = State.WITHOUT_POOL
+
     def _ready(self) -> Session:
         if self._state is State.WITHOUT_POOL:
             borrowing = pools.borrow(self._order.settings, self._live.say, self._live.check)
@@ -58,6 +70,12 @@ class Engine:
         while True:
             try:
                 return action(self._ready())
+            except (PatchError, ReplanError) as error:
+                assert self._session
+                self.give_back()
+                if isinstance(error, PatchError):
+                    self._session.courier.learn(error.edition, error.problem)
+                continue
             except WorkerMemoryError as error:
                 if not self._margins.widen(error.worker):
                     raise
@@ -73,8 +91,7 @@ class Engine:
                 note = f"{what} {cause.splitlines()[0]}"
             logging.warning("SparSP: %s\n%s", cause, note)
             self._notes.append(note)
-            self._borrowed.close()
-            self._state = State.WITHOUT_POOL
+            self.give_back()
             if not needed():
                 return None
             self._live.update(phase="starting", text=text)

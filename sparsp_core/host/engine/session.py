@@ -11,6 +11,7 @@ import psutil
 
 from sparsp_core.errors import WorkerError
 from sparsp_core.host.engine.choices import Choices
+from sparsp_core.host.engine.courier import Courier
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm, hidden_cards
 from sparsp_core.host.model import patches
@@ -42,12 +43,14 @@ class Session:
         self._kernels = chosen.verdict.kernels if chosen.attention is order.attention else {}
         self._notes = [*warm.started.notes, *hidden_cards(order.settings), *chosen.notes]
         self._notes += [note for model in order.models for note in patches.notes(model.patcher, model.socket)]
+        self._notes += [note for model in order.models for note in model.fit.notes]
         live.say("Handing the model to the workers")
         # Stochastic rounding differs between kinds of card, so only those like ComfyUI's own may merge.
         mergers = [worker for worker in self.layout.members if worker in warm.like_host]
         self.stored_bytes = warm.store.provide(order.models, self.layout, mergers, live.prompt_id, self._notes.append)
         self._arrange(chosen.work, chosen.estimate, [model.key for model in order.models])
         self.dispatcher = Dispatcher(self.pool, self.layout, self.attention)
+        self.courier = Courier(self.pool, self.layout)
         settings = order.settings
         self.pool.call(self.pool.everyone, Begin(trace=settings.trace, link_precision=settings.link_precision))
         self._began = time.monotonic()

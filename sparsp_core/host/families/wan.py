@@ -70,9 +70,9 @@ class VaceForward(WanForward):
 
     def enter(self, args: Args) -> list[Tensor]:
         (x,) = super().enter(args)
-        self._embedded, control = x, self.inputs["vace_context"][0]
-        streams = self.network.vace_patch_embedding(control.float()).to(control.dtype).flatten(2).mT
-        return [x, *self.rank.cut(streams, 1).split(1)]
+        self._embedded, embed = x, self.network.vace_patch_embedding
+        streams = [embed(each.float()).to(each.dtype).flatten(2).mT for each in self.inputs["vace_context"].unbind(1)]
+        return [x, *(self.rank.cut(stream, 1) for stream in streams)]
 
     def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
         (x,), streams = super().layer(index, hidden, args, block), hidden[1:]

@@ -1,6 +1,7 @@
 """A MODEL as the host sees it: the facts for planning, and a stand-in whose network runs on the pool."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +13,30 @@ from sparsp_core.host.families import family_of
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import loras, patches, twins, weights
 from sparsp_core.parallel.dispatch import Item
+from sparsp_core.parallel.job import Patching
 from sparsp_core.plan.work import Network
 
 
 class _Remote:
     """It looks like the network, but its forward and its other weighted methods are the given functions."""
 
-    def __init__(self, network: Any, forward: Callable[[Args], Any], methods: dict[str, Callable[..., Any]]) -> None:
-        self._network, self._forward = network, forward
+    def __init__(self, network: Any, forward: Callable[..., Any], methods: dict[str, Callable[..., Any]]) -> None:
+        self._network, self._remote = network, forward
         vars(self).update(methods)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
     def __call__(self, x: Any, timestep: Any, **inputs: Any) -> Any:
-        return self._forward({"x": x, "timestep": timestep, **inputs})
+        if any(inputs["transformer_options"].get("wrappers", {}).get("diffusion_model", {}).values()):
+            twin = twins.shallow(self._network)
+            twin._forward = self._forward
+            return type(twin).forward(twin, x, timestep, **inputs)  # it calls the wrappers, and they `_forward`
+        return self._remote({"x": x, "timestep": timestep, **inputs})
+
+    def _forward(self, *args: Any, **inputs: Any) -> Any:
+        names = list(inspect.signature(type(self._network)._forward).parameters)[1:]
+        return self._remote(dict(zip(names, args, strict=False)) | inputs, inner=True)
 
 
 def _no_memory(*_: Any, **__: Any) -> int:
@@ -42,12 +52,14 @@ def _item_of(value: Any, index: int, count: int) -> Any:
 
 
 class Model:
-    """Making one refuses whatever the pool cannot run."""
+    """Making one refuses what is known not to run on the pool. Its `switches` replace torch's present ones."""
 
     def __init__(self, patcher: Any, socket: str = "model") -> None:
         self.patcher, self.socket = patcher, socket
         self.family = family_of(patcher.model, socket)
-        patches.check_model(patcher, socket)
+        patches.check_model(patcher)
+        self.fit = patches.fit_of(patcher)
+        self.switches: dict[str, Any] = {}
         self.blueprint = weights.blueprint(patcher, socket)
         self.network = patcher.get_model_object("diffusion_model")
         self.layers = self.family.layers(self.network)
@@ -57,6 +69,24 @@ class Model:
     def key(self) -> str:
         """Its name on the workers. It changes with the weights."""
         return f"{self.patcher.patches_uuid} {self.dtype}"
+
+    @functools.cached_property
+    def modules(self) -> dict[str, Any]:
+        """The network's own modules by name, although a clone's object patches may be in their place just now."""
+        found, unseen = {}, [("", self.network)]
+        while unseen:
+            name, found[name] = unseen.pop()
+            for key, child in found[name]._modules.items():
+                path = f"{name}.{key}".lstrip(".")
+                if (child := self.patcher.object_patches_backup.get(loras.PREFIX + path, child)) is not None:
+                    unseen.append((path, child))
+        return found
+
+    @functools.cached_property
+    def names(self) -> dict[int, str]:
+        """The module of each module and parameter, by id."""
+        own = [(name, each) for name, module in self.modules.items() for each in (module, *module._parameters.values())]
+        return {id(each): name for name, each in own if each is not None}
 
     def avoid_bf16(self) -> None:
         if self.dtype == torch.bfloat16:
@@ -92,7 +122,7 @@ class Model:
             entry_flops=2 * prompt_tokens * outside,
         )
 
-    def stand_in(self, forward: Callable[[Args], Any], call: Callable[..., Any] | None = None) -> Any:
+    def stand_in(self, forward: Callable[..., Any], call: Callable[..., Any] | None = None) -> Any:
         """A copy of ComfyUI's model object with this MODEL's object patches, and `forward` for a network."""
         twin = twins.shallow(self.patcher.model)
         for path in self.patcher.object_patches.keys() | self.patcher.object_patches_backup.keys():
@@ -105,19 +135,23 @@ class Model:
         twin.memory_required = _no_memory  # so ComfyUI hands over every branch at once
         return twin
 
-    def items(self, inputs: Args) -> list[Item]:
-        """A model call cut into batch items, each as plain data."""
+    def items(self, inputs: Args, patching: Patching, together: bool) -> list[Item]:
+        """A model call with plain options, cut into batch items unless they must stay `together`."""
         inputs = dict(self.family.sendable(inputs))
-        options = patches.network_options(inputs.pop("transformer_options"), self.socket)
+        options = inputs.pop("transformer_options")
         count = len(inputs["x"] if isinstance(inputs["x"], torch.Tensor) else inputs["x"][0])
         branches = options.get("cond_or_uncond") or [0]
         grid, items = self.family.grid(inputs), []
         limits.at_most("The number of tokens in a window", grid.tokens, limits.WINDOW_TOKENS, "Use a smaller size.")
+        if together:
+            return [Item({**inputs, "transformer_options": options}, grid, (-count, sum(branches)), patching)]
         for index in range(count):
             branch, item = divmod(index, count // len(branches))
             own = {name: _item_of(value, index, count) for name, value in inputs.items()}
             own["transformer_options"] = {**options, "cond_or_uncond": [branches[branch]]}
-            items.append(Item(own, grid, (branches[branch], item)))
+            if "uuids" in options:
+                own["transformer_options"]["uuids"] = options["uuids"][branch : branch + 1]
+            items.append(Item(own, grid, (branches[branch], item), patching))
         return items
 
 

@@ -1,55 +1,78 @@
-"""Every patch on a MODEL or its conditioning is either honoured or refused here, by name."""
+"""Sorts the patches on a MODEL and its conditioning: what stays on the host, what workers get, and what is unfit."""
 
-import types
-from collections.abc import Iterator, Mapping
+import re
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core.errors import InputError
+from sparsp_core.host.model import titles
+from sparsp_core.host.model.parcel import OVERRIDE, Parcel, leaves
+from sparsp_core.parallel.job import Problem
 from sparsp_core.transport.values import is_plain
 
 KEY = "sparsp"
-_OBJECTS = ("model_sampling", "manual_cast_dtype", "latent_format")
+COMPILE = "torch.compile"
 GUIDANCE = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
-_BLOCK_OPTIONS = (*GUIDANCE, "transformer_options", "disable_cfg1_optimization", "denoise_mask_function")
-_HARMLESS_CALLBACKS = ("on_clone", "on_detach_after", "on_cleanup")
-_RUN_CALLBACKS = ("on_pre_run", "on_prepare_state")
-_HOST_SIDE = ("wrappers", "callbacks", "uuids", "context_window", "prefetch_dynamic_vbars")
-_REMOVE = "Remove the node that adds it, or use a stock sampler without SparSP."
+_NETWORK = "diffusion_model."
+_BLOCK_OPTIONS = (
+    *GUIDANCE,
+    "transformer_options",
+    "disable_cfg1_optimization",
+    "denoise_mask_function",
+    "torch_compile_kwargs",
+)
+_BLOCK_CALLBACKS = ("on_clone", "on_detach_after", "on_pre_run", "on_cleanup")
+_HOST_CALLBACKS = (*_BLOCK_CALLBACKS, "on_prepare_state")
+_HOST_SIDE = ("wrappers", "callbacks", "prefetch_dynamic_vbars", "easycache")
+_FOR_PATCHES = ("uuids", "context_window")  # the networks themselves read neither
 _USE_MODEL_NODE = "Remove the node that adds it, or use SparSP Model with a stock sampler."
+_COSTS = {
+    "whole": "so each model call stays on one card for each layer, and only branches and blocks run side by side",
+    "together": "so they cannot each have a card of their own",
+}
 
 
-def _name(thing: Any) -> str:
-    thing = getattr(thing, "func", thing)
-    return str(getattr(thing, "__qualname__", type(thing).__name__)).split(".<locals>")[0]
+class UnfitError(InputError):
+    """The pool cannot run this model. SparSP Model then runs it as stock would, and the samplers refuse it."""
+
+    def __init__(self, reason: str, fix: str = "Bypass that node to use the pool.") -> None:
+        super().__init__(f"{reason}. {fix} SparSP Model with a stock sampler runs it as it is, on one card.")
+        self.reason, self.fix = reason, fix
 
 
-def _leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, Mapping | list | tuple):
-        for item in nested.values() if isinstance(nested, Mapping) else nested:
-            yield from _leaves(item)
-    else:
-        yield nested
+def unfit(patches: Any, cause: str, *fix: str) -> UnfitError:
+    return UnfitError(f"{titles.titled(leaves(patches)) or COMPILE} {cause}", *fix)
 
 
-def _refuse(socket: str, what: str, source: Any, fix: str = _REMOVE) -> None:
-    if names := sorted({_name(leaf) for leaf in _leaves(source)}):
-        raise InputError(f"{socket} has {what} ({', '.join(names)}), which SparSP cannot apply. {fix}")
+@dataclass
+class Fit:
+    """What trials have shown of a MODEL's patches. It is kept for as long as that MODEL is."""
+
+    whole: bool = False
+    together: bool = False
+    unfit: tuple[str, str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def learn(self, problem: Problem, patches: list[Any]) -> None:
+        if problem.kind == "unfit" or getattr(self, problem.kind):
+            error = unfit(patches, problem.cause)
+            self.unfit = error.reason, error.fix
+            raise error
+        setattr(self, problem.kind, True)
+        who = titles.titled(patches) or COMPILE
+        self.notes.append(f"{who} {problem.cause}, {_COSTS[problem.kind]}. Bypass it for the pool's full speed.")
 
 
-def network_options(options: Mapping[str, Any], socket: str = "model") -> dict[str, Any]:
-    """The transformer options that go to the workers."""
-    _refuse(socket, "a diffusion_model wrapper", options.get("wrappers", {}).get("diffusion_model", {}))
-    kept = {key: value for key, value in options.items() if key not in _HOST_SIDE}
-    for key, value in kept.items():
-        if not is_plain(value):
-            _refuse(socket, f"the transformer option {key}", [leaf for leaf in _leaves(value) if not is_plain(leaf)])
-    return kept
+_fits: "weakref.WeakKeyDictionary[Any, Fit]" = weakref.WeakKeyDictionary()
 
 
-def _cfg_functions(patcher: Any) -> Iterator[tuple[Any, types.CodeType]]:
-    for function in _leaves([patcher.model_options.get(key, []) for key in GUIDANCE]):
-        if code := getattr(function, "__code__", None):
-            yield function, code
+def fit_of(patcher: Any) -> Fit:
+    fit = _fits.setdefault(patcher, Fit())
+    if fit.unfit:
+        raise UnfitError(*fit.unfit)
+    return fit
 
 
 def _prefers_attention(object_patch: Any) -> bool:
@@ -63,51 +86,94 @@ def notes(patcher: Any, socket: str) -> list[str]:
     return [f"{socket} has a preferred attention kernel. Workers use the one that ComfyUI was started with."]
 
 
-def check_model(patcher: Any, socket: str = "model") -> None:
-    """Refuse what would have to run inside the network, or on its weights while it runs."""
-    network_options(patcher.model_options.get("transformer_options", {}), socket)
-    for path, value in patcher.object_patches.items():
-        if path not in _OBJECTS and not _prefers_attention(value):
-            _refuse(socket, f"an object patch on {path}", [type(value)])
-    _refuse(socket, "a diffusion_model wrapper", patcher.wrappers.get("diffusion_model", {}))
-    # It would put the host's own network in the place of the pool's.
-    _refuse(socket, "torch.compile", patcher.wrappers.get("apply_model", {}).get("torch.compile", []))
-    _refuse(socket, "weight wrappers", patcher.weight_wrapper_patches)
-    for what, keys in (("injections", patcher.injections), ("additional models", patcher.additional_models)):
-        if keys:
-            raise InputError(f"{socket} has {what} ({', '.join(keys)}), which SparSP cannot apply. {_REMOVE}")
-    _refuse(socket, "hooks", patcher.forced_hooks.hooks if patcher.forced_hooks else [])
+def divide(patcher: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], Parcel]:
+    """A model call's transformer options that are plain data, and its patches for the workers."""
+    for kind, found in options.get("patches", {}).items():
+        if found and not kind.startswith("attn"):  # these get the whole sequence, which no worker has between layers
+            raise unfit(found, f"works between the network's layers ({kind})")
+    kept = {key: value for key, value in options.items() if key not in (*_HOST_SIDE, *_FOR_PATCHES)}
+    compiled = patcher.wrappers.get("apply_model", {}).get(COMPILE)
+    parcel = Parcel(
+        objects={
+            path.removeprefix(_NETWORK): patch
+            for path, patch in patcher.object_patches.items()
+            if path.startswith(_NETWORK) and not _prefers_attention(patch)
+        },
+        injections=list(leaves(patcher.injections)),
+        options={key: value for key, value in kept.items() if not is_plain(value)},
+        compiling=patcher.model_options.get("torch_compile_kwargs", {"dynamic": None}) if compiled else None,
+    )
+    plain = {key: value for key, value in kept.items() if key not in parcel.options}
+    if parcel.patches:
+        plain["uuids"] = [str(each) for each in options.get("uuids", ())]
+        parcel.options.update({key: options[key] for key in ("context_window",) if key in options})
+    return plain, parcel
+
+
+def overrides_attention(patcher: Any) -> Any:
+    return patcher.model_options.get("transformer_options", {}).get(OVERRIDE)
+
+
+def check_one_pattern(patcher: Any, pattern: str) -> None:
+    """An override does not say whether it is sparse, so this goes by the names of its function and its file."""
+    if pattern != "dense" and (override := overrides_attention(patcher)):
+        module = re.split(r"[\\/.]", getattr(override, "__module__", None) or "")[-1]
+        if re.search("sparse|sparge|radial|nabla", f"{module} {titles.name(override)}", re.IGNORECASE):
+            raise InputError(
+                f"{titles.titled([override])} makes attention sparse, and so does SparSP Attention ({pattern}). "
+                "Keep one of the two: bypass that node, or disconnect SparSP Attention."
+            )
+
+
+def check_model(patcher: Any) -> None:
+    """Raise for what is known to be unfit before any trial."""
+    divide(patcher, patcher.model_options.get("transformer_options", {}))
+    for path, patch in patcher.object_patches.items():
+        if re.fullmatch(r"diffusion_model(\.\w*(forward\w*|blocks))?|_?apply_model|forward", path):
+            raise unfit([patch], "replaces the network's way through its layers")
+        if "." in path and not path.startswith(_NETWORK):
+            raise unfit([patch], f"replaces {path}, which only ComfyUI's own loading puts in place")
+    if any(leaves(patcher.weight_wrapper_patches)):
+        raise unfit(patcher.weight_wrapper_patches, "changes weights while they are used")
+    if patcher.forced_hooks and patcher.forced_hooks.hooks:
+        raise unfit(patcher.forced_hooks.hooks, "changes weights during sampling")
+    if keys := [key for key, models in patcher.additional_models.items() if models]:
+        raise UnfitError(f"A node runs further models beside this one ({', '.join(keys)})")
     for kind, callbacks in patcher.callbacks.items():
-        if kind not in (*_HARMLESS_CALLBACKS, *_RUN_CALLBACKS):
-            _refuse(socket, f"an {kind} callback", callbacks)
-    for function, code in _cfg_functions(patcher):
-        if "set_model_options_patch_replace" in code.co_names:
-            _refuse(socket, "guidance that changes the model's layers", function)
-
-
-def check_for_queue(patcher: Any, socket: str) -> None:
-    """Also refuse what needs a stock sampler's own way of calling the model."""
-    for key, value in patcher.model_options.items():
-        if key not in _BLOCK_OPTIONS:
-            _refuse(socket, f"the option {key}", value, _USE_MODEL_NODE)
-    in_options = patcher.model_options.get("transformer_options", {})
-    for what, found in (("wrapper", patcher.wrappers), ("callback", patcher.callbacks)):
-        for kind, by_key in [*found.items(), *in_options.get(f"{what}s", {}).items()]:
-            if kind not in _HARMLESS_CALLBACKS:
-                _refuse(socket, f"a {kind} {what}", {k: v for k, v in by_key.items() if k != KEY}, _USE_MODEL_NODE)
-    for function, code in _cfg_functions(patcher):
-        if "calc_cond_batch" in code.co_names:
-            _refuse(socket, "guidance that calls the model itself", function, _USE_MODEL_NODE)
-
-
-def refuse_shared_state(patcher: Any, socket: str) -> None:
-    functions = [patcher.model_options.get(key, []) for key in GUIDANCE]
-    what = "guidance that remembers earlier steps in a place that all blocks would share"
-    _refuse(socket, what, functions, "Remove the node that adds it, or make the clip one block.")
+        if kind not in _HOST_CALLBACKS and any(leaves(callbacks)):
+            raise unfit(callbacks, f"acts on the model in ComfyUI's own process ({kind})")
 
 
 def check_conditioning(entries: Any, socket: str) -> None:
     for values in entries:
         for key in ("control", "gligen", "hooks"):
             if values.get(key) is not None:
-                _refuse(socket, key, [type(values[key])])
+                fix = "Bypass the node that adds it to use the pool."
+                raise UnfitError(f"{socket} has {key}, which must run in ComfyUI's own process", fix)
+
+
+def _refuse(socket: str, what: str, source: Any, fix: str = _USE_MODEL_NODE) -> None:
+    if names := titles.titled(leaves(source)):
+        raise InputError(f"{socket} has {what} ({names}), which this sampler cannot apply. {fix}")
+
+
+def check_for_queue(patcher: Any, socket: str) -> None:
+    """Refuse what needs a stock sampler's own way of calling the model."""
+    for key, value in patcher.model_options.items():
+        if key not in _BLOCK_OPTIONS:
+            _refuse(socket, f"the option {key}", value)
+    in_options = patcher.model_options.get("transformer_options", {})
+    for what, found in (("wrapper", patcher.wrappers), ("callback", patcher.callbacks)):
+        for kind, by_key in [*found.items(), *in_options.get(f"{what}s", {}).items()]:
+            if kind not in _BLOCK_CALLBACKS:
+                _refuse(socket, f"a {kind} {what}", {k: v for k, v in by_key.items() if k not in (KEY, COMPILE)})
+    for function in leaves([patcher.model_options.get(key, []) for key in GUIDANCE]):
+        # It may do so in a few steps only, so a rehearsal at a tiny size could end before it shows.
+        if "calc_cond_batch" in getattr(getattr(function, "__code__", None), "co_names", ()):
+            _refuse(socket, "guidance that calls the model itself", function)
+
+
+def refuse_shared_state(patcher: Any, socket: str) -> None:
+    functions = [patcher.model_options.get(key, []) for key in GUIDANCE]
+    what = "guidance that remembers earlier steps in a place that all blocks would share"
+    _refuse(socket, what, functions, "Remove the node that adds it, or make the clip one block.")

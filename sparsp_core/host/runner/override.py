@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.host.families.base import Forward, Layer
+from sparsp_core.host.model.sage import KERNEL
 from sparsp_core.parallel.rank import Rank
 
 # What follows q, k and v in the signature of every attention function of ComfyUI.
@@ -22,25 +23,74 @@ class Watch:
     def __init__(self) -> None:
         self.inside: str | None = None
         self.overridden = False  # whether the override has been seen to work
+        self.entered = False  # whether a self-attention has begun since this was cleared
 
     def follow(self, network: Any, layer: Layer) -> None:
         for kind, names in (("self", layer.self_attention), ("from_shared", layer.from_shared)):
             for module in map(network.get_submodule, names):
                 module.register_forward_pre_hook(functools.partial(self._mark, kind))
                 module.register_forward_hook(functools.partial(self._mark, None))
+        for module in map(network.get_submodule, layer.self_attention):  # a patch may call its parts directly
+            for part in module.children():
+                part.register_forward_pre_hook(self._enter)
+
+    def _enter(self, *_: Any) -> None:
+        self.entered = True
 
     def _mark(self, kind: str | None, *_: Any) -> None:
         self.inside = kind
 
 
+class Asked:
+    """A call of ComfyUI's attention, with `qkv` as [batch, heads, tokens, width]. `user` is the workflow's override."""
+
+    def __init__(
+        self, stock: Callable[..., Tensor], user: Any, qkv: Sequence[Tensor], args: Sequence[Any], kw: dict[str, Any]
+    ) -> None:
+        user = (kw.get("transformer_options") or {}).get(KERNEL, user)
+        self.patched = user is not None
+        self.function = functools.partial(user, stock) if self.patched else stock
+        self.as_it_came = functools.partial(self.function, *qkv, *args, **kw)
+        self.options = kw | dict(zip(_BY_POSITION, args, strict=False))
+        self._given, self._by_position, self._heads = qkv, bool(args), self.options.pop("heads")
+        self.mask: Tensor | None = self.options.pop("mask", None)
+        self._split, self._stay_split = self.options.get("skip_reshape"), self.options.get("skip_output_reshape")
+
+    @property
+    def qkv(self) -> list[Tensor]:
+        return [x if self._split else x.unflatten(2, (self._heads, -1)).transpose(1, 2) for x in self._given]
+
+    def masks(self, before: int, count: int) -> bool:
+        """Whether its mask is more than a bias on the shared keys, which is all that an exchange can follow."""
+        if self.mask is None:
+            return False
+        video = self.mask[..., before : before + count]
+        return math.prod(self.mask.shape[1:-1]) > 1 or bool((~video if video.dtype == torch.bool else video).any())
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **changes: Any) -> Tensor:
+        """The same call on other tensors. An override may know only the form that its model uses, so that is kept."""
+        heads, options = q.shape[1], self.options | changes | ({} if mask is None else {"mask": mask})
+        given = [x if self._split else x.transpose(1, 2).flatten(2) for x in (q, k, v)]
+        out = (
+            self.function(*given, heads, **options)
+            if self._by_position
+            else self.function(*given, heads=heads, **options)
+        )
+        return out if self._stay_split else out.unflatten(2, (heads, -1)).transpose(1, 2)
+
+    def result(self, out: Tensor) -> Tensor:
+        return out if self._stay_split else out.transpose(1, 2).flatten(2)
+
+
 @dataclass(frozen=True)
 class Override:
-    """`layer` gives the index of the layer that is running."""
+    """`layer` gives the index of the layer that is running. The `user`'s override serves wherever it is dense."""
 
     watch: Watch
     rank: Rank
     forward: Forward
     layer: Callable[[], int]
+    user: Any = None
 
     def _shared_bias(self, mask: Tensor | None, k: Tensor, before: int) -> Tensor | None:
         """A mask has one value for each key, and none of the models that are served masks the video's."""
@@ -56,27 +106,45 @@ class Override:
             return k.new_zeros(len(bias)).masked_fill_(~bias, torch.finfo(k.dtype).min / 2)
         return bias
 
-    def __call__(self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Tensor:
-        if self.watch.inside is None:
-            return stock(q, k, v, *args, **kw)
-        self.watch.overridden = True
-        kw |= zip(_BY_POSITION, args, strict=False)
-        heads, mask, split = kw.pop("heads"), kw.pop("mask", None), kw.pop("skip_reshape", False)
-        stay_split, scale = kw.pop("skip_output_reshape", False), kw.pop("scale", None)
-        qkv = [x[0] if split else x[0].unflatten(1, (heads, -1)).transpose(0, 1) for x in (q, k, v)]
+    def _exchanged(self, asked: Asked, qkv: list[Tensor], mask: Tensor | None) -> Tensor:
+        """One batch item, as [heads, tokens, width]."""
+        scale = asked.options.get("scale")
         if scale is not None and not math.isclose(factor := scale * qkv[0].shape[2] ** 0.5, 1):
             qkv[0] = qkv[0] * factor  # so that every kernel and every pattern can assume the usual scale
+        options = {name: value for name, value in asked.options.items() if name != "scale"}
+        options |= {"skip_reshape": True, "skip_output_reshape": True}
 
         def dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
             mask = None if bias is None else bias[None, None]
-            return stock(
-                q[None], k[None], v[None], len(q), mask=mask, skip_reshape=True, skip_output_reshape=True, **kw
-            )[0]
+            if asked.patched:
+                return asked.attend(q[None], k[None], v[None], mask, **({} if scale is None else {"scale": None}))[0]
+            return asked.function(q[None], k[None], v[None], len(q), mask=mask, **options)[0]
 
         if self.watch.inside == "from_shared":
-            out = self.rank.attend_from_shared(qkv, dense, self._shared_bias(mask, qkv[1], 0))
-        else:
-            before = self.forward.before
-            bias = self._shared_bias(mask, qkv[1], before)
-            out = self.rank.attend(qkv, self.layer(), dense, before, bias, self.forward.guide_bias)
-        return out[None] if stay_split else out.transpose(0, 1).flatten(1)[None]
+            return self.rank.attend_from_shared(qkv, dense, self._shared_bias(mask, qkv[1], 0))
+        before = self.forward.before
+        bias = self._shared_bias(mask, qkv[1], before)
+        return self.rank.attend(qkv, self.layer(), dense, before, bias, self.forward.guide_bias)
+
+    def _whole(self, asked: Asked) -> Tensor:
+        rank, shared, mask = self.rank, self.watch.inside == "from_shared", asked.mask
+        before = 0 if shared else self.forward.before
+        if self.forward.guide_bias is not None:
+            raise RuntimeError("guide frames weaker than 1 are attended in parts")
+        if mask is not None:
+            video = mask[..., before : before + 1].expand(*mask.shape[:-1], rank.grid.tokens)
+            mask = torch.cat([mask[..., :before], video, mask[..., before + rank.carried :]], -1)
+        return rank.attend_whole(asked.qkv, functools.partial(asked.attend, mask=mask), before, shared)
+
+    def __call__(self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Tensor:
+        asked, job = Asked(stock, self.user, (q, k, v), args, kw), self.rank.job
+        if self.watch.inside is None or self.rank.stock:
+            return asked.as_it_came()
+        self.watch.overridden = True
+        ours = self.watch.inside == "self" and (self.rank.is_sparse(self.layer()) or job.keep or job.use)
+        if asked.patched and not ours:
+            return asked.result(self._whole(asked))
+        qkv, mask = asked.qkv, asked.mask
+        masks = mask.split(1) if mask is not None and len(mask) == len(q) else [mask] * len(q)
+        outs = [self._exchanged(asked, [x[row] for x in qkv], masks[row]) for row in range(len(q))]
+        return asked.result(outs[0][None] if len(outs) == 1 else torch.stack(outs))

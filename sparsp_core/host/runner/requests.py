@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from sparsp_core.attention.tiles import Grid
+from sparsp_core.parallel.job import Patching, Problem
 from sparsp_core.pool.protocol import Request
 from sparsp_core.transport.master import Contents
 
@@ -58,6 +60,53 @@ class CallMethod(Request[Tensor]):
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carry(Request[None]):
+    """An edition of a model's patches, kept until the run ends. Edition 0 begins a new series.
+
+    `tensors` are those that no earlier edition had, each with whether it belongs on the card. `settings` are plain
+    attributes of the modules that the patches know.
+    """
+
+    on_cpu: ClassVar[bool] = True
+    model: str
+    edition: int
+    data: Tensor
+    tensors: dict[int, tuple[Tensor, bool]]
+    settings: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeOverride(Request[float]):
+    """How many times as fast attention is with this override. Until the run ends, patterns are timed against it."""
+
+    on_cpu: ClassVar[bool] = True
+    name: str
+    data: Tensor
+    tensors: dict[int, tuple[Tensor, bool]]
+    grid: Grid
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class TryPatches(Request[list[Problem]]):
+    """Try these `layers` on the inputs of a whole batch, and of some of its rows `alone`.
+
+    With `split`, also try them on a part of the tokens. With `thorough`, compare one of them at the real size too.
+    """
+
+    model: str
+    patching: Patching
+    grid: Grid
+    joint: dict[str, Any]
+    alone: dict[int, dict[str, Any]]
+    layers: list[int]
+    split: bool
+    thorough: bool
 
 
 @dataclass(frozen=True)

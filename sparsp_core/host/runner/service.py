@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,30 @@ from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges.call import Dense
 from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.host.runner import requests as asks
-from sparsp_core.parallel.job import Outcome, RunJob
+from sparsp_core.parallel.job import Outcome, Problem, RunJob
 from sparsp_core.pool.protocol import Reset, serves
 from sparsp_core.transport.master import Master
-from sparsp_core.worker import failure
+from sparsp_core.worker import failure, switches
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import Hardware
+from sparsp_core.worker.hardware import Hardware, is_out_of_memory
 from sparsp_core.worker.link import Link
 from sparsp_core.worker.residency import Residency, Shelf
 from sparsp_core.worker.service import Service
+
+
+def _problem(error: Exception) -> Problem:
+    """What went wrong with a patch in place costs the layout, and never the pool."""
+    from sparsp_core.host.runner.carried import StateError
+    from sparsp_core.host.runner.stage import AroundError
+
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, StateError):
+        return Problem("unfit", str(error))
+    if isinstance(error, AroundError):
+        return Problem("whole", "goes around the attention function")
+    logging.info("A patch failed on a worker.", exc_info=error)
+    return Problem("whole", f"failed on a worker ({type(error).__name__}: {str(error).partition(chr(10))[0]})")
 
 
 class ComfyService(Service):
@@ -31,12 +47,13 @@ class ComfyService(Service):
         import comfy.ldm.modules.attention
         import comfy.model_management
 
-        from sparsp_core.host.runner import build, decoder, merging
+        from sparsp_core.host.runner import build, decoder, merging, own_attention
 
         getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding, self._merging = build, decoder, merging
         self._attention = comfy.ldm.modules.attention
+        self._timing, self._dense = own_attention, own_attention.DenseAttention()
         self._shares: dict[str, build.Share] = {}
         self._residency = Residency(self.hardware)
         self._used: list[str] = []  # the models of the current run
@@ -45,24 +62,27 @@ class ComfyService(Service):
         self._merges: dict[str, tuple[merging.Merging, concurrent.futures.Future[None]]] = {}
         self._decoder: decoder.CarriedDecoder | None = None
         self._cache = FeatureCache()
+        self._editions: dict[int, Any] = {}
+        self._patch_tensors: dict[int, Tensor] = {}
 
     def reset(self, request: Reset) -> None:
         super().reset(request)
         self._cache.clear()
+        self._dense = self._timing.DenseAttention()
+        self._editions, self._patch_tensors = {}, {}
         if self._decoder:
             self._decoder.restart()
 
     def dense_attention(self) -> Dense:
-        attend = self._attention.optimized_attention
-
-        def dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-            assert bias is None
-            return attend(q[None], k[None], v[None], len(q), skip_reshape=True, skip_output_reshape=True)[0]
-
-        return dense
+        return self._dense
 
     def dense_name(self) -> str:
-        return f"ComfyUI's {self._attention.optimized_attention.__name__}"
+        return self._dense.name or f"ComfyUI's {self._attention.optimized_attention.__name__}"
+
+    @serves(asks.TimeOverride)
+    def time_override(self, request: asks.TimeOverride) -> float:
+        self._dense, gain = self._timing.timed(request, self.device)
+        return gain
 
     def _let_go(self, model: str) -> None:
         if self._shares.pop(model, None):
@@ -114,12 +134,44 @@ class ComfyService(Service):
             yield feed
         self.link.meter.counts["weight_bytes"] = self._residency.resident_bytes(self._used)
 
+    @serves(asks.Carry)
+    def carry(self, request: asks.Carry) -> None:
+        from sparsp_core.host.runner.carried import Carried
+
+        if not request.edition:
+            self._editions, self._patch_tensors = {}, {}
+        for number, (tensor, on_card) in request.tensors.items():
+            self._patch_tensors[number] = tensor.to(self.device) if on_card else tensor
+        stage = self._shares[request.model].stage
+        self._editions[request.edition] = Carried(request, stage, self._patch_tensors, self.device)
+
+    @serves(asks.TryPatches)
+    def try_patches(self, request: asks.TryPatches) -> list[Problem]:
+        from sparsp_core.host.runner.trial import Trial
+
+        switches.apply(request.patching.switches)
+        assert request.patching.edition is not None
+        stage, carried = self._shares[request.model].stage, self._editions[request.patching.edition]
+        with self._feed(request.model, request.layers) as feed:
+            try:
+                with carried.applied(compiled=False) as parcel:
+                    return Trial(stage, parcel, request, self.link, feed).run()
+            except Exception as error:
+                return [_problem(error)]
+
     @serves(RunJob)
     def run_job(self, request: RunJob) -> Outcome:
         job, stage = request.job, self._shares[request.job.model].stage
         self.link.meter.label = job.label
+        switches.apply(request.patching.switches if request.patching else {})
         with self._feed(job.model, stage.own) as feed:
-            return stage.run(job, request.inputs, self.link, self._cache, feed)
+            if not request.patching or (edition := request.patching.edition) is None:
+                return stage.run(request, self.link, self._cache, feed, None)
+            try:
+                with self._editions[edition].applied(compiled=True) as parcel:
+                    return stage.run(request, self.link, self._cache, feed, parcel)
+            except Exception as error:
+                return Outcome(None, None, (edition, _problem(error)))
 
     @serves(asks.CallMethod)
     def call(self, request: asks.CallMethod) -> Any:

@@ -1,6 +1,7 @@
 """Runs a job through a worker's layers. The host's own forward does the work, steered by its two hooks."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,26 @@ from torch import Tensor
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.host import seams
 from sparsp_core.host.families.base import Args, Family
+from sparsp_core.host.model.parcel import OVERRIDE, Parcel
 from sparsp_core.host.runner.override import Override, Watch
-from sparsp_core.parallel.job import Job, Outcome
+from sparsp_core.parallel.job import Outcome, RunJob
 from sparsp_core.parallel.rank import Rank
 from sparsp_core.worker.feed import Feed
 from sparsp_core.worker.link import Link
 
 
-class _Finished(BaseException):
+class Finished(BaseException):
     """This worker's part of the forward is over."""
+
+
+class AroundError(Exception):
+    """A patch computed a self-attention without the exchange, so on this rank's tokens only."""
+
+
+def composed(parcel: Parcel | None, hook: tuple[str, int], extra: Args) -> Callable[[Args], Args]:
+    """A layer, or the patch that the workflow has put in its place."""
+    patch = parcel.options.get("patches_replace", {}).get("dit", {}).get(hook) if parcel else None
+    return (lambda args: patch(args, extra)) if patch else extra["original_block"]
 
 
 class Stage:
@@ -27,6 +39,8 @@ class Stage:
         self.network, self.family, self.own = network, family, own
         self.layers = family.layers(network)
         self.watch = Watch()
+        self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
+        self._override: Override | None = None
         family.adopt(network)
         for index, layer in enumerate(self.layers):
             if index not in own:
@@ -36,43 +50,66 @@ class Stage:
                 continue
             self.watch.follow(network, layer)
 
-    def run(self, job: Job, inputs: Args, link: Link, cache: FeatureCache, feed: Feed) -> Outcome:
+    def _attend(self, *args: Any, **kw: Any) -> Tensor:
+        assert self._override
+        return self._override(*args, **kw)
+
+    @functools.cached_property
+    def _attend_outside_graph(self) -> Any:
+        """It is the same function in every job, or compiled layers would be compiled again for each."""
+        return torch.compiler.disable(self._attend)
+
+    def call(self, inputs: Args, hook: Callable[..., Args], parcel: Parcel | None, inner: bool, more: Args) -> Any:
+        """The network's forward, with `hook` in the place of every layer."""
+        options = inputs["transformer_options"] | (parcel.options if parcel else {}) | more
+        hooks = {layer.hook: functools.partial(hook, index) for index, layer in enumerate(self.layers)}
+        options["patches_replace"] = options.get("patches_replace", {}) | {"dit": hooks}
+        self.watch.inside = None
+        return (self.network._forward if inner else self.network)(**{**inputs, "transformer_options": options})
+
+    def run(self, request: RunJob, link: Link, cache: FeatureCache, feed: Feed, parcel: Parcel | None) -> Outcome:
         """The model's output, on the last stage's first rank."""
-        options = inputs["transformer_options"]
-        rank = Rank(job, link, cache, lambda keys, shift: self.family.move_keys(self.network, keys, shift, options))
-        run, self.watch.inside = _Run(self, rank, inputs, feed), None
-        hooks = {layer.hook: functools.partial(run.hook, index) for index, layer in enumerate(self.layers)}
-        steering: Args = {"patches_replace": {"dit": hooks}}
-        if not rank.stock:
-            steering["optimized_attention_override"] = Override(self.watch, rank, run.forward, lambda: run.layer)
+        inputs, options = request.inputs, request.inputs["transformer_options"]
+        move = self.family.move_keys
+        rank = Rank(request.job, link, cache, lambda keys, shift: move(self.network, keys, shift, options))
+        run, steering = _Run(self, rank, inputs, feed, parcel), {}
+        if parcel or not rank.stock:
+            user = parcel.options.get(OVERRIDE) if parcel else None
+            self._override = Override(self.watch, rank, run.forward, lambda: run.layer, user)
+            steering[OVERRIDE] = self._attend_outside_graph if parcel and parcel.compiling else self._attend
         try:
-            output = self.network(**{**inputs, "transformer_options": options | steering})
-        except _Finished:
+            output = self.call(inputs, run.hook, parcel, bool(request.patching and request.patching.inner), steering)
+        except Finished:
             output = None
-        if run.layer != self.own[-1] or not (rank.stock or self.watch.overridden):
+        finally:
+            self._override = None
+        if run.layer != self.own[-1] or not (parcel or rank.stock or self.watch.overridden):
             raise RuntimeError(seams.lacking("a layer hook or the attention override for this model"))
         return Outcome(output, rank.demand)
 
 
 class _Run:
-    def __init__(self, stage: Stage, rank: Rank, inputs: Args, feed: Feed) -> None:
-        self.stage, self.rank, self.feed = stage, rank, feed
+    def __init__(self, stage: Stage, rank: Rank, inputs: Args, feed: Feed, parcel: Parcel | None) -> None:
+        self.stage, self.rank, self.feed, self.parcel = stage, rank, feed, parcel
         self.forward = stage.family.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
         self.layer = -1
 
     def hook(self, index: int, args: Args, extra: Args) -> Args:
         """The model sees its tokens pass unchanged until the last layer, which hands it the real result."""
-        own, rank = self.stage.own, self.rank
+        own, rank, watch = self.stage.own, self.rank, self.stage.watch
         if index == 0:
             self.hidden = self.forward.enter(args)
         if index == own.start > 0:
             self.hidden = rank.take_over()
         if index in own:
             rank.link.check()
-            self.layer = index
+            self.layer, watch.entered, watch.overridden = index, False, False
             with self.feed.layer(index):
-                self.hidden = self.forward.layer(index, self.hidden, args, extra["original_block"])
+                block = composed(self.parcel, self.stage.layers[index].hook, extra)
+                self.hidden = self.forward.layer(index, self.hidden, args, block)
+            if self.parcel and watch.entered and not (watch.overridden or rank.stock):
+                raise AroundError
         if index + 1 < own.stop:
             return args
         hidden, self.hidden = self.hidden, []
@@ -80,4 +117,4 @@ class _Run:
             rank.hand_over(hidden)
         elif (whole := self.forward.leave(hidden)) is not None:
             return {**args, "img": whole}
-        raise _Finished
+        raise Finished

@@ -17,7 +17,7 @@ from sparsp_core.host.model.model import joined
 from sparsp_core.host.sampling import samplers
 from sparsp_core.host.sampling.conditioning import Cutter
 from sparsp_core.host.sampling.task import Task
-from sparsp_core.parallel.dispatch import Caching
+from sparsp_core.parallel.dispatch import Caching, Dispatcher
 from sparsp_core.parallel.job import Outcome
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.plan.windows import Window
@@ -33,7 +33,7 @@ class _Flight:
 
     @property
     def done(self) -> bool:
-        return all(request.done for request in self.requests)
+        return Dispatcher.done(self.requests)
 
 
 class PoolDenoiser:
@@ -42,7 +42,7 @@ class PoolDenoiser:
     ) -> None:
         self._task, self._recipe, self._plan = task, task.recipe, task.plan
         self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
-        self._dispatcher, self._stepped = session.dispatcher, stepped
+        self._dispatcher, self._courier, self._stepped = session.dispatcher, session.courier, stepped
         self._sparse_from = task.sparse_from if session.sparse else -1.0
         self._network: Callable[[Args], Tensor] | None = None
         self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
@@ -116,7 +116,7 @@ class PoolDenoiser:
             return x.new_zeros(()).expand(len(inputs["x"]), x.shape[1], *inputs["x"].shape[2:])
 
         evaluate(record)
-        groups = [model.items(call) for call in calls]
+        groups = [self._courier.items(model, call) for call in calls]
         keeps = (window.dropped, plan.lookahead(of.window - 1)) if of.keeps else None
         requests = self._dispatcher.submit(
             model.key,

@@ -21,6 +21,7 @@ from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.runner.requests import Decode
 from sparsp_core.host.sampling.denoiser import PoolDenoiser
+from sparsp_core.host.sampling.prepared import prepared
 from sparsp_core.host.sampling.recipe import Latent
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui import live
@@ -43,7 +44,10 @@ class Result:
 
 def run(task: Task) -> Result:
     interrupt = memory.throw_exception_if_processing_interrupted
-    with live.Live(interrupt, stoppable=True, workflow=task.output.settings.workflow_id) as status:
+    with (
+        live.Live(interrupt, stoppable=True, workflow=task.output.settings.workflow_id) as status,
+        prepared(task.models),
+    ):
         return _Run(task, status).finish()
 
 

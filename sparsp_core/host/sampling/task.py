@@ -15,7 +15,7 @@ from sparsp_core.denoise.fingerprint import fingerprint
 from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
 from sparsp_core.host.families import vaes
-from sparsp_core.host.model import patches, weights
+from sparsp_core.host.model import packing, patches, weights
 from sparsp_core.host.sampling import conditioning, pooled_model, rehearsal
 from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.recipe import Recipe
@@ -96,6 +96,7 @@ class Task:
         )
         for model in self.models:
             patches.check_for_queue(model.patcher, model.socket)
+            patches.check_one_pattern(model.patcher, self.attention.pattern.name)
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
@@ -138,7 +139,11 @@ class Task:
         content = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, timed)
         opaque = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
         link = () if self.pool.link_precision == "exact" else (self.pool.link_precision,)  # older journals have none
-        return fingerprint((_METHOD, experts, sampling, content, self.plan.settings, self.attention, *link), opaque)
+        patched = [(*packing.identity(m), *m.switches.items()) for m in self.models]
+        later = (*link, patched) if any(patched) else link
+        names = {key: name for m, own in zip(self.models, patched, strict=True) if own for key, name in m.names.items()}
+        decisive = (_METHOD, experts, sampling, content, self.plan.settings, self.attention, *later)
+        return fingerprint(decisive, opaque, names=names)
 
     def work(self, decoding: Decoding | None) -> Work:
         facts = [model.facts(self.recipe.positive[0][0].shape[1]) for model in self.models]

@@ -107,6 +107,22 @@ def _await_workers(model, seconds):
     return (model,)
 
 
+class TestMixTokens:
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model):
+        def layer(args, extra):
+            return {"img": extra["original_block"](args)["img"].roll(1, 1)}
+
+        patched = model.clone()
+        patched.set_model_patch_replace(layer, "dit", "double_block", 0)
+        return (patched,)
+
+
 NODE_CLASS_MAPPINGS = {
     "TestAwaitWorkers": _node(("MODEL",), _await_workers, model="MODEL", seconds="FLOAT"),
     "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
@@ -114,5 +130,6 @@ NODE_CLASS_MAPPINGS = {
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
     "TestWan22Vae": _node(("VAE",), _wan22_vae),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
+    "TestMixTokens": TestMixTokens,
     "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
 }

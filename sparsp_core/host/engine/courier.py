@@ -1,0 +1,122 @@
+"""Takes a model call's patches to the workers, and has them tried before their jobs are sent."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core.attention.tiles import Grid
+from sparsp_core.host.families.base import Args
+from sparsp_core.host.model import packing, patches, titles
+from sparsp_core.host.model.model import Model
+from sparsp_core.host.model.parcel import OVERRIDE, Parcel
+from sparsp_core.host.runner.requests import Carry, TimeOverride, TryPatches
+from sparsp_core.parallel.dispatch import Item
+from sparsp_core.parallel.job import Patching, Problem
+from sparsp_core.plan.layout import Layout
+from sparsp_core.pool.pool import Pool
+from sparsp_core.worker import switches
+
+_MOST_BYTES = 4 << 30  # of tensors in one session's patches, which every worker holds beside the weights
+
+
+class ReplanError(Exception):
+    """A model's patches need another layout than the session has."""
+
+
+def _on_wire(data: bytes, tensors: dict[int, Tensor]) -> dict[str, Any]:
+    placed = {number: (tensor.detach(), not tensor.is_cpu) for number, tensor in tensors.items()}
+    return {"data": torch.frombuffer(bytearray(data), dtype=torch.uint8), "tensors": placed}
+
+
+def attention_gains(pool: Pool, model: Model, grid: Grid) -> list[float]:
+    """For each worker, how many times as fast attention is with the model's override, if it has one that travels."""
+    if not (override := patches.overrides_attention(model.patcher)):
+        return []
+    try:
+        packed = packing.pack(model, Parcel(objects={}, injections=[], options={OVERRIDE: override}, compiling=None))
+    except patches.UnfitError:
+        return []  # the first model call says so
+    heads, width = model.family.attention_shape(model.network)
+    sizes: Args = {"grid": grid, "heads": heads, "width": width, "dtype": model.dtype}
+    request = TimeOverride(name=titles.name(override), **_on_wire(packed.data, packed.tensors), **sizes)
+    return pool.call(pool.everyone, request)
+
+
+class Courier:
+    """The patches are pickled for every call, since a wrapper may have changed them. Each new edition is sent once."""
+
+    def __init__(self, pool: Pool, layout: Layout) -> None:
+        self._pool, self._layout = pool, layout
+        self._editions: dict[Hashable, int] = {}
+        self._tensors: dict[int, tuple[Tensor, str | None]] = {}  # those that the workers have, with their checksums
+        self._tried: set[Hashable] = set()
+        self._carried: dict[int, tuple[Model, Parcel]] = {}
+
+    def _send(self, model: Model, parcel: Parcel) -> int:
+        packed = packing.pack(model, parcel)
+        sums, settings = packed.checksums(), packing.settings(model, parcel, packed)
+        key = (model, packed.data, repr(sorted(sums.items())), repr(settings))
+        if key not in self._editions:
+            new = {n: t for n, t in packed.tensors.items() if self._tensors.get(n, (0, ""))[1] != sums.get(n)}
+            self._tensors |= {n: (tensor, sums.get(n)) for n, tensor in new.items()}
+            if sum(tensor.nbytes for tensor, _ in self._tensors.values()) > _MOST_BYTES:
+                raise patches.unfit(parcel.patches, f"holds more than {_MOST_BYTES >> 30} GiB of tensors")
+            request = Carry(
+                model=model.key, edition=len(self._editions), settings=settings, **_on_wire(packed.data, new)
+            )
+            self._pool.call(self._layout.members, request)
+            self._editions[key], self._carried[request.edition] = request.edition, (model, parcel)
+        return self._editions[key]
+
+    def _trial(self, model: Model, inputs: Args, patching: Patching, thorough: bool) -> list[Problem]:
+        """A stage's workers share its layers between them."""
+        (joint,), apart = model.items(inputs, patching, True), model.items(inputs, patching, False)
+        alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
+        pending = []
+        for stage, workers in enumerate(self._layout.workers):
+            for rank, worker in enumerate(workers):
+                request = TryPatches(
+                    model=model.key,
+                    patching=patching,
+                    grid=joint.grid,
+                    joint=joint.inputs,
+                    alone={} if model.fit.together else {apart.index(item): item.inputs for item in alone},
+                    layers=list(self._layout.layers(stage)[rank :: len(workers)]),
+                    split=not model.fit.whole,
+                    thorough=thorough,
+                )
+                pending.append(self._pool.submit([worker], request))
+        return [problem for request in pending for problem in self._pool.wait(request)[0]]
+
+    def items(self, model: Model, inputs: Args, inner: bool = False) -> list[Item]:
+        """The call's jobs. It raises if the patches need another layout, or cannot run on the pool at all."""
+        options, parcel = patches.divide(model.patcher, inputs["transformer_options"])
+        inputs = {**inputs, "transformer_options": options}
+        edition = self._send(model, parcel) if parcel else None
+        patching = Patching(switches.read() | model.switches, edition, inner)
+        items = model.items(inputs, patching, model.fit.together)
+        size = (edition, items[0].grid)
+        case = (size, float(options["sigmas"][0]), tuple(options["cond_or_uncond"])) if parcel.patches else None
+        if case is None or case in self._tried or (model.fit.whole and (model.fit.together or len(items) == 1)):
+            return items
+        # A patch that takes a layer's place may go its own way at any step, so it is always tried at the real size.
+        thorough = size not in self._tried or "patches_replace" in parcel.options
+        if problems := self._trial(model, inputs, patching, thorough):
+            worst = next((problem for problem in problems if problem.kind == "unfit"), problems[0])
+
+            def fails(part: Parcel) -> bool:
+                alone = dataclasses.replace(patching, edition=self._send(model, part))
+                return any(found.kind == worst.kind for found in self._trial(model, inputs, alone, thorough))
+
+            model.fit.learn(worst, packing.blamed(parcel, fails))
+            raise ReplanError
+        self._tried |= {size, case}
+        return items
+
+    def learn(self, edition: int, problem: Problem) -> None:
+        """From a job that went wrong although its patches had passed their trial."""
+        model, parcel = self._carried[edition]
+        model.fit.learn(problem, parcel.patches)

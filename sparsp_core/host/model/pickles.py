@@ -1,0 +1,124 @@
+"""Patches as bytes. A pack's code goes by value, since a worker cannot import it, and the network's modules by name.
+
+Pickles go only from ComfyUI's process to its own workers. Import this only when there is a patch to carry.
+"""
+
+import importlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import comfy.model_base
+import comfy.model_patcher
+import torch
+from torch import Tensor
+
+_CHECKED_VALUES = 1 << 16  # a larger tensor is taken to be read only, like a LoRA or a mask
+
+
+def _of_a_pack(module: types.ModuleType) -> bool:
+    """ComfyUI names the modules of nodes after their paths, but a pack may also put its folder on Python's path."""
+    root = module.__name__.partition(".")[0]
+    folders = Path(vars(module).get("__file__") or "").parts
+    return root != "sparsp_core" and (not root.isidentifier() or "custom_nodes" in folders)
+
+
+class Pickled(cloudpickle.Pickler):
+    """`names` gives the network's modules by id. Tensors stay out of `data`, and are given numbers by `number`.
+
+    `seen` holds everything that the thing is made of, by id, and `named` the modules that it refers to.
+    """
+
+    def __init__(self, thing: Any, names: Mapping[int, str], number: Callable[[Tensor], int]) -> None:
+        stream = io.BytesIO()
+        super().__init__(stream)
+        self._names, self._number = names, number
+        self._cells: dict[int, Any] = {}
+        self._registered: list[types.ModuleType] = []
+        self.seen: dict[int, Any] = {}
+        self.named: set[str] = set()
+        self.tensors: dict[int, Tensor] = {}
+        try:
+            self.dump(thing)
+        finally:
+            for module in self._registered:
+                cloudpickle.unregister_pickle_by_value(module)
+        self.data = stream.getvalue()
+
+    def checksums(self) -> dict[int, str]:
+        """They show that a small tensor was changed in place. Each device is waited for once."""
+        small = {n: t for n, t in self.tensors.items() if t.numel() <= _CHECKED_VALUES and not t.is_complex()}
+        found: dict[int, str] = {}
+        for device in {tensor.device for tensor in small.values()}:
+            sums = {n: tensor.float().sum() for n, tensor in small.items() if tensor.device == device}
+            found |= dict(zip(sums, map(repr, torch.stack(list(sums.values())).tolist()), strict=True))
+        return found
+
+    def persistent_id(self, thing: Any) -> Any:
+        self.seen[id(thing)] = thing
+        if isinstance(thing, torch.nn.Module) and id(thing) in self._names:
+            self.named.add(self._names[id(thing)])
+            return "module", self._names[id(thing)]
+        if isinstance(thing, Tensor):
+            if id(thing) in self._names or type(thing) not in (Tensor, torch.nn.Parameter):
+                raise TypeError("it holds on to weights of a model")
+            self.tensors[number := self._number(thing)] = thing
+            return "tensor", number
+        if isinstance(thing, torch.device) and thing.type != "cpu":
+            return "device", None
+        if isinstance(thing, comfy.model_patcher.ModelPatcher | comfy.model_base.BaseModel | Owner):
+            return "owner", None
+        return None
+
+    def reducer_override(self, thing: Any) -> Any:
+        function = isinstance(thing, types.FunctionType)
+        module: Any = sys.modules.get(thing.__module__) if function or isinstance(thing, type) else thing
+        if isinstance(module, types.ModuleType) and _of_a_pack(module):
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                self._registered.append(module)
+        elif module is thing and isinstance(thing, types.ModuleType) and sys.modules.get(thing.__name__) is thing:
+            return importlib.import_module, (thing.__name__,)  # cloudpickle fails on torch's subclasses of a module
+        if function and thing.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+            again = torch.compiler.disable if getattr(thing, "_torchdynamo_disable", False) else torch.compile
+            return again, (thing.__wrapped__,)
+        if type(thing).__name__ == "JITFunction":  # a Triton kernel is compiled anew from its file
+            return sys.modules["triton"].jit, (thing.fn,)
+        reduced = super().reducer_override(thing)
+        if not function or reduced is NotImplemented:
+            return reduced
+        make, (code, names, *arguments, fresh), *rest = reduced
+        if module is not None and _of_a_pack(module):
+            names.pop("__name__", None)  # or torch.compile would try to import the pack
+        # Left alone, cloudpickle gives each function its own copy of a variable that two of them share.
+        pairs = zip(thing.__closure__ or (), fresh or (), strict=True)
+        cells = tuple(self._cells.setdefault(id(cell), new) for cell, new in pairs)
+        return make, (code, names, *arguments, cells or None), *rest
+
+
+class Owner:
+    """Stands for a MODEL and its model object on a worker. It leads to the network, and has nothing else."""
+
+    def __init__(self, network: Any) -> None:
+        self.model, self.diffusion_model = self, network
+
+    def __getattr__(self, name: str) -> Any:
+        # Not an AttributeError, which a patch might take for an answer.
+        kind = AttributeError if name.startswith("__") else RuntimeError
+        raise kind(f"it uses the MODEL's {name}, which only ComfyUI's own process has")
+
+
+def load(data: bytes, modules: Mapping[str, Any], tensors: Mapping[int, Tensor], device: torch.device) -> Any:
+    known: dict[str, Any] = {"module": modules, "tensor": tensors, "device": {None: device}}
+    known["owner"] = {None: Owner(modules[""])}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            return known[name[0]][name[1]]
+
+    return Unpickler(io.BytesIO(data)).load()

@@ -1,0 +1,201 @@
+"""A pack with a patch of each kind. It is loaded as ComfyUI loads packs, so no worker can import it."""
+
+import threading
+import types
+
+import comfy.patcher_extension
+import torch
+from comfy.ldm.flux.math import apply_rope1
+
+NODE_CLASS_MAPPINGS = {}
+
+
+def patch_node(change):
+    class Node:
+        RETURN_TYPES, FUNCTION, apply = ("MODEL",), "run", staticmethod(change)
+        INPUT_TYPES = classmethod(lambda _: {"required": {"model": ("MODEL",)}})
+
+        def run(self, model, **values):
+            self.apply(clone := model.clone(), **values)
+            return (clone,)
+
+    NODE_CLASS_MAPPINGS[f"Test {change.__name__}"] = Node
+    return change
+
+
+def around(model, part, function):
+    """`function(module, its own forward, x, ...)` takes the place of this part's forward in every layer."""
+    for index, block in enumerate(model.get_model_object("diffusion_model").blocks):
+        module = getattr(block, part)
+        model.add_object_patch(f"diffusion_model.blocks.{index}.{part}.forward", types.MethodType(function, module))
+
+
+def own(module, *args, **kwargs):
+    return type(module).forward(module, *args, **kwargs)
+
+
+def override(model, function):
+    model.model_options["transformer_options"]["optimized_attention_override"] = function
+
+
+@patch_node
+def kernel(model, gain=3.0):
+    inner = torch.compiler.disable(lambda q: q * gain)
+    override(model, lambda stock, q, *args, **kwargs: stock(inner(q), *args, **kwargs))
+
+
+@patch_node
+def sparse_kernel(model):
+    """Like Block Sparse Attention: only self-attention above a size and below a sigma, by the tokens' order."""
+
+    def attend(stock, q, k, v, *args, **kwargs):
+        dim = 2 if kwargs.get("skip_reshape") else 1
+        if q.shape == k.shape and q.shape[dim] > 40 and kwargs["transformer_options"]["sigmas"][0] < 0.99:
+            k, v = (x.narrow(dim, 3, 20) for x in (k, v))
+            kwargs["mask"] = None
+        return stock(q, k, v, *args, **kwargs)
+
+    override(model, attend)
+
+
+@patch_node
+def no_attention(model):
+    override(model, lambda stock, q, *args, **kwargs: q)
+
+
+@patch_node
+def one_head(model):
+    override(model, lambda stock, q, k, v, **kw: stock(q, k, torch.cat([-v[..., :128], v[..., 128:]], -1), **kw))
+
+
+class Guide:
+    def __init__(self, context):
+        self.context = context
+
+    def method(self):
+        def forward(module, x, context, **kwargs):
+            module.other = self.context
+            return 2 * own(module, x, context, **kwargs) - own(module, x, module.other.expand(len(x), -1, -1), **kwargs)
+
+        return forward
+
+
+@patch_node
+def guide(model):
+    width = model.get_model_object("diffusion_model").dim
+    around(model, "cross_attn", Guide(torch.randn(1, 5, width, generator=torch.Generator().manual_seed(0))).method())
+
+
+@patch_node
+def across_branches(model):
+    around(model, "ffn", lambda module, x: own(module, x) + own(module, x).flip(0) * (len(x) > 1))
+
+
+@patch_node
+def across_tokens(model, least=0):
+    around(model, "ffn", lambda module, x: own(module, x) + (x.shape[1] > least) * x.roll(1, 1))
+
+
+@patch_node
+def late_across_tokens(model):
+    def layer(args, extra):
+        out = extra["original_block"](args)["img"]
+        return {"img": out.roll(1, 1) if args["transformer_options"]["sigmas"][0] < 0.99 else out}
+
+    model.set_model_patch_replace(layer, "dit", "double_block", 1)
+
+
+def _attend(module, x, freqs, attention):
+    q, k, v = (y.unflatten(2, (module.num_heads, -1)) for y in (module.q(x), module.k(x), module.v(x)))
+    q, k = (apply_rope1(n(y.flatten(2)).view_as(y), freqs) for n, y in ((module.norm_q, q), (module.norm_k, k)))
+    return module.o(attention(*(y.transpose(1, 2) for y in (q, k, v))).transpose(1, 2).flatten(2))
+
+
+@patch_node
+def own_attention(model):
+    def forward(module, x, freqs, transformer_options):
+        return _attend(module, x, freqs, lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(3 * q, k, v))
+
+    around(model, "self_attn", forward)
+
+
+@patch_node
+def efficient_sage(model):
+    from sageattention import sageattn
+
+    def test_sageattn_forward(module, x, freqs, transformer_options):
+        return _attend(module, x, freqs, sageattn)
+
+    around(model, "self_attn", test_sageattn_forward)
+
+
+@patch_node
+def late_state(model):
+    state = {"calls": 0}
+
+    def layer(args, extra):
+        state["calls"] += int(args["transformer_options"]["sigmas"][0] < 0.99)
+        return {"img": extra["original_block"](args)["img"] + state["calls"] * args["img"]}
+
+    model.set_model_patch_replace(layer, "dit", "double_block", 0)
+
+
+@patch_node
+def state_on_modules(model):
+    def forward(module, x):
+        module.earlier, earlier = x, getattr(module, "earlier", x)
+        return own(module, x) + earlier
+
+    around(model, "ffn", forward)
+
+
+@patch_node
+def steered_by_a_wrapper(model):
+    state = {"gain": 1.0}
+
+    def wrapper(executor, *args, **kwargs):
+        state["gain"] = 1 + float(args[1][0]) / 500
+        return executor(*args, **kwargs)
+
+    model.add_wrapper("diffusion_model", wrapper)
+    around(model, "ffn", lambda module, x: own(module, x) * state["gain"])
+
+
+@patch_node
+def hooks_itself(model):
+    handles, head = [], model.get_model_object("diffusion_model.blocks.0.ffn")
+    model.add_callback("on_pre_run", lambda _: handles.append(head.register_forward_hook(lambda *call: -call[2])))
+    model.add_callback("on_cleanup", lambda _: handles.pop().remove())
+
+
+@patch_node
+def locked(model):
+    lock = threading.Lock()
+    around(model, "ffn", lambda module, x: own(module, x) * (2 + lock.locked()))
+
+
+@patch_node
+def switch(model):
+    """The switch does nothing on a CPU, so a layer reads it."""
+    around(model, "ffn", lambda module, x: own(module, x) * (1 + torch.backends.cuda.matmul.allow_fp16_accumulation))
+    for kind, value in (("on_pre_run", True), ("on_cleanup", False)):
+        model.add_callback(kind, lambda _, on=value: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", on))
+
+
+@patch_node
+def sees_compiling(model):
+    around(model, "ffn", lambda module, x: own(module, x) * (2 if torch.compiler.is_compiling() else 1))
+
+
+@patch_node
+def injected(model):
+    """Like a bypass LoRA."""
+    linear = model.get_model_object("diffusion_model.blocks.1.self_attn.v")
+    weight = torch.randn(linear.weight.shape, generator=torch.Generator().manual_seed(0)) / 8
+
+    def inject(_):
+        linear.forward = lambda x: own(linear, x) + x @ weight
+
+    model.set_injections(
+        "test", [comfy.patcher_extension.PatcherInjection(inject, lambda _: vars(linear).pop("forward", 0))]
+    )
