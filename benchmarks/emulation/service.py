@@ -69,6 +69,10 @@ class EmulatedService(ComfyService):
         with contextlib.nullcontext() if request.job.model in self._uncounted else self._on_card(request.inputs):
             return super().run_job(request)
 
+    def try_patches(self, request: asks.TryPatches) -> list[Any]:
+        with self._on_card((request.joint, request.alone)):
+            return super().try_patches(request)
+
     def call(self, request: asks.CallMethod) -> Any:
         with self._on_card(request.args):
             return super().call(request)

@@ -224,6 +224,18 @@ def test_every_format_passes_through_a_slot(no_room, make, rounding):
     assert all(worker["fetched_bytes"] > 8 * worker["weight_bytes"] for worker in result.report["workers"])
 
 
+def test_patched_layers_are_tried_and_run_through_a_slot(no_room):
+    model = load_wan("patched", heads=2, layers=4).clone()
+    for index, block in enumerate(model.get_model_object("diffusion_model").blocks):
+        model.add_object_patch(
+            f"diffusion_model.blocks.{index}.ffn.forward", lambda x, f=block.ffn: f[2](f[0](x).sin())
+        )
+    inputs = job(model, empty(2), steps=2)
+    result = ours(inputs, pool=pool(1, 2))
+    assert error(result.samples, stock(inputs)) < 1e-4
+    assert all(w["kv_bytes"] and w["fetched_bytes"] > 8 * w["weight_bytes"] for w in result.report["workers"])
+
+
 @pytest.mark.parametrize("family", test_families.NAMES)
 def test_every_family_passes_through_a_slot(no_room, family):
     model, case = test_families.model_of(family), test_families.FAMILIES[family][1]("guide", 3, 5)
