@@ -18,6 +18,7 @@ NAMES = (
     "scale",
     "quality",
     "families",
+    "patches",
     "predictions",
 )
 

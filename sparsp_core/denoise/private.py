@@ -25,6 +25,13 @@ def _is_copied(thing: Any, shared: tuple[type, ...]) -> bool:
     return hasattr(thing, "__dict__") and (foreign or isinstance(thing, types.SimpleNamespace))
 
 
+def _is_global(function: types.FunctionType) -> bool:
+    """It is its module's own, and has no default value to remember things in."""
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    own = getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+    return own and not any(isinstance(value, dict | list) for value in defaults)
+
+
 class _Copier:
     def __init__(self, shared: tuple[type, ...]) -> None:
         self._shared = shared
@@ -44,6 +51,8 @@ class _Copier:
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 self._copies[id(cell)].cell_contents = self.of(cell.cell_contents)
         twin.__defaults__, twin.__kwdefaults__ = self.of(function.__defaults__), self.of(function.__kwdefaults__)
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(twin, name, getattr(function, name))
         vars(twin).update(self.of(vars(function)))
         return twin
 
@@ -51,10 +60,10 @@ class _Copier:
         if id(thing) in self._copies:
             return self._copies[id(thing)]
         twin = thing
-        if isinstance(thing, types.FunctionType):
+        if isinstance(thing, types.FunctionType) and not _is_global(thing):
             twin = self._function(thing)
         elif isinstance(thing, types.MethodType):
-            twin = types.MethodType(thing.__func__, self.of(thing.__self__))
+            twin = types.MethodType(self.of(thing.__func__), self.of(thing.__self__))
         elif isinstance(thing, functools.partial):
             twin = functools.partial(self.of(thing.func), *self.of(thing.args), **self.of(thing.keywords))
         elif type(thing) is tuple:
@@ -67,7 +76,10 @@ class _Copier:
             twin = self._begin(thing, thing.clone())
         elif isinstance(thing, torch.Generator):
             twin = self._begin(thing, torch.Generator(thing.device).set_state(thing.get_state()))
-        elif isinstance(thing, set | np.ndarray | random.Random):
+        elif type(thing) is set:
+            twin = self._begin(thing, set())
+            twin.update(map(self.of, thing))
+        elif isinstance(thing, np.ndarray | random.Random):
             twin = self._begin(thing, copy.copy(thing))
         elif _is_copied(thing, self._shared):
             twin = self._begin(thing, copy.copy(thing))

@@ -6,11 +6,27 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts import in_process
+from scripts import in_process, random_models
 from sparsp_core.errors import InputError
 from sparsp_core.plan import planner
 from tests.host import test_families
-from tests.host.kit import blocks, context_windows, empty, error, job, load_wan, node, ours, pool, stock, text
+from tests.host.kit import (
+    blocks,
+    context_windows,
+    empty,
+    error,
+    job,
+    load,
+    load_wan,
+    model_path,
+    node,
+    ours,
+    pool,
+    randn,
+    stock,
+    text,
+    with_lora,
+)
 
 PACK = Path(__file__).with_name("patch_pack")
 
@@ -78,6 +94,7 @@ CASES = [
     ("one_head", {}, "whole"),
     ("late_state", {}, "stock"),
     ("hooks_itself", {}, "stock"),
+    ("swaps_a_method", {}, "stock"),
     ("locked", {}, "stock"),
 ]
 
@@ -161,15 +178,41 @@ def test_without_cloudpickle_only_a_patch_loses_the_pool(model, monkeypatch):
     assert "requirements.txt" in state["text"]
 
 
-def test_hooks_run_as_stock(model):
-    import comfy.hooks
+def lora_hook(weights, seed, *later_strengths):
+    random_models.save(random_models.lora(weights, seed), model_path("loras", f"hook_{seed}"))
+    hooks = node("CreateHookLoraModelOnly", lora_name=f"hook_{seed}.safetensors", strength_model=3.0)
+    keyframes = node("CreateHookKeyframesFromFloats", floats_strength=[1.0, *later_strengths], end_percent=0.5)
+    return node("SetHookKeyframes", hooks=hooks, hook_kf=keyframes) if later_strengths else hooks
 
-    hook = comfy.hooks.TransformerOptionsHook({"rope_options": {"scale_t": 3.0}})
-    (hooks := comfy.hooks.HookGroup()).add(hook)
-    inputs = job(model, empty(3), positive=text(1, hooks=hooks))
+
+def test_each_prompt_has_its_own_hooks_on_the_pool():
+    weights = random_models.wan(heads=2, layers=2)
+    model = with_lora(load("hooked", weights), weights, 1)
+    hooked = {"positive": text(1, hooks=lora_hook(weights, 2, -1.0)), "negative": text(2, hooks=lora_hook(weights, 3))}
+    got, state = on_pool(inputs := job(model, empty(7), steps=4, **hooked))
+    assert error(got, stock(inputs)) < 1e-4
+    assert outcome(state) == "split", state["text"]
+    assert error(got, stock(inputs, positive=text(1, hooks=lora_hook(weights, 2)))) > 1e-3
+
+
+def test_hooks_on_quantised_weights_run_as_stock():
+    weights = random_models.wan(heads=1, layers=1)
+    model = load("hooked_fp8", weights, weight_dtype="fp8_e4m3fn")
+    got, state = on_pool(inputs := job(model, empty(3), positive=text(1, hooks=lora_hook(weights, 2))))
+    assert error(got, stock(inputs)) < 1e-4 < error(got, stock(inputs, positive=text(1)))
+    assert "hooks on quantised weights" in state["text"]
+
+
+@pytest.mark.parametrize("source", ["model", "lora"])
+def test_the_attention_that_a_file_names_serves_its_modules(source):
+    """Stock's side has the same kernels as overrides, since these hosts' networks do not ask for them."""
+    model = load_wan(f"prefers_{source}", heads=2, layers=2)
+    inputs = job(patched("overrides_in_modules", model), empty(7))
+    wanted, plain = stock(inputs), stock(inputs, model=model)
+    inputs["model"] = patched("names_kernels", model, in_the_model=source == "model")
     got, state = on_pool(inputs)
-    assert error(got, stock(inputs)) == 0
-    assert "positive has hooks" in state["text"]
+    assert max(error(got, wanted), error(ours(inputs).samples, wanted)) < 1e-4 < 1e-3 < error(got, plain)
+    assert outcome(state) == "split", state["text"]
 
 
 def test_the_users_attention_serves_the_dense_steps_of_a_pattern(model):
@@ -186,6 +229,57 @@ def test_the_sampler_takes_patches_by_blocks(model, kind):
     got = ours(inputs, pool=pool(1, 2), blocks=blocks(noise_mode="independent", lead_in=False))
     assert error(got.samples, stock(inputs, model=context_windows(inputs["model"], 6, 2))) < 1e-4
     assert got.report["layout"]["lanes"] == (2 if kind == "late_across_tokens" else 1)
+
+
+AROUND_CALLS = {
+    "EasyCache": CACHE,
+    "LazyCache": CACHE,
+    "SkipLayerGuidanceDiT": SLG,
+    "SkipLayerGuidanceDiTSimple": SLG,
+    "counts_its_calls": {},
+    "installs_at_each_step": {},
+}
+
+
+@pytest.mark.parametrize("kind", AROUND_CALLS)
+def test_each_block_has_its_own_state_of_a_patch_around_the_calls(model, kind):
+    """Blocks that do not see each other are separate clips, each with a fresh node."""
+    latents, sigmas = randn(1, 16, 4, 4, 6), torch.tensor([0.9, 0.8, 0.7, 0.6, 0.4, 0])
+    sampler = node("KSamplerSelect", sampler_name="euler_cfg_pp" if kind.endswith("Cache") else "heun")
+    shared = {"positive": text(1), "negative": text(2), "cfg": 2.0, "sigmas": sigmas, "sampler": sampler}
+
+    def apart(of):
+        halves = [{"model": of(), "latent_image": {"samples": half}} for half in latents.split(2, 2)]
+        return torch.cat([node("SamplerCustom", **shared, **h, add_noise=False)[0]["samples"] for h in halves], 2)
+
+    inputs = shared | {"model": patched(kind, model, **AROUND_CALLS[kind]), "latent_image": {"samples": latents}}
+    settings = {"noise": node("DisableNoise"), "blocks": blocks("blend", 2, 0, lead_in=False)}
+    got = ours(inputs, "SparSPSamplerCustom", **settings).samples
+    assert error(got, apart(lambda: patched(kind, model, **AROUND_CALLS[kind]))) < 1e-4
+    assert error(got, apart(lambda: model)) > 1e-3
+
+
+def test_skip_layer_guidance_over_overlapping_windows_equals_stock_context_windows(model):
+    inputs = job(patched("SkipLayerGuidanceDiT", patched("kernel", model), **SLG), empty(10))
+    got = ours(inputs, pool=pool(1, 2), blocks=blocks(noise_mode="independent", lead_in=False))
+    assert error(got.samples, stock(inputs, model=context_windows(inputs["model"], 6, 2))) < 1e-4
+    with pytest.raises(InputError, match=r"SkipLayerGuidanceDiT.*lookahead_latents to 0"):
+        ours(inputs, blocks=blocks("paper", 3, 2, lookahead_latents=2))
+
+
+def test_wrappers_around_the_sampling_run_once_for_each_expert_and_see_its_steps(model, capsys):
+    high, low = (patched("EasyCache", patched("previews", model, name=name), **CACHE) for name in ("high", "low"))
+    inputs = job(high, empty(3), steps=6)
+    got = ours(inputs, low_noise_model=low, switch_step=4).samples
+    shown = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("high", "low"))]
+    assert shown[4:] == [
+        *("high begins", "high 0", "high 1", "high 2", "high 3", "low begins", "low 0", "low 1"),
+        *("low ends", "high ends"),
+    ]
+    inputs["noise_seed"] = inputs.pop("seed")
+    first = node("KSamplerAdvanced", **inputs, end_at_step=4, return_with_leftover_noise="enable")
+    inputs |= {"model": low, "latent_image": first, "add_noise": "disable"}
+    assert error(got, node("KSamplerAdvanced", **inputs, start_at_step=4)["samples"]) < 1e-4
 
 
 def test_the_sampler_refuses_state_inside_the_network(model):
@@ -206,6 +300,7 @@ def test_the_journal_tells_patches_and_their_values_apart(model, monkeypatch):
 
     monkeypatch.setattr(run, "Journal", journal)
     cases = [("kernel", {}), ("kernel", {"gain": 2.0}), ("guide", {}), ("injected", {}), ("switch", {})]
+    cases += [("EasyCache", {}), ("EasyCache", CACHE), ("counts_its_calls", {}), ("counts_its_calls", {"gain": 2.0})]
     first, again = ([identity(patched(kind, model, **values)) for kind, values in cases] for _ in range(2))
     assert first == again
     assert len({identity(model), *first}) == len(cases) + 1

@@ -12,7 +12,21 @@ import torch
 
 from sparsp_core import limits
 from sparsp_core.errors import InputError
-from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text
+from tests.host.kit import (
+    blocks,
+    context_windows,
+    empty,
+    error,
+    job,
+    load_wan,
+    node,
+    ours,
+    pool,
+    pooled,
+    randn,
+    stock,
+    text,
+)
 
 HONOURED = {
     "ModelSamplingSD3": {"shift": 2.0},
@@ -49,7 +63,7 @@ def test_a_prompt_that_ends_midway_leaves_the_feature_cache_in_order(small):
     assert error(*(ours(inputs, blocks=settings, pool=pool(*layout)).samples for layout in ((2, 1), (1, 2)))) < 1e-4
 
 
-def test_a_model_wrapper_works_through_the_model_node_and_is_refused_by_the_sampler(small):
+def test_a_model_wrapper_works_through_the_model_node_and_the_sampler(small):
     def halve(apply, args):
         return apply(args["input"], args["timestep"], **args["c"]) / 2
 
@@ -57,8 +71,7 @@ def test_a_model_wrapper_works_through_the_model_node_and_is_refused_by_the_samp
     wrapped.set_model_unet_function_wrapper(halve)
     inputs = job(wrapped, empty(3))
     assert error(pooled(inputs, pool=pool(2)), stock(inputs)) < 1e-4
-    with pytest.raises(InputError, match=r"model_function_wrapper.*SparSP Model"):
-        ours(inputs)
+    assert error(ours(inputs).samples, stock(inputs)) < 1e-4
 
 
 @pytest.fixture
@@ -74,9 +87,25 @@ def changed(model, method, *args):
     return clone
 
 
+def less_noise(executor, noise, *args, **kwargs):
+    return executor(noise / 2, *args, **kwargs)
+
+
+def brighter(executor, *args, **kwargs):
+    return executor(*args, **kwargs).add_(1)
+
+
+def twice(executor, *args, **kwargs):
+    executor(*args, **kwargs)
+    return executor(*args, **kwargs)
+
+
 REFUSED = {
-    "easycache": lambda model: node("EasyCache", model=model),
-    "SkipLayerGuidanceDiT": lambda model: node("SkipLayerGuidanceDiT", model=model),
+    "context windows": lambda model: context_windows(model, 2, 1),
+    "inputs or result .less_noise": lambda model: changed(model, "add_wrapper", "outer_sample", less_noise),
+    "inputs or result .brighter": lambda model: changed(model, "add_wrapper", "outer_sample", brighter),
+    "inputs or result .twice": lambda model: changed(model, "add_wrapper", "outer_sample", twice),
+    "around the sampler .brighter": lambda model: changed(model, "add_wrapper", "sampler_sample", brighter),
     "print changes weights": lambda model: changed(
         model, "add_weight_wrapper", "diffusion_model.head.head.weight", print
     ),
@@ -88,14 +117,6 @@ REFUSED = {
 def test_what_the_sampler_cannot_apply_is_refused_by_name(small, no_pool, name):
     with pytest.raises(InputError, match=f"(?i){name}.*SparSP Model"):
         ours(job(REFUSED[name](small), empty(3)))
-
-
-def test_a_loras_preferred_attention_is_set_aside_with_a_note(small):
-    preference = type("ComfyAttention", (torch.nn.Module,), {})()
-    model = changed(small, "add_object_patch", "diffusion_model.blocks.0.self_attn.comfy_attention", preference)
-    got = ours(job(model, empty(3)))
-    assert error(got.samples, stock(job(small, empty(3)))) < 1e-4
-    assert "preferred attention" in got.report["notes"][0]
 
 
 def smoothed(state, args):

@@ -11,7 +11,7 @@ from sparsp_core.attention.settings import Attention
 from sparsp_core.host.engine.courier import attention_gains
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm
-from sparsp_core.host.model import patches
+from sparsp_core.host.model import patches, preferences
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
 from sparsp_core.plan.work import Work
@@ -65,7 +65,7 @@ class Choices:
         )
         bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
         wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
-        by_heads = any(patches.overrides_attention(model.patcher) for model in order.models)
+        by_heads = any(patches.overrides_attention(m.patcher) or preferences.of(m.patcher) for m in order.models)
         wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads)
         if any(model.fit.together for model in order.models):
             self.work = dataclasses.replace(self.work, jobs=(1,) * len(work.jobs))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.families.base import Args
-from sparsp_core.host.model import packing, patches, titles
+from sparsp_core.host.model import packing, patches, preferences, titles
 from sparsp_core.host.model.model import Model
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
 from sparsp_core.host.runner.requests import Carry, TimeOverride, TryPatches
@@ -33,10 +33,11 @@ def _on_wire(data: bytes, tensors: dict[int, Tensor]) -> dict[str, Any]:
 
 def attention_gains(pool: Pool, model: Model, grid: Grid) -> list[float]:
     """For each worker, how many times as fast attention is with the model's override, if it has one that travels."""
-    if not (override := patches.overrides_attention(model.patcher)):
+    kernels = map(preferences.as_override, preferences.of(model.patcher).values())
+    if not (override := patches.overrides_attention(model.patcher) or next(kernels, None)):
         return []
     try:
-        packed = packing.pack(model, Parcel(objects={}, injections=[], options={OVERRIDE: override}, compiling=None))
+        packed = packing.pack(model, Parcel(options={OVERRIDE: override}))
     except patches.UnfitError:
         return []  # the first model call says so
     heads, width = model.family.attention_shape(model.network)
@@ -91,9 +92,9 @@ class Courier:
                 pending.append(self._pool.submit([worker], request))
         return [problem for request in pending for problem in self._pool.wait(request)[0]]
 
-    def items(self, model: Model, inputs: Args, inner: bool = False) -> list[Item]:
+    def items(self, model: Model, inputs: Args, inner: bool = False, objects: Args | None = None) -> list[Item]:
         """The call's jobs. It raises if the patches need another layout, or cannot run on the pool at all."""
-        options, parcel = patches.divide(model.patcher, inputs["transformer_options"])
+        options, parcel = patches.divide(model.patcher, inputs["transformer_options"], objects)
         inputs = {**inputs, "transformer_options": options}
         edition = self._send(model, parcel) if parcel else None
         patching = Patching(switches.read() | model.switches, edition, inner)

@@ -14,7 +14,6 @@ from sparsp_core.host.engine.choices import Choices
 from sparsp_core.host.engine.courier import Courier
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.pools import Warm, hidden_cards
-from sparsp_core.host.model import patches
 from sparsp_core.host.runner.requests import Arrange
 from sparsp_core.host.ui.live import Live
 from sparsp_core.parallel.dispatch import Dispatcher
@@ -42,7 +41,6 @@ class Session:
         self._estimate, self.layout, self.attention = chosen.estimate, chosen.estimate.layout, chosen.attention
         self._kernels = chosen.verdict.kernels if chosen.attention is order.attention else {}
         self._notes = [*warm.started.notes, *hidden_cards(order.settings), *chosen.notes]
-        self._notes += [note for model in order.models for note in patches.notes(model.patcher, model.socket)]
         self._notes += [note for model in order.models for note in model.fit.notes]
         live.say("Handing the model to the workers")
         # Stochastic rounding differs between kinds of card, so only those like ComfyUI's own may merge.

@@ -71,6 +71,11 @@ class Model:
         return f"{self.patcher.patches_uuid} {self.dtype}"
 
     @functools.cached_property
+    def wrapped(self) -> bool:
+        """Whether its patches need a stock guider around each call."""
+        return bool(patches.around_calls(self.patcher))
+
+    @functools.cached_property
     def modules(self) -> dict[str, Any]:
         """The network's own modules by name, although a clone's object patches may be in their place just now."""
         found, unseen = {}, [("", self.network)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +59,15 @@ def settings(model: Model, parcel: Parcel, packed: "Pickled") -> dict[str, dict[
     }
 
 
+def _files(code: Iterable[Any]) -> list[bytes]:
+    paths = sorted({Path(each.co_filename) for each in code if isinstance(each, types.CodeType)})
+    return [path.read_bytes() for path in paths if path.is_file()]
+
+
 def identity(model: Model) -> tuple[Any, ...]:
-    """What a digest of the MODEL's options and object patches misses: injections, and the code that patches call."""
+    """What a digest of the MODEL's options and object patches misses: its other patches, and the code that all call."""
     parcel = patches.divide(model.patcher, model.patcher.model_options.get("transformer_options", {}))[1]
-    if not parcel:
-        return ()
-    seen = pack(model, parcel).seen.values()
-    files = sorted({Path(each.co_filename) for each in seen if isinstance(each, types.CodeType)})
-    return ((parcel.injections, [path.read_bytes() for path in files if path.is_file()]),)
+    inside = [(parcel.injections, parcel.kernels, _files(pack(model, parcel).seen.values()))] if parcel else []
+    around = patches.around_calls(model.patcher)
+    code = (function.__code__ for patch in around for function in titles.functions(patch))
+    return (*inside, *[(around, _files(code))] * bool(around))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core.transport.values import is_plain
@@ -31,18 +31,22 @@ def _only(nested: Any, wanted: Callable[[Any], bool]) -> Any:
 class Parcel:
     """`objects` are object patches by their path in the network, and `options` the transformer options with code."""
 
-    objects: dict[str, Any]
-    injections: list[Any]
-    options: dict[str, Any]
-    compiling: dict[str, Any] | None  # torch.compile's arguments
+    objects: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[str, Any] = field(default_factory=dict)  # the attention that a file names, by its module's path
+    injections: list[Any] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    compiling: dict[str, Any] | None = None  # torch.compile's arguments
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name != "compiling"}
 
     @property
     def patches(self) -> list[Any]:
-        return [leaf for leaf in leaves([self.objects, self.injections, self.options]) if not is_plain(leaf)]
+        return [leaf for leaf in leaves(self._parts) if not is_plain(leaf)]
 
     def __bool__(self) -> bool:
-        return bool(self.objects or self.injections or self.options or self.compiling)
+        return any(vars(self).values())
 
     def only(self, wanted: Callable[[Any], bool]) -> "Parcel":
-        objects, injections, options = _only([self.objects, self.injections, self.options], wanted)
-        return dataclasses.replace(self, objects=objects, injections=injections, options=options)
+        return dataclasses.replace(self, **_only(self._parts, wanted))

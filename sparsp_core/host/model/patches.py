@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core.errors import InputError
-from sparsp_core.host.model import titles
+from sparsp_core.host.model import preferences, titles
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel, leaves
 from sparsp_core.parallel.job import Problem
 from sparsp_core.transport.values import is_plain
@@ -23,8 +23,8 @@ _BLOCK_OPTIONS = (
     "denoise_mask_function",
     "torch_compile_kwargs",
 )
-_BLOCK_CALLBACKS = ("on_clone", "on_detach_after", "on_pre_run", "on_cleanup")
-_HOST_CALLBACKS = (*_BLOCK_CALLBACKS, "on_prepare_state")
+_STEP_CALLBACK = "on_prepare_state"
+_HOST_CALLBACKS = ("on_clone", "on_detach_after", "on_pre_run", "on_cleanup", _STEP_CALLBACK)
 _HOST_SIDE = ("wrappers", "callbacks", "prefetch_dynamic_vbars", "easycache")
 _FOR_PATCHES = ("uuids", "context_window")  # the networks themselves read neither
 _USE_MODEL_NODE = "Remove the node that adds it, or use SparSP Model with a stock sampler."
@@ -75,19 +75,13 @@ def fit_of(patcher: Any) -> Fit:
     return fit
 
 
-def _prefers_attention(object_patch: Any) -> bool:
-    """On newer hosts, a LoRA file can name the attention kernel that it likes."""
-    return type(object_patch).__name__ == "ComfyAttention"
+def divide(
+    patcher: Any, options: Mapping[str, Any], objects: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Any], Parcel]:
+    """A model call's transformer options that are plain data, and its patches for the workers.
 
-
-def notes(patcher: Any, socket: str) -> list[str]:
-    if not any(map(_prefers_attention, patcher.object_patches.values())):
-        return []
-    return [f"{socket} has a preferred attention kernel. Workers use the one that ComfyUI was started with."]
-
-
-def divide(patcher: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], Parcel]:
-    """A model call's transformer options that are plain data, and its patches for the workers."""
+    `objects` take the place of the MODEL's object patches.
+    """
     for kind, found in options.get("patches", {}).items():
         if found and not kind.startswith("attn"):  # these get the whole sequence, which no worker has between layers
             raise unfit(found, f"works between the network's layers ({kind})")
@@ -96,9 +90,10 @@ def divide(patcher: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], Pa
     parcel = Parcel(
         objects={
             path.removeprefix(_NETWORK): patch
-            for path, patch in patcher.object_patches.items()
-            if path.startswith(_NETWORK) and not _prefers_attention(patch)
+            for path, patch in (objects or patcher.object_patches).items()
+            if path.startswith(_NETWORK) and not preferences.is_one(patch)
         },
+        kernels={} if OVERRIDE in options else preferences.of(patcher),
         injections=list(leaves(patcher.injections)),
         options={key: value for key, value in kept.items() if not is_plain(value)},
         compiling=patcher.model_options.get("torch_compile_kwargs", {"dynamic": None}) if compiled else None,
@@ -144,9 +139,9 @@ def check_model(patcher: Any) -> None:
             raise unfit(callbacks, f"acts on the model in ComfyUI's own process ({kind})")
 
 
-def check_conditioning(entries: Any, socket: str) -> None:
+def check_conditioning(entries: Any, socket: str, unfit_keys: tuple[str, ...] = ("control", "gligen", "hooks")) -> None:
     for values in entries:
-        for key in ("control", "gligen", "hooks"):
+        for key in unfit_keys:
             if values.get(key) is not None:
                 fix = "Bypass the node that adds it to use the pool."
                 raise UnfitError(f"{socket} has {key}, which must run in ComfyUI's own process", fix)
@@ -157,20 +152,48 @@ def _refuse(socket: str, what: str, source: Any, fix: str = _USE_MODEL_NODE) -> 
         raise InputError(f"{socket} has {what} ({names}), which this sampler cannot apply. {fix}")
 
 
-def check_for_queue(patcher: Any, socket: str) -> None:
-    """Refuse what needs a stock sampler's own way of calling the model."""
-    for key, value in patcher.model_options.items():
-        if key not in _BLOCK_OPTIONS:
-            _refuse(socket, f"the option {key}", value)
-    in_options = patcher.model_options.get("transformer_options", {})
-    for what, found in (("wrapper", patcher.wrappers), ("callback", patcher.callbacks)):
-        for kind, by_key in [*found.items(), *in_options.get(f"{what}s", {}).items()]:
-            if kind not in _BLOCK_CALLBACKS:
-                _refuse(socket, f"a {kind} {what}", {k: v for k, v in by_key.items() if k not in (KEY, COMPILE)})
-    for function in leaves([patcher.model_options.get(key, []) for key in GUIDANCE]):
-        # It may do so in a few steps only, so a rehearsal at a tiny size could end before it shows.
-        if "calc_cond_batch" in getattr(getattr(function, "__code__", None), "co_names", ()):
-            _refuse(socket, "guidance that calls the model itself", function)
+def wrappers(patcher: Any) -> dict[str, dict[Any, list[Any]]]:
+    """By kind and key, without those that the pool takes the place of."""
+    return {
+        kind: {key: each for key, each in by_key.items() if key not in (KEY, COMPILE)}
+        for kind, by_key in patcher.wrappers.items()
+    }
+
+
+def step_callbacks(patcher: Any) -> dict[str, Any]:
+    return {kind: by_key for kind, by_key in patcher.callbacks.items() if kind == _STEP_CALLBACK}
+
+
+def _wrappers_of(patcher: Any, kind: str) -> list[Any]:
+    in_options = patcher.model_options.get("transformer_options", {}).get("wrappers", {})
+    return [wrappers(patcher).get(kind, {}), in_options.get(kind, {})]
+
+
+def _calls_the_model(function: Any) -> bool:
+    """No trial shows this in time: it may do so in a few steps only, and may not work at a rehearsal's tiny size."""
+    return "calc_cond_batch" in getattr(getattr(function, "__code__", None), "co_names", ())
+
+
+def around_calls(patcher: Any) -> list[Any]:
+    """The patches that need a stock guider's own way of calling the model."""
+    options = patcher.model_options
+    others = [value for key, value in options.items() if key not in _BLOCK_OPTIONS]
+    found = [wrappers(patcher), options.get("transformer_options", {}).get("wrappers", {}), step_callbacks(patcher)]
+    guidance = leaves([options.get(key, []) for key in GUIDANCE])
+    return [each for each in leaves([others, found]) if not is_plain(each)] + list(filter(_calls_the_model, guidance))
+
+
+def check_for_queue(patcher: Any, socket: str, feature_cache: bool) -> None:
+    """Refuse what cannot be right by blocks."""
+    _refuse(socket, "context windows", patcher.model_options.get("context_handler", []))
+    _refuse(socket, "a wrapper around the sampler", _wrappers_of(patcher, "sampler_sample"))
+    if feature_cache:
+        what = "a patch that may skip or repeat the model calls that fill the feature cache"
+        _refuse(socket, what, around_calls(patcher), "Set lookahead_latents to 0, or bypass that node.")
+
+
+def refuse_sampling_wrapper(patcher: Any, socket: str) -> None:
+    _refuse(socket, "a wrapper that changes the sampling's inputs or result", _wrappers_of(patcher, "outer_sample"))
 
 
 def refuse_shared_state(patcher: Any, socket: str) -> None:

@@ -23,7 +23,7 @@ def name(patch: Any) -> str:
     return str(getattr(patch, "__qualname__", type(patch).__name__)).split(".<locals>")[0]
 
 
-def _functions(thing: Any) -> list[types.FunctionType]:
+def functions(thing: Any) -> list[types.FunctionType]:
     if isinstance(thing := _bare(thing), types.FunctionType):
         return [inspect.unwrap(thing)] if isinstance(inspect.unwrap(thing), types.FunctionType) else []
     members = vars(thing if isinstance(thing, type) else type(thing)).values()
@@ -41,14 +41,14 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 def _reach(kind: type) -> set[types.CodeType]:
     """The code that a node's class can get to through its globals."""
     found: set[types.CodeType] = set()
-    functions = _functions(kind)
+    unseen = functions(kind)
     for _ in range(_DEPTH):
         used = []
-        for function in functions:
+        for function in unseen:
             for code in set(_nested(function.__code__)) - found:
                 found.add(code)
                 used += [function.__globals__.get(word) for word in code.co_names]
-        functions = [f for thing in used if isinstance(thing, type | types.FunctionType) for f in _functions(thing)]
+        unseen = [f for thing in used if isinstance(thing, type | types.FunctionType) for f in functions(thing)]
     return found
 
 
@@ -73,7 +73,7 @@ def titled(patches: Iterable[Any]) -> str:
     nodes, found = sys.modules["nodes"], set()
     graph = [node for node in _upstream(running_graph()) if node["class_type"] in nodes.NODE_CLASS_MAPPINGS]
     for patch in {name(patch): patch for patch in patches}.values():
-        codes = {function.__code__ for function in _functions(patch)}
+        codes = {function.__code__ for function in functions(patch)}
         makers = [node for node in graph if codes & _reach(nodes.NODE_CLASS_MAPPINGS[node["class_type"]])]
         for node in makers:
             usual = nodes.NODE_DISPLAY_NAME_MAPPINGS.get(node["class_type"], node["class_type"])

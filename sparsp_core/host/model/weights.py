@@ -41,7 +41,7 @@ def blueprint(patcher: Any, socket: str) -> dict[str, Any]:
 def own(module: Any) -> dict[str, Any]:
     """A module's tensors without its children's."""
     if not module._parameters and not module._buffers:
-        return {}  # its state would only be a setting, such as a file's preferred attention, which ranks cannot follow
+        return {}  # its state would only be a setting, such as a file's preferred attention, which travels as a patch
     if any(gguf.is_quantised(parameter) for parameter in module._parameters.values()):
         return dict(itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
     alone = shallow(module)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsp_core.host.model import pickles, twins
+from sparsp_core.host.model import pickles, preferences, twins
 from sparsp_core.host.model.parcel import Parcel
 from sparsp_core.host.runner.requests import Carry
 from sparsp_core.host.runner.stage import Stage
@@ -59,6 +59,8 @@ class Carried:
             if name in stage.modules[parent]._parameters or name in stage.modules[parent]._buffers:
                 raise StateError("puts its own tensor in the place of one of the network's")
             self._put(undo, stage.modules[parent], name, patch)
+        for path, kernel in parcel.kernels.items():
+            undo.enter_context(stage.watch.preferring(stage.modules[path], preferences.as_override(kernel)))
         owner = pickles.Owner(stage.network)
         for injection in parcel.injections:
             injection.eject(owner)  # it may have been in place when it was pickled

@@ -1,8 +1,9 @@
 """ComfyUI's attention override, which sends a layer's self-attention through this rank's exchange."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Watch:
         self.inside: str | None = None
         self.overridden = False  # whether the override has been seen to work
         self.entered = False  # whether a self-attention has begun since this was cleared
+        self.kernels: list[Any] = []  # what files name for the modules that are running, as overrides
 
     def follow(self, network: Any, layer: Layer) -> None:
         for kind, names in (("self", layer.self_attention), ("from_shared", layer.from_shared)):
@@ -33,6 +35,24 @@ class Watch:
         for module in map(network.get_submodule, layer.self_attention):  # a patch may call its parts directly
             for part in module.children():
                 part.register_forward_pre_hook(self._enter)
+
+    @contextlib.contextmanager
+    def preferring(self, module: Any, kernel: Any) -> Iterator[None]:
+        def leave(*_: Any) -> None:
+            self.kernels.pop()
+
+        with (
+            module.register_forward_pre_hook(lambda *_: self.kernels.append(kernel)),
+            module.register_forward_hook(leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                self.kernels.clear()
+
+    @property
+    def kernel(self) -> Any:
+        return self.kernels[-1] if self.kernels else None
 
     def _enter(self, *_: Any) -> None:
         self.entered = True
@@ -137,7 +157,7 @@ class Override:
         return rank.attend_whole(asked.qkv, functools.partial(asked.attend, mask=mask), before, shared)
 
     def __call__(self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Tensor:
-        asked, job = Asked(stock, self.user, (q, k, v), args, kw), self.rank.job
+        asked, job = Asked(stock, self.user or self.watch.kernel, (q, k, v), args, kw), self.rank.job
         if self.watch.inside is None or self.rank.stock:
             return asked.as_it_came()
         self.watch.overridden = True

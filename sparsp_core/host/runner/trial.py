@@ -107,7 +107,7 @@ class Trial:
         forward, hidden = entered
 
         def attention(stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any, **kw: Any) -> Tensor:
-            asked = Asked(stock, self._parcel.options.get(OVERRIDE), (q, k, v), rest, kw)
+            asked = Asked(stock, self._parcel.options.get(OVERRIDE, stage.watch.kernel), (q, k, v), rest, kw)
             if stage.watch.inside is None:
                 return asked.as_it_came()
             q, k, v = asked.qkv

@@ -1,5 +1,7 @@
 """The queue's model: stock samplers for blocks, and stock conditioning for windows that run on the pool."""
 
+import functools
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +11,18 @@ import comfy.samplers
 import torch
 from torch import Tensor
 
+from sparsp_core.denoise.block_queue import Flight
+from sparsp_core.denoise.coroutine import Coroutine, Returned
 from sparsp_core.denoise.noise import block_seed
 from sparsp_core.denoise.sampler import Question, Sampler
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model.model import joined
-from sparsp_core.host.sampling import samplers
+from sparsp_core.host.sampling import samplers, stock
 from sparsp_core.host.sampling.conditioning import Cutter
+from sparsp_core.host.sampling.guiders import Call, HeldOpen, WindowGuider
 from sparsp_core.host.sampling.task import Task
-from sparsp_core.parallel.dispatch import Caching, Dispatcher
+from sparsp_core.parallel.dispatch import Caching, Dispatcher, Item
 from sparsp_core.parallel.job import Outcome
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.plan.windows import Window
@@ -36,6 +41,28 @@ class _Flight:
         return Dispatcher.done(self.requests)
 
 
+class _GuidedFlight:
+    """A window's guider at work. It may call the network several times, or not at all."""
+
+    def __init__(self, guider: Coroutine, submit: Callable[[Call], _Flight]) -> None:
+        self._guider, self._submit = guider, submit
+        self._go_on(None)
+
+    def _go_on(self, output: Any) -> None:
+        event = self._guider.send(output)
+        self._state = event if isinstance(event, Returned) else self._submit(event)
+
+    @property
+    def done(self) -> bool:
+        while isinstance(self._state, _Flight) and self._state.done:
+            self._go_on(self._state.prediction())
+        return isinstance(self._state, Returned)
+
+    def prediction(self) -> Tensor:
+        assert isinstance(self._state, Returned)
+        return self._state.value
+
+
 class PoolDenoiser:
     def __init__(
         self, task: Task, latents: Tensor, session: Session, stepped: Callable[[int, int, Tensor | None], None]
@@ -49,6 +76,20 @@ class PoolDenoiser:
         self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
         for patcher in self._patchers:
             patcher.pre_run()
+        self._held: dict[int, HeldOpen] = {}  # by expert
+        self._guiders: dict[tuple[int, int], WindowGuider] = {}  # by window and expert
+        self._at_work: dict[int, Coroutine] = {}  # by window
+        self._marks = {model: stock.marks(model) for model in task.models if model.wrapped}
+
+    def finish(self) -> None:
+        for sampling in reversed(self._held.values()):
+            sampling.finish()
+
+    def close(self) -> None:
+        for guider in self._at_work.values():
+            guider.close()
+        for sampling in reversed(self._held.values()):
+            sampling.close()
 
     def _forward(self, inputs: Args) -> Tensor:
         assert self._network
@@ -84,23 +125,58 @@ class PoolDenoiser:
         conds = {
             name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
         }
+        for number, entry in enumerate(conds["positive"] + conds["negative"]):
+            entry["uuid"] = uuid.UUID(int=number)  # patches know a prompt by it from step to step
         mask = cutter.denoise_mask(window)
         mask = None if mask is None else mask.expand(x.shape)
         return comfy.samplers.process_conds(
             self._patchers[expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
         )
 
-    def _conds(self, of: Pass, x: Tensor, question: Question) -> list[Any]:
+    def _conds(self, of: Pass, x: Tensor, question: Question) -> dict[str, Any]:
         if (key := (of.window, question.expert)) not in self._latest_conds:
             self._latest_conds = {key: self._process_conds(self._plan.windows[of.window], question.expert, x)}
-        sides = zip(("positive", "negative"), question.branches, strict=True)
-        return [self._latest_conds[key][name] for name, wanted in sides if wanted]
+        return self._latest_conds[key]
 
-    def launch(self, of: Pass, x: Tensor, question: Question) -> _Flight:
+    def _submit(self, of: Pass, question: Question, items: list[Item]) -> list[Pending[Outcome]]:
+        keeps = (self._plan.windows[of.window].dropped, self._plan.lookahead(of.window - 1)) if of.keeps else None
+        return self._dispatcher.submit(
+            self._recipe.experts[question.expert].model.key,
+            items,
+            float(question.sigma[0]) <= self._sparse_from,
+            f"window {of.window}, step {question.step + 1}",
+            Caching(of.window, keeps, of.uses),
+        )
+
+    def launch(self, of: Pass, x: Tensor, question: Question) -> Flight:
+        self._guiders.pop((of.window, question.expert - 1), None)
+        wrapped = self._recipe.experts[question.expert].model.wrapped
+        return (self._through_guider if wrapped else self._directly)(of, x, question)
+
+    def _through_guider(self, of: Pass, x: Tensor, question: Question) -> Flight:
+        expert, key = question.expert, (of.window, question.expert)
+        model = self._recipe.experts[expert].model
+        if expert not in self._held:
+            self._held[expert] = HeldOpen(self._recipe, expert, self._task.first_window)
+        guider = self._guiders.pop(key, None) or WindowGuider(self._held[expert], of.window)
+        if self._plan.whole or of.call + 1 < self._task.calls:
+            self._guiders[key] = guider
+
+        def submit(call: Call) -> _Flight:
+            stock.check_unchanged(model, self._marks[model])
+            requests = self._submit(of, question, self._courier.items(model, call.inputs, call.inner, call.objects))
+            return _Flight(requests, lambda: joined(list(map(self._dispatcher.output, requests)), _CPU))
+
+        predict = functools.partial(guider.predict, x=x, question=question, conds=self._conds(of, x, question))
+        chance = torch.Generator().manual_seed(block_seed(block_seed(self._recipe.sampling.seed, of.window), of.call))
+        self._at_work[of.window] = Coroutine(predict, chance.get_state())
+        return _GuidedFlight(self._at_work[of.window], submit)
+
+    def _directly(self, of: Pass, x: Tensor, question: Question) -> Flight:
         """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""
-        plan, window = self._plan, self._plan.windows[of.window]
         model, stand_in = self._recipe.experts[question.expert].model, self._patchers[question.expert].model
-        conds = self._conds(of, x, question)
+        sides = zip(("positive", "negative"), question.branches, strict=True)
+        conds = [self._conds(of, x, question)[name] for name, wanted in sides if wanted]
         calls: list[Args] = []
 
         def evaluate(network: Callable[[Args], Tensor]) -> list[Tensor]:
@@ -117,14 +193,7 @@ class PoolDenoiser:
 
         evaluate(record)
         groups = [self._courier.items(model, call) for call in calls]
-        keeps = (window.dropped, plan.lookahead(of.window - 1)) if of.keeps else None
-        requests = self._dispatcher.submit(
-            model.key,
-            [item for group in groups for item in group],
-            float(question.sigma[0]) <= self._sparse_from,
-            f"window {of.window}, step {question.step + 1}",
-            Caching(of.window, keeps, of.uses),
-        )
+        requests = self._submit(of, question, [item for group in groups for item in group])
         counts = [len(group) for group in groups]
 
         def prediction() -> Tensor:

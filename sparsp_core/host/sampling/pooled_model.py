@@ -12,25 +12,17 @@ import comfy.model_patcher
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from sparsp_core import limits
-from sparsp_core.attention.settings import Attention, AttentionSettings
+from sparsp_core.attention.settings import AttentionSettings
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.errors import InputError, WorkerError
+from sparsp_core.errors import InputError
 from sparsp_core.host.engine import pools
-from sparsp_core.host.engine.engine import Engine, engine
-from sparsp_core.host.engine.order import Order
-from sparsp_core.host.engine.session import Session
-from sparsp_core.host.families.base import Args
-from sparsp_core.host.model import patches, titles
-from sparsp_core.host.model.model import Model, joined
-from sparsp_core.host.model.parcel import leaves
-from sparsp_core.host.model.patches import UnfitError
-from sparsp_core.host.runner.requests import CallMethod
-from sparsp_core.host.sampling import stock
+from sparsp_core.host.engine.engine import engine
+from sparsp_core.host.model import patches
+from sparsp_core.host.model.model import Model
+from sparsp_core.host.sampling import hooks, stock
+from sparsp_core.host.sampling.network import Network, Sampling
 from sparsp_core.host.ui.live import Live
 from sparsp_core.plan import planner
-from sparsp_core.plan.windows import whole_clip
-from sparsp_core.plan.work import Work
 from sparsp_core.pool.settings import PoolSettings
 
 
@@ -66,115 +58,6 @@ def check_layout(model: Model, settings: PoolSettings) -> None:
     planner.check_stages(settings.stages, workers, len(model.layers), settings.wishes.may_drop_cards)
 
 
-def _sparse_from(attention: Attention, sigmas: torch.Tensor, sampling: Any) -> float:
-    if sigmas[0] >= 0.999 * sampling.sigma_max and sigmas[-1] == 0:
-        return attention.sparse_from(sigmas[:-1].tolist())
-    # This sampler has only a part of the schedule, so its steps cannot be counted.
-    return float(sampling.percent_to_sigma(attention.dense_steps)) * (1 + 1e-5)
-
-
-class _Sampling:
-    """What is known of a stock sampling, and the order for calls of a given size."""
-
-    def __init__(self, models: list[Model], sigmas: torch.Tensor) -> None:
-        self.models, self.model, patcher = models, models[0], models[0].patcher
-        choice = chosen(patcher, None, None)
-        self._settings, self._steps = choice.pool, max(1, len(sigmas) - 1)
-        self.attention = choice.attention.resolve(self.model.family.published(1))
-        patches.check_one_pattern(patcher, self.attention.pattern.name)
-        self.left: Exception | None = None  # why the pool was left, if it was
-        self._settled: dict[str, str] = {}
-        self.sparse_from = _sparse_from(self.attention, sigmas, patcher.get_model_object("model_sampling"))
-
-    def order(self, grid: Grid, jobs: int, prompt_tokens: int, keep_dtype: bool) -> Order:
-        def work() -> Work:
-            return Work(
-                network=self.model.facts(prompt_tokens),
-                plan=whole_clip(grid.latents),
-                area=grid.area,
-                jobs=(jobs,) * self._steps,
-                switch=0 if len({model.key for model in self.models}) > 1 else None,
-                sparsity=self.attention.sparsity(grid, self._steps),
-            )
-
-        return Order(
-            settings=self._settings,
-            models=self.models,
-            attention=self.attention,
-            grid=grid,
-            work=work,
-            settle=lambda made: self._settled.setdefault("attention", made),
-            keep_dtype=keep_dtype,
-        )
-
-
-class _Network:
-    """The network's calls, on the pool. A call that differs from what was planned for has the layout chosen again."""
-
-    def __init__(self, sampling: _Sampling, model: Model, running: Engine, grid: Grid, jobs: int) -> None:
-        self._sampling, self._model, self._engine = sampling, model, running
-        self._planned, self.called = (grid, jobs), False
-        self._marks = stock.marks(model)
-        self._stand_in = model.stand_in(self._forward, self._call)
-        self._stand_in.current_patcher = model.patcher
-
-    def prepare(self, _: Any, patcher: Any, shape: torch.Size, conds: Any, *args: Any, **kwargs: Any) -> Any:
-        """It takes the place of ComfyUI's loading, so the weights never reach the host's card."""
-        self._on_host = stock.OnHost(self._model, shape, conds)
-        return self._stand_in, conds, []
-
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """A method of the network that needs its weights."""
-        if self._sampling.left:
-            return self._on_host.call(method, *args, **kwargs)
-        request = CallMethod(self._model.key, method, args, kwargs)
-        replies = self._engine.run(lambda session: session.pool.call(session.layout.members[:1], request))
-        assert replies
-        return replies[0].to(args[0].device)
-
-    def _forward(self, inputs: Args, inner: bool = False) -> Any:
-        if not self._sampling.left:
-            try:
-                return self._on_pool(inputs, inner)
-            except patches.UnfitError as error:
-                self._sampling.left = error
-            except WorkerError as error:  # a patch may have broken the worker in a way that it could not report
-                if not patches.divide(self._model.patcher, inputs["transformer_options"])[1]:
-                    raise
-                self._sampling.left = error
-            self._engine.give_back()
-        vars(self._stand_in).pop("memory_required", None)  # so that ComfyUI batches by its card's room again
-        return self._on_host.call("_forward" if inner else "__call__", **inputs)
-
-    def _on_pool(self, inputs: Args, inner: bool) -> Any:
-        model, sampling, x = self._model, self._sampling, inputs["x"]
-        if stock.marks(model) - self._marks:
-            actors = [model.patcher.callbacks, inputs["transformer_options"].get("wrappers", {})]
-            others = [each for each in leaves(actors) if getattr(each, "__module__", "") != __name__]
-            others += leaves(model.patcher.model_options.get("model_function_wrapper", []))
-            raise UnfitError(f"{titles.titled(others) or 'A node'} changes the network's modules during sampling")
-        size = (model.family.grid(inputs), len(x if isinstance(x, torch.Tensor) else x[0]))
-        limits.at_most("The number of tokens in a window", size[0].tokens, limits.WINDOW_TOKENS, "Use a smaller size.")
-        if size[1] > self._planned[1] or (size != self._planned and not self.called):
-            self._planned = size
-            self._engine.change(sampling.order(*size, inputs["context"].shape[1], keep_dtype=True))
-        self.called = True
-        sigma = float(inputs["transformer_options"]["sigmas"][0])
-
-        def on(session: Session) -> Any:
-            sparse, items = (
-                session.sparse and sigma <= sampling.sparse_from,
-                session.courier.items(model, inputs, inner),
-            )
-            requests = session.dispatcher.submit(model.key, items, sparse, f"sigma {sigma:.3f}")
-            while not session.dispatcher.done(requests):
-                session.pool.pump()
-            return joined([session.dispatcher.output(request) for request in requests], inputs["context"].device)
-
-        self._engine.keep_dtype()
-        return self._engine.run(on)
-
-
 def _expected(guider: Any, model: Model, shape: torch.Size) -> tuple[Grid, int, int]:
     """The tokens, jobs and prompt tokens of a model call, as far as they show before the first."""
     branches = [entries for entries in guider.original_conds.values() if entries]
@@ -196,14 +79,14 @@ def _load_by(options: dict[str, Any], prepare: Callable[..., Any]) -> None:
 def _models(guider: Any) -> list[Model]:
     """The guider's model, and any other of the same build that it holds, such as one for the negative branch."""
     for socket, entries in guider.original_conds.items():
-        patches.check_conditioning(entries, socket)
+        patches.check_conditioning(entries, socket, ("control", "gligen"))
+        hooks.check(entries, socket)
     models = [Model(guider.model_patcher)]
     for other in vars(guider).values():
         if isinstance(other, comfy.model_patcher.ModelPatcher) and other is not guider.model_patcher:
             with contextlib.suppress(InputError):
-                if (model := Model(other, "the second model")).blueprint["unet_config"] == models[0].blueprint[
-                    "unet_config"
-                ]:
+                model = Model(other, "the second model")
+                if model.blueprint["unet_config"] == models[0].blueprint["unet_config"]:
                     models.append(model)
     return models
 
@@ -228,11 +111,12 @@ def _sample(
             samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
             end_without_pool(unfit)
             return samples
-        sampling = _Sampling(models, sigmas)
+        choice = chosen(guider.model_patcher, None, None)
+        sampling = Sampling(models, sigmas, choice.pool, choice.attention)
         grid, jobs, prompt_tokens = _expected(guider, models[0], (kwargs.get("latent_shapes") or [noise.shape])[0])
         running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live))
         running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, which the stand-ins must know
-        first, *others = (_Network(sampling, model, running, grid, jobs) for model in models)
+        first, *others = (Network(sampling, model, running, grid, jobs) for model in models)
         _load_by(guider.model_options, first.prepare)  # they are this sampling's own copy
         for model, network in zip(models[1:], others, strict=True):
             stack.callback(setattr, model.patcher, "model_options", model.patcher.model_options)

@@ -83,6 +83,9 @@ class Recipe:
     def steps(self) -> int:
         return sum(max(0, len(expert.sigmas) - 1) for expert in self.experts)
 
+    def first_step(self, expert: int) -> int:
+        return sum(len(earlier.sigmas) - 1 for earlier in self.experts[:expert])
+
     @property
     def ends_clean(self) -> bool:
         return not self.steps or float(self.experts[-1].sigmas[-1]) == 0

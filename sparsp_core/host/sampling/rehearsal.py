@@ -25,7 +25,7 @@ def _questions(recipe: Recipe, seed: int, guided: bool = False) -> Generator[Que
         random_state=generator.get_state(),
         device=torch.device("cpu"),
         stepped=lambda *_: None,
-        guided=guided,
+        guidance=guided,
     )
     with contextlib.closing(block_sampler(recipe, block)) as sampler:
         answer = None
@@ -44,7 +44,7 @@ def _guidance_is_shared(recipe: Recipe) -> bool:
         alone = [question.x.clone() for question in _questions(recipe, 0, True)]
         with contextlib.closing(_questions(recipe, 1, True)) as other:
             together = [question.x.clone() for question, _ in zip(_questions(recipe, 0, True), other, strict=True)]
-    except (RuntimeError, ValueError, IndexError):  # it works only at the video's real size
+    except (RuntimeError, ValueError, IndexError, InputError):  # it needs the video's real size, or the model
         return False
     return not torch.stack(alone).allclose(torch.stack(together), equal_nan=True)
 

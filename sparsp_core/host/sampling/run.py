@@ -127,7 +127,9 @@ class _Run:
         queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, self.latents, finished)
         try:
             queue.run(wait, lambda: self.live.stopping)
+            denoiser.finish()
         finally:
+            denoiser.close()
             self.passes += queue.passes
             self.resumed = queue.resumed
 

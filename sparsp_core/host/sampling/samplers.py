@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import comfy.model_base
 import comfy.model_patcher
 import comfy.samplers
 import comfy.sd
@@ -17,28 +18,42 @@ from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
 from sparsp_core.host.sampling.recipe import Expert, Recipe
 
-_REHEARSED_CALLS_PER_STEP = 40
+_SHARED = (comfy.sd.VAE, comfy.sd.CLIP, comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
 
 
-def _no_direct_calls(_: Any) -> NoReturn:
+def own_copy(patch: Any) -> Any:
+    return private_copy(patch, _SHARED)
+
+
+def _no_direct_calls(*_: Any, **__: Any) -> NoReturn:
     raise InputError("The sampler or a patch calls the model by itself. Use SparSP Model with a stock sampler.")
 
 
-def _skip_loading(executor: Any, patcher: Any, shape: Any, conds: Any, **_: Any) -> tuple[Any, ...]:
+def skip_loading(executor: Any, patcher: Any, shape: Any, conds: Any, **_: Any) -> tuple[Any, ...]:
     return patcher.model, conds, []
 
 
-def light_patcher(expert: Expert, device: torch.device, forward: Callable[[Any], Any] = _no_direct_calls) -> Any:
+def light_patcher(expert: Expert, device: torch.device, forward: Callable[..., Any] = _no_direct_calls) -> Any:
     """A MODEL with the expert's options and no weights."""
     stand_in = expert.model.stand_in(forward)
     patcher = comfy.model_patcher.ModelPatcher(stand_in, device, device, size=1)
     patcher.model_options = comfy.model_patcher.create_model_options_clone(expert.model.patcher.model_options)
-    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, patches.KEY, _skip_loading)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, patches.KEY, skip_loading)
     return patcher
+
+
+def guider(patcher: Any, recipe: Recipe, cfg: float) -> Any:
+    """Its conditioning is only the prompts, since each window brings its own."""
+    made = comfy.samplers.CFGGuider(patcher)
+    made.set_conds(*([[text, {}] for text, _ in side] for side in (recipe.positive, recipe.negative)))
+    made.set_cfg(cfg)
+    return made
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Block:
+    """`guidance` says whether the experts' guidance functions apply. By default they do, unless the windows have."""
+
     noise: Tensor
     latents: Tensor
     mask: Tensor | None
@@ -46,7 +61,7 @@ class Block:
     random_state: Tensor
     device: torch.device
     stepped: Stepped
-    guided: bool = True
+    guidance: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +75,12 @@ class _Own:
     def of(cls, recipe: Recipe) -> "_Own":
         options = [expert.model.patcher.model_options for expert in recipe.experts]
         guidance = [{key: found[key] for key in patches.GUIDANCE if key in found} for found in options]
-        return private_copy(cls(recipe.sampling.sampler, guidance), (comfy.sd.VAE, comfy.sd.CLIP))
+        return own_copy(cls(recipe.sampling.sampler, guidance))
 
 
 def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, stepped: Stepped) -> Tensor:
     expert = recipe.experts[index]
-    step = first_step = sum(len(earlier.sigmas) - 1 for earlier in recipe.experts[:index])
+    step = first_step = recipe.first_step(index)
 
     def predict(args: dict[str, Any]) -> list[Tensor]:
         x, branches = args["input"], tuple(cond is not None for cond in args["conds"])
@@ -79,15 +94,16 @@ def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, 
         stepped(step, estimate)
 
     patcher = light_patcher(expert, block.device)
-    patcher.model_options |= own.guidance[index]
-    if not block.guided:
-        patcher.model_options = {k: v for k, v in patcher.model_options.items() if not k.endswith("_function")}
-    patcher.model_options["sampler_calc_cond_batch_function"] = predict
-    guider = comfy.samplers.CFGGuider(patcher)
-    guider.set_conds(*([[text, {}] for text, _ in side] for side in (recipe.positive, recipe.negative)))
-    guider.set_cfg(expert.cfg)
-    sigmas = expert.sigmas.clone()
-    return guider.sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()
+    options = {key: value for key, value in patcher.model_options.items() if key not in patches.GUIDANCE}
+    if expert.model.wrapped:
+        options["transformer_options"] = {}
+    if expert.model.wrapped and block.guidance is None:
+        options["sampler_cfg_function"] = lambda args: args["cond"]  # the windows' answers are guided already
+    elif block.guidance is not False:
+        options |= own.guidance[index]
+    patcher.model_options = options | {"sampler_calc_cond_batch_function": predict}
+    sample, sigmas = guider(patcher, recipe, expert.cfg).sample, expert.sigmas.clone()
+    return sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()
 
 
 def block_sampler(recipe: Recipe, block: Block) -> Sampler:

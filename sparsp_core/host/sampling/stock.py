@@ -8,7 +8,9 @@ import torch
 from torch.utils import _pytree
 
 from sparsp_core.errors import InputError
+from sparsp_core.host.model import patches, titles
 from sparsp_core.host.model.model import Model
+from sparsp_core.host.model.parcel import leaves
 from sparsp_core.host.model.patches import UnfitError
 
 
@@ -23,11 +25,21 @@ def marks(model: Model) -> set[tuple[str, int]]:
     """They gain an entry when code in this process patches the network's modules by itself, which no worker sees."""
     found = set()
     for name, module in model.network.named_modules():
-        forward = vars(module).get("forward")
-        own = forward is None or getattr(forward, "__func__", None) is type(module).forward
-        added = [module, *module._forward_hooks.values(), *module._forward_pre_hooks.values(), *[forward] * (not own)]
+        methods = [
+            value
+            for key, value in vars(module).items()
+            if callable(value) and callable(own := getattr(type(module), key, None))
+            if getattr(value, "__func__", None) is not own
+        ]
+        added = [module, *module._forward_hooks.values(), *module._forward_pre_hooks.values(), *methods]
         found |= {(name, id(each)) for each in added}
     return found
+
+
+def check_unchanged(model: Model, earlier: set[tuple[str, int]]) -> None:
+    if marks(model) - earlier:
+        suspects = [model.patcher.callbacks, patches.around_calls(model.patcher)]
+        raise UnfitError(f"{titles.titled(leaves(suspects)) or 'A node'} changes the network's modules during sampling")
 
 
 class OnHost:
@@ -38,12 +50,13 @@ class OnHost:
         self._loaded = False
         self._dtype = model.patcher.get_model_object("manual_cast_dtype") or model.patcher.model_dtype()
 
-    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+    def call(self, hooks: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         patcher = self._model.patcher
         if not self._loaded or not any(loaded is patcher for loaded in memory.loaded_models(only_currently_used=True)):
             needed, least = comfy.sampler_helpers.estimate_memory(patcher, self._shape, self._conds)
             memory.load_models_gpu([patcher], memory_required=needed, minimum_memory_required=least)
             self._loaded = True
+        patcher.apply_hooks(hooks)
         if self._dtype != self._model.dtype:  # the pool's cards had no bf16
 
             def restored(x: torch.Tensor) -> torch.Tensor:

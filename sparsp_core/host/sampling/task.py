@@ -16,7 +16,7 @@ from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
 from sparsp_core.host.families import vaes
 from sparsp_core.host.model import packing, patches, weights
-from sparsp_core.host.sampling import conditioning, pooled_model, rehearsal
+from sparsp_core.host.sampling import conditioning, guiders, pooled_model, rehearsal
 from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.host.ui.output import Output, OutputSettings
@@ -57,6 +57,9 @@ class Task:
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
         self.sparse_from = self.attention.sparse_from(sigmas)
         self._questions = rehearsal.rehearse(recipe, not self.plan.whole) if recipe.steps else []
+        self.first_window = (*shape[:2], len(self.plan.windows[0].latents), *shape[3:])
+        for index in (index for index, model in enumerate(self.models) if model.wrapped and recipe.steps):
+            guiders.rehearse(recipe, index, self.first_window)
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         if not self.no_video:
             self.output.check_writable()
@@ -94,8 +97,9 @@ class Task:
         limits.at_most(
             "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
         )
+        cached = any(map(self.plan.lookahead, range(len(self.plan.windows))))
         for model in self.models:
-            patches.check_for_queue(model.patcher, model.socket)
+            patches.check_for_queue(model.patcher, model.socket, cached)
             patches.check_one_pattern(model.patcher, self.attention.pattern.name)
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:

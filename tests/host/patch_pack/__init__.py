@@ -2,7 +2,9 @@
 
 import threading
 import types
+from unittest import mock
 
+import comfy.ldm.modules.attention
 import comfy.patcher_extension
 import torch
 from comfy.ldm.flux.math import apply_rope1
@@ -159,6 +161,96 @@ def steered_by_a_wrapper(model):
 
     model.add_wrapper("diffusion_model", wrapper)
     around(model, "ffn", lambda module, x: own(module, x) * state["gain"])
+
+
+@patch_node
+def counts_its_calls(model, gain=0.5):
+    """A wrapper and the layers share its state."""
+    state = {"calls": 0}
+
+    def wrapper(apply, args):
+        state["calls"] += 1
+        return apply(args["input"], args["timestep"], **args["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+    around(model, "ffn", lambda module, x: own(module, x) * gain * state["calls"])
+
+
+@patch_node
+def installs_at_each_step(model):
+    """Like Block Sparse Attention, it keeps its override on top of any other."""
+    installed = set()
+
+    def install(options):
+        if (earlier := options.get("optimized_attention_override")) not in installed:
+
+            def attend(stock, q, *args, **kwargs):
+                return earlier(stock, 3 * q, *args, **kwargs) if earlier else stock(3 * q, *args, **kwargs)
+
+            installed.add(attend)
+            options["optimized_attention_override"] = attend
+
+    install(model.model_options["transformer_options"])
+    model.add_callback("on_prepare_state", lambda *given: len(given) > 2 and install(given[2]["transformer_options"]))
+
+
+@patch_node
+def previews(model, name):
+    def wrapper(executor, noise, latents, sampler, sigmas, mask, callback, *args, **kwargs):
+        def preview(step, *rest):
+            print(name, step)
+            callback(step, *rest)
+
+        print(name, "begins")
+        result = executor(noise, latents, sampler, sigmas, mask, preview, *args, **kwargs)
+        print(name, "ends")
+        return result
+
+    model.add_wrapper("outer_sample", wrapper)
+
+
+@patch_node
+def swaps_a_method(model):
+    """Like TeaCache, it gives the network another forward for the length of each call."""
+    network = model.get_model_object("diffusion_model")
+
+    def wrapper(apply, args):
+        with mock.patch.object(
+            network, "forward_orig", lambda *a, **kw: -type(network).forward_orig(network, *a, **kw)
+        ):
+            return apply(args["input"], args["timestep"], **args["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def _sharper(q, *args, **kwargs):
+    return comfy.ldm.modules.attention.optimized_attention(4 * q, *args, **kwargs)
+
+
+class ComfyAttention(torch.nn.Module):
+    function = staticmethod(_sharper)
+
+
+_WITH_KERNELS = ("diffusion_model.blocks.0.self_attn", "diffusion_model.blocks.1.cross_attn")
+
+
+@patch_node
+def names_kernels(model, in_the_model):
+    for path in _WITH_KERNELS:
+        model.get_model_object(path).comfy_attention = ComfyAttention()
+        if not in_the_model:
+            model.get_model_object(path).comfy_attention.function = None
+            model.add_object_patch(f"{path}.comfy_attention", ComfyAttention())
+
+
+@patch_node
+def overrides_in_modules(model):
+    def forward(module, *args, transformer_options, **kwargs):
+        options = {"optimized_attention_override": lambda _, *given, **more: _sharper(*given, **more)}
+        return own(module, *args, transformer_options=transformer_options | options, **kwargs)
+
+    for path in _WITH_KERNELS:
+        model.add_object_patch(f"{path}.forward", types.MethodType(forward, model.get_model_object(path)))
 
 
 @patch_node
