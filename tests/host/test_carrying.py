@@ -147,6 +147,7 @@ def test_the_workers_compile_their_layers(model):
     got, state = on_pool(inputs)
     assert error(got, stock(inputs)) < 1e-4 < 1e-3 < error(got, stock(inputs, model=plain))
     assert outcome(state) == "split", state["text"]
+    assert error(ours(inputs, pool=pool(1, 2)).samples, got) < 1e-4
 
 
 def test_the_planner_is_told_the_speed_of_an_override(model, monkeypatch):

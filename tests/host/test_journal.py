@@ -31,6 +31,16 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     assert not list(journals.iterdir())
 
 
+def test_a_job_with_patches_around_its_calls_resumes(small):
+    model = node("SkipLayerGuidanceDiT", model=small, double_layers="0", start_percent=0.0, end_percent=1.0)
+    inputs = job(node("EasyCache", model=model, reuse_threshold=0.0), empty(13, 4, 4), blocks=blocks("blend", 2, 1))
+    whole = ours(inputs)
+    cancelled(inputs, "RunJob", 2 * whole.report["window_passes"])  # of three for each pass
+    resumed = ours(inputs)
+    assert error(resumed.samples, whole.samples) < 1e-5
+    assert resumed.report["window_passes"] < 0.6 * whole.report["window_passes"]
+
+
 @pytest.mark.parametrize(("sampler", "bound"), [("euler", 7), ("dpmpp_2m_sde", 8), ("uni_pc", 13)])
 def test_the_journal_of_many_steps_stays_near_the_size_of_its_latents(small, journals, sampler, bound):
     inputs = job(small, empty(28, 4, 4), blocks=blocks("blend", 8, 4), sampler_name=sampler, steps=16)
