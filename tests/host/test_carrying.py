@@ -1,5 +1,6 @@
 """Patches inside the network give stock's result on two workers, on the best layout that their trial allows."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -87,6 +88,7 @@ CASES = [
     ("SkipLayerGuidanceDiT", SLG, "split"),
     ("SkipLayerGuidanceDiTSimple", SLG, "split"),
     ("across_branches", {}, "together"),
+    ("attends_across_branches", {}, "together"),
     ("across_tokens", {}, "whole"),
     ("across_tokens", {"least": 100}, "whole"),
     ("late_across_tokens", {}, "whole"),
@@ -321,3 +323,16 @@ def test_a_guider_with_two_models_has_both_on_the_pool(model, monkeypatch):
     wanted = sample(model)
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: pytest.fail("a model was loaded"))
     assert error(sample(node("SparSPModel", model=model, pool=pool(1, 2))), wanted) < 1e-4
+
+
+@pytest.mark.newer
+def test_stock_nag_on_hunyuan_equals_stock():
+    in_process.load(Path(os.environ["COMFYUI_DIR"], "comfy_extras", "nodes_nag.py"))
+    plain = test_families.model_of("hunyuan")
+    positive, negative = (text(seed, 64, pooled_output=randn(1, 768), guidance=6.0) for seed in (1, 2))
+    inputs = job(patched("NAGuidance", plain), empty(3), positive=positive, negative=negative, cfg=1.0)
+    wanted = stock(inputs)
+    got, state = on_pool(inputs)
+    assert error(got, wanted) < 1e-4
+    assert error(got, stock(inputs, model=plain)) > 1e-3
+    assert outcome(state) == "together", state["text"]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.host.families.base import Args
+from sparsp_core.host.families.base import Args, Forward
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
 from sparsp_core.host.runner.override import Asked
 from sparsp_core.host.runner.requests import TryPatches
@@ -97,13 +97,20 @@ class Trial:
         elif request.split and request.thorough and index == request.layers[len(request.layers) // 2]:
             self._problems += [] if agree([None], few, self._every) else [_TOKENS]
 
+    def _enter(self, row: int | None, tokens: Tensor) -> tuple[Forward, list[Tensor]]:
+        """The branches begin with equal tokens, which would hide their mixing, so each has its channels rotated."""
+        sample = _Sample(self._request.grid, tokens, self._link)
+        forward = self._stage.family.forward(self._stage.network, sample, self._inputs[row])
+        hidden = forward.enter(self._args[row][0])
+        if self._request.alone:
+            hidden[0] = torch.stack([x.roll(shift, -1) for shift, x in enumerate(hidden[0], row or 0)])
+        return forward, hidden
+
     def _output(self, index: int, block: Callable[[Args], Args], row: int | None, tokens: Tensor) -> tuple[Tensor, Any]:
         """A layer's output for these tokens, and the calls of self-attention that it made."""
         stage, args, calls = self._stage, self._args[row], list[Any]()
         if (entered := self._entered.get((row, id(tokens)))) is None:
-            sample = _Sample(self._request.grid, tokens, self._link)
-            forward = stage.family.forward(stage.network, sample, self._inputs[row])
-            entered = self._entered[row, id(tokens)] = forward, forward.enter(args[0])
+            entered = self._entered[row, id(tokens)] = self._enter(row, tokens)
         forward, hidden = entered
 
         def attention(stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any, **kw: Any) -> Tensor:

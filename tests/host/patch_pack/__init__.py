@@ -94,6 +94,12 @@ def across_branches(model):
 
 
 @patch_node
+def attends_across_branches(model):
+    """Like stock NAG: it changes nothing while the branches' tokens are equal, as they are before the first layer."""
+    around(model, "self_attn", lambda module, *a, **kw: 4 * (out := own(module, *a, **kw)) - 3 * out.flip(0))
+
+
+@patch_node
 def across_tokens(model, least=0):
     around(model, "ffn", lambda module, x: own(module, x) + (x.shape[1] > least) * x.roll(1, 1))
 
