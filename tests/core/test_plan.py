@@ -126,10 +126,15 @@ def test_a_gap_within_a_probes_noise_leaves_the_shares_equal(name, slower, share
     assert chosen.layout.speeds == (1, share)
 
 
-def test_the_planner_splits_two_experts_so_that_both_fit():
-    best = choice("wan-a14b", "2x4090", 1025)
-    assert best.layout.stages == 2
-    assert all(14e9 < held < 23 << 30 for held in best.memory.values())
+def test_the_planner_splits_two_experts_so_that_both_fit_when_fetching_them_would_cost_time():
+    work = describe(MODELS["wan-a14b"], (832, 480), 1025, 4, 1, BlockSettings())
+    cards = parse_cards("2x4090", 25)
+    fast, slow = (
+        planner.choose(work, [dataclasses.replace(card, upload_bytes=upload) for card in cards], planner.Wishes())
+        for upload in (25e9, 0.4e9)
+    )
+    assert (fast.layout.stages, slow.layout.stages) == (1, 2)
+    assert all(14e9 < held < 23 << 30 for held in slow.memory.values())
 
 
 @pytest.mark.parametrize(("upload", "slower"), [(25e9, False), (6e9, False), (0.4e9, True)])
