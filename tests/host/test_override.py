@@ -24,11 +24,12 @@ def attended(pattern, *args, inside="self", **options):
     """The video's rows of the result on two ranks, in raster order."""
     from comfy.ldm.modules.attention import attention_pytorch
 
-    from sparsp_core.host.runner.override import Override
+    from sparsp_core.host.runner.override import Override, Watch
 
     def work(start):
-        rank = start()
-        override = Override(SimpleNamespace(inside=inside), rank, SimpleNamespace(before=0, guide_bias=None), lambda: 0)
+        rank, watch = start(), Watch()
+        watch.inside = inside
+        override = Override(watch, rank, SimpleNamespace(before=0, guide_bias=None), lambda: 0)
         q, k, v = rank.cut(QKV[:, None], 3)
         cut = [rank.cut(x, x.dim() - 1) if torch.is_tensor(x) else x for x in args]
         steering = {"optimized_attention_override": override}

@@ -70,7 +70,8 @@ def _upstream(graph: Mapping[str, Any]) -> list[Any]:
 
 def titled(patches: Iterable[Any]) -> str:
     """The titles in quotes. A patch whose node is not found is given by its name in the code."""
-    nodes, found = sys.modules["nodes"], set()
+    nodes: Any = sys.modules.get("nodes")  # the doctor's command runs without them, and so without a graph
+    found = set()
     graph = [node for node in _upstream(running_graph()) if node["class_type"] in nodes.NODE_CLASS_MAPPINGS]
     for patch in {name(patch): patch for patch in patches}.values():
         codes = {function.__code__ for function in functions(patch)}
