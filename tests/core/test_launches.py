@@ -79,6 +79,13 @@ def counted_kernels(monkeypatch):
         monkeypatch.setattr(triton_kernel, name, Launcher())
 
 
+@pytest.fixture(autouse=True)
+def restored_mode_flags():
+    """Modes that overlap in threads leave torch's global flags set, and torch.compile then compiles nothing."""
+    with Counting():
+        yield
+
+
 def costs(case, heads=12, ranks=1, exchange="routed", text=0, cached=False, grid=GRID):
     """Each rank's counts for a whole job of one layer, after a first such job; and the messages of both."""
     (pattern, choice), more = CASES[case], {}
