@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.host.faults import cancelled
 from tests.host.kit import blocks, context_windows, error, job, load_wan, node, ours, pool, randn, stock, text
 
 SIZE = {"width": 48, "height": 32}
@@ -75,6 +76,33 @@ def test_a_vace_reference_reaches_the_last_window_and_stays_out_of_the_video_by_
 def test_vace_of_the_trained_length_with_a_reference_is_one_block(vace, vae):
     inputs = conditioned(vace, "WanVaceToVideo", vae, length=81, reference_image=pictures(1))
     assert error(ours(inputs).samples, stock(inputs)) < 1e-4
+
+
+@pytest.mark.parametrize(("length", "trim", "settings"), [(41, 0, ("matched", 2, 0)), (81, 1, ("auto", -1, -1))])
+def test_a_vace_journal_of_format_1_resumes_with_its_own_windows(vace, vae, journals, length, trim, settings):
+    from sparsp_core.host.families.wan import Vace
+
+    inputs = conditioned(vace, "WanVaceToVideo", vae, length=length, reference_image=pictures(1))
+    inputs |= {"blocks": blocks(*settings), "trim_latents": trim, "cfg": 1.0, "steps": 4}
+    today = ours(inputs)
+
+    def begun_unrecognised():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Vace, "references", lambda *_: 0)
+            whole = ours(inputs)
+            cancelled(inputs, "RunJob", whole.report["window_passes"])
+        return whole
+
+    earlier = begun_unrecognised()
+    assert error(earlier.samples, today.samples) > 1e-3
+    (choices,) = journals.glob("*/choices.*")
+    choices.unlink()  # format 1 has none
+    resumed = ours(inputs)
+    assert error(resumed.samples, earlier.samples) < 1e-5
+    assert resumed.report["window_passes"] < earlier.report["window_passes"]
+    assert any("earlier release" in note for note in resumed.report["notes"])
+    begun_unrecognised()  # in today's format, such a journal is another job's
+    assert error(ours(inputs).samples, today.samples) < 1e-5
 
 
 def test_frames_given_to_vace_are_not_taken_for_a_reference(vace, vae):

@@ -43,25 +43,37 @@ class Result:
 
 
 def run(task: Task) -> Result:
-    interrupt = memory.throw_exception_if_processing_interrupted
+    interrupt, earlier = memory.throw_exception_if_processing_interrupted, task.as_in_format_1()
     with (
         live.Live(interrupt, stoppable=True, workflow=task.output.settings.workflow_id) as status,
         prepared(task.models),
     ):
-        return _Run(task, status).finish()
+        status.say("Reading the weights, to find this job's journal")
+        return _Run(*_with_journal(task, earlier), status).finish()
+
+
+def _with_journal(task: Task, earlier: Task | None) -> tuple[Task, Journal]:
+    """The `earlier` form of the task is taken only to finish a journal that an earlier release began."""
+    if earlier and _is_earlier(journal := Journal(journal_root(), earlier.identity())):
+        journal.note("An earlier release began this job. It keeps its windows, which may lose the reference picture.")
+        return earlier, journal
+    _is_earlier(journal := Journal(journal_root(), task.identity()))  # which marks a new one as today's
+    return task, journal
+
+
+def _is_earlier(journal: Journal) -> bool:
+    return journal.choice("references", made="recognised", released="video") == "video"
 
 
 class _Run:
     """It outlasts the pool's faults. Each session goes through the video from its beginning, helped by the journal."""
 
-    def __init__(self, task: Task, status: live.Live) -> None:
-        self.task, self.live, self.began = task, status, time.monotonic()
+    def __init__(self, task: Task, journal: Journal, status: live.Live) -> None:
+        self.task, self.journal, self.live, self.began = task, journal, status, time.monotonic()
         recipe, output = task.recipe, task.output
         self.latents = torch.empty(recipe.samples.shape) if recipe.steps else recipe.samples.float().cpu().clone()
         if recipe.beginning is not None:
             self.latents[:, :, : recipe.beginning.shape[2]] = recipe.beginning
-        status.say("Reading the weights, to find this job's journal")
-        self.journal = Journal(journal_root(), task.identity())
         self.journal.trim_others()
         self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, status.segment)
         self.vae = None if task.no_video else Vae(task.vae, recipe.video, recipe.samples.shape, task.grid.latents)

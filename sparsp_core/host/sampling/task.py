@@ -1,5 +1,6 @@
 """A recipe with every automatic choice made and checked: its windows, noise and calls, and its journal's name."""
 
+import contextlib
 import dataclasses
 import logging
 from typing import Any
@@ -40,13 +41,19 @@ class Task:
         pool: PoolSettings | None = None,
         blocks: BlockSettings | None = None,
         attention: AttentionSettings | None = None,
+        *,
+        cut_as_video: bool = False,
     ) -> None:
+        """`cut_as_video` takes a reference picture for part of the video, as journals of format 1 do."""
         self.recipe, self.vae, self.models = recipe, vae, [expert.model for expert in recipe.experts]
         first, video, shape = self.models[0], recipe.video, recipe.samples.shape
         choice = pooled_model.chosen(first.patcher, pool, attention)
         self.pool, self.attention = choice.pool, choice.attention.resolve(first.family.published(len(self.models)))
         references = max(first.family.references(values) for _, values in recipe.positive)
-        settings = self._blocks(blocks or BlockSettings(), references, output.trim_latents > 0)
+        blocks, trimmed = blocks or BlockSettings(), output.trim_latents > 0
+        settings = self._blocks(blocks, 0 if cut_as_video else references, trimmed)
+        self._given = (recipe, output, vae, pool, blocks, attention)
+        self._recut = settings != self._blocks(blocks, 0, trimmed)
         output = dataclasses.replace(output, trim_latents=output.trim_latents or references)
         self.plan = plan_windows(settings, shape[2], 0 if recipe.beginning is None else recipe.beginning.shape[2])
         longest = max(len(window.latents) for window in self.plan.windows)
@@ -63,7 +70,7 @@ class Task:
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         if not self.no_video:
             self.output.check_writable()
-        self.notes = self._notes(references)
+        self.notes = self._notes(0 if cut_as_video else references)
         self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)
         self.random_state = torch.get_rng_state()  # as a stock sampler would find it
 
@@ -79,6 +86,12 @@ class Task:
             from_image=conditioning.starts_from_image(self.recipe) or trimmed,
             can_cache=video.can_cache,
         )
+
+    def as_in_format_1(self) -> "Task | None":
+        """The same job with the windows that a journal of format 1 would have, if those are others and can run."""
+        with contextlib.suppress(InputError):
+            return Task(*self._given, cut_as_video=True) if self._recut else None
+        return None
 
     def _notes(self, references: int) -> list[str]:
         notes = [note for expert in self.recipe.experts for note in schedules.notes(expert.sigmas)]
