@@ -151,9 +151,13 @@ def _proportional_size():
     return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
 
 
-def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram():
+def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram(monkeypatch):
     """Measured where the system can say how much of a shared page is whose, which is on Linux."""
-    weights = random_models.wan(heads=2, layers=80, ffn_dim=1024)
+    from sparsp_core.host.engine import pools
+
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or CPU workers keep what merging has freed
+    pools.close_idle()
+    weights = random_models.wan(heads=4, layers=40, ffn_dim=2048)
     warming, model = (with_lora(load(name, weights), weights, 1) for name in ("warming", "measured"))
     inputs = job(warming, empty(4, 4, 4), steps=1, cfg=1.0, pool=pool(1, 4))
     ours(inputs)
