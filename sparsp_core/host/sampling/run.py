@@ -54,15 +54,21 @@ def run(task: Task) -> Result:
 
 def _with_journal(task: Task, earlier: Task | None) -> tuple[Task, Journal]:
     """The `earlier` form of the task is taken only to finish a journal that an earlier release began."""
-    if earlier and _is_earlier(journal := Journal(journal_root(), earlier.identity())):
-        journal.note("An earlier release began this job. It keeps its windows, which may lose the reference picture.")
-        return earlier, journal
-    _is_earlier(journal := Journal(journal_root(), task.identity()))  # which marks a new one as today's
+    if earlier:
+        journal = Journal(journal_root(), earlier.identity())
+        if _settle_references(journal) == "video":
+            journal.note(
+                "An earlier release began this job. It keeps its windows, which may lose the reference picture."
+            )
+            return earlier, journal
+    journal = Journal(journal_root(), task.identity())
+    _settle_references(journal)
     return task, journal
 
 
-def _is_earlier(journal: Journal) -> bool:
-    return journal.choice("references", made="recognised", released="video") == "video"
+def _settle_references(journal: Journal) -> str:
+    """What a begun journal takes reference pictures for. A new one records today's choice."""
+    return journal.choice("references", made="recognised", released="video")
 
 
 class _Run:
