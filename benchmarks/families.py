@@ -57,7 +57,7 @@ def ltx_stream(base: Path, results: Results) -> None:
     from sparsp_core.host.families.ltx import Ltx
 
     weights, config = random_models.ltx_vae(layers=5)
-    vae, video = comfy.sd.VAE(weights, metadata={"config": json.dumps(config)}), Ltx().long_video(None)
+    vae, video = comfy.sd.VAE(weights, metadata={"config": json.dumps(config)}), Ltx().long_video("LTXV")
     assert video
     decoder, latents = OverlappedDecoder(vae, video), torch.randn(1, 128, 40, 2, 2, generator=torch.manual_seed(0))
     for index, block in enumerate(latents.split(10, 2)):

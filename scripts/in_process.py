@@ -11,8 +11,8 @@ from scripts.comfyui import ROOT
 from sparsp_core.host.bootstrap import import_comfy
 
 _EXTRAS = (
-    "apg cfg context_windows custom_sampler easycache hooks hunyuan latent lt mask model_advanced rope slg video "
-    "torch_compile wan"
+    "apg cfg context_windows custom_sampler easycache hooks hunyuan latent lt mask model_advanced model_patch rope slg "
+    "video torch_compile wan"
 )
 
 

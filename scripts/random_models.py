@@ -1,5 +1,6 @@
 """Models with random weights, built from ComfyUI's own classes and saved as its loaders expect them."""
 
+import importlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -41,13 +42,40 @@ def wan(heads: int = 3, layers: int = 5, seed: int = 0, dtype: torch.dtype = tor
     return randomised(lambda **common: kind(**shape, **common), seed, dtype)
 
 
+_WAN_VARIANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "camera": ("model", "CameraWanModel", {"in_dim": 32}),
+    "s2v": ("model", "WanModel_S2V", {}),
+    "humo": ("model", "HumoWanModel", {}),
+    "animate": ("model_animate", "AnimateWanModel", {"in_dim": 36}),
+    "animate2": ("model_animate2", "WanAnimate2Model", {}),
+    "scail2": ("model", "SCAIL2WanModel", {}),
+    "dancer": ("model_wandancer", "WanDancerModel", {"in_dim": 36}),
+}
+
+
+def wan_variant(name: str, heads: int = 3, layers: int = 5, **more: Any) -> tuple[Weights, dict[str, Any] | None]:
+    """Its weights and the config for its file. Animate needs a multiple of five layers."""
+    module, kind, own = _WAN_VARIANTS[name]
+    build = getattr(importlib.import_module(f"comfy.ldm.wan.{module}"), kind)
+    shape = {"dim": 128 * heads, "ffn_dim": 256, "num_heads": heads, "num_layers": layers, **own, **more}
+    config = {"transformer": {"model_type": name}} if name == "animate2" else None  # its weights are plain Wan's
+    return randomised(lambda **common: build(**shape, **common)), config
+
+
+def kandinsky(heads: int = 3, layers: int = 5) -> Weights:
+    from comfy.ldm.kandinsky5.model import Kandinsky5
+
+    shape = {"model_dim": 64 * heads, "ff_dim": 256 * heads, "time_dim": 64, "num_visual_blocks": layers}
+    return randomised(lambda **common: Kandinsky5(**shape, num_text_blocks=1, **common))
+
+
 def wan_vae(width: int) -> Weights:
     from comfy.ldm.wan.vae import WanVAE
 
     return randomised(lambda **_: WanVAE(dim=width, z_dim=16, temperal_downsample=[False, True, True]))
 
 
-def hunyuan(heads: int = 3, layers: tuple[int, int] = (2, 3), in_channels: int = 16) -> Weights:
+def hunyuan(heads: int = 3, layers: tuple[int, int] = (2, 3), in_channels: int = 16, **more: Any) -> Weights:
     import dataclasses
 
     from comfy.ldm.hunyuan_video import model
@@ -56,14 +84,18 @@ def hunyuan(heads: int = 3, layers: tuple[int, int] = (2, 3), in_channels: int =
     shape |= {"in_channels": in_channels, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 64, "theta": 256}
     shape |= {"hidden_size": 128 * heads, "num_heads": heads, "depth": layers[0], "depth_single_blocks": layers[1]}
     shape |= {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "patch_size": [1, 2, 2], "vision_in_dim": None}
-    shape |= {"qkv_bias": True, "guidance_embed": True}
+    shape |= {"qkv_bias": True, "guidance_embed": True, **more}
     return randomised(lambda **common: model.HunyuanVideo(**shape, **common))
+
+
+def hunyuan15(heads: int = 3, layers: int = 5, upscaler: bool = False) -> Weights:
+    shape = {"out_channels": 32, "patch_size": [1, 1, 1], "vec_in_dim": None, "vision_in_dim": 1152, "byt5": True}
+    shape |= {"use_cond_type_embedding": True, "guidance_embed": False, "meanflow": upscaler}
+    return hunyuan(heads, (layers, 0), 98 if upscaler else 65, **shape)
 
 
 def ltx(audio: bool = False, heads: int = 32, layers: int = 5) -> tuple[Weights, dict[str, Any]]:
     """Its weights and the config for its file."""
-    import importlib
-
     shape: dict[str, Any] = {"num_attention_heads": heads, "attention_head_dim": 8, "num_layers": layers}
     shape |= {"cross_attention_dim": 8 * heads, "caption_channels": 64}
     if audio:

@@ -1,6 +1,7 @@
 """DualParal's feature cache: keys and values that one window leaves on a worker for the window before it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +10,14 @@ from sparsp_core.attention.routing import Routing
 
 
 class FeatureCache:
-    """Entries are named by the host, and hold [heads, tokens, width] for each self-attention of the stage."""
+    """Entries are named by the host, and hold [heads, tokens, width] for each self-attention of the stage.
+
+    `memos` is for whatever else an adapter keeps from one job of a run to the next.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self.memos: dict[Any, Any] = {}
 
     def keeper(self, name: str, routing: Routing, first: int, count: int) -> Callable[[Tensor, Tensor], None]:
         """A function that stores this rank's share of `count` latents from `first`, one attention after another."""
@@ -37,3 +42,4 @@ class FeatureCache:
 
     def clear(self) -> None:
         self._entries.clear()
+        self.memos.clear()

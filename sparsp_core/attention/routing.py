@@ -88,9 +88,9 @@ class Routing:
         self.all_keys = self._keys(self.key_tiles)  # packed rank by rank, like `all_rows`
         self.other_keys = self._keys([self.key_tiles[other] for other in self.others])
         self.own_rows, self.all_rows = self._rows(self.query_tiles[rank]), self._rows(torch.cat(self.query_tiles))
-        self._own = self.queries.tokens[positions_of(self.queries.sizes, self.query_tiles[rank])]
-        self.tokens = self._own.to(device)
-        self.in_raster_order = spread.ranks == 1 and bool((self._own.diff() == 1).all())
+        self.own = self.queries.tokens[positions_of(self.queries.sizes, self.query_tiles[rank])]
+        self.tokens = self.own.to(device)  # `own` stays on the CPU
+        self.in_raster_order = spread.ranks == 1 and bool((self.own.diff() == 1).all())
         self._latent_rows: dict[tuple[int, int], Tensor] = {}
 
     def _keys(self, parts: list[Tensor]) -> Packing:
@@ -103,7 +103,7 @@ class Routing:
     def rows_of_latents(self, first: int, count: int) -> Tensor:
         """Where this rank's tokens of these latents lie."""
         if (first, count) not in self._latent_rows:
-            latent = self._own // self.spread.grid.area - first
+            latent = self.own // self.spread.grid.area - first
             self._latent_rows[first, count] = ((latent >= 0) & (latent < count)).nonzero()[:, 0].to(self.device)
         return self._latent_rows[first, count]
 

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import operator
 
-TESTED = "0.3.75 and 0.33"
+TESTED, VERSIONS = "0.3.75 and 0.33", ("0.3.75", "0.33.0")
 
 _NAMES = {
     "comfy.model_management": (

@@ -78,6 +78,9 @@ class Outcome:
 
 @dataclass(frozen=True)
 class RunJob(Request[Outcome]):
+    """As a `trial`, each worker tries the model's adapter on its own, and its output is the problems that it found."""
+
     job: Job
     inputs: dict[str, Any]
     patching: Patching | None = None
+    trial: bool = False

@@ -45,6 +45,7 @@ class Rank:
         self.carried = max(1, self.count)
         self.uncut = self.routing.in_raster_order
         self.stock = self.uncut and job.first_sparse is None and not job.keep and not job.use
+        self.memos = cache.memos
         self.demand: Tensor | None = None
         self._all_keys: bool | None = None
         self._peers = Ranks(link, job.workers[self.stage])
@@ -56,10 +57,11 @@ class Rank:
             shift = self.grid.latents - job.spread.ahead.first
             self._extend = cache.extender(job.use[0], lambda k: move(k, shift), job.use[1])
 
-    def positions(self, length: int, before: int) -> Tensor:
+    def positions(self, length: int, before: int, on_cpu: bool = False) -> Tensor:
         """Where this rank's tokens lie in a whole sequence."""
-        every = torch.arange(length, device=self.link.device)
-        own = self.routing.tokens if self.count else every[:1]
+        own = self.routing.own if on_cpu else self.routing.tokens
+        every = torch.arange(length, device=own.device)
+        own = own if self.count else every[:1]
         return torch.cat([every[:before], before + own, every[before + self.grid.tokens :]])
 
     def cut(self, full: Tensor, dim: int, before: int = 0) -> Tensor:
@@ -88,6 +90,18 @@ class Rank:
         for tokens, rows in [own, *(self.link.receive(worker, "gather") for worker in workers[1:])]:
             video.index_copy_(dim, tokens, rows)
         return video if part.shape[dim] == self.carried else torch.cat([head, video, tail], dim)
+
+    def everywhere(self, part: Tensor, latents: int) -> Tensor:
+        """The first `latents` of the video on every rank, from each one's [batch, its tokens of the video, ...]."""
+        if self.uncut:
+            return part[:, : latents * self.grid.area]
+        rows = self.routing.rows_of_latents(0, latents)
+        own = [self.routing.tokens[rows], part.index_select(1, rows)]
+        self._peers.send(self.routing.others, "everywhere", own)
+        found = part.new_empty((len(part), latents * self.grid.area, *part.shape[2:]))
+        for tokens, values in [own, *(self._peers.receive(rank, "everywhere") for rank in self.routing.others)]:
+            found.index_copy_(1, tokens, values)
+        return found
 
     def _observe(self, allowed: Tensor) -> None:
         count, tiles = len(self.routing.queries), self.routing.own_rows.queries.tiles_here

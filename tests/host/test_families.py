@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from scripts import random_models
-from sparsp_core.errors import InputError
 from tests.host import plain_attention
 from tests.host.kit import (
     blocks,
@@ -181,8 +180,3 @@ def test_ltx_by_blocks_equals_stock_context_windows():
     inputs = job(model_of("ltx"), empty(11, 2, 3, channels=128), positive=prompt, negative=prompt, cfg=1.0)
     got = ours(inputs, pool=pool(1, 3), blocks=blocks(noise_mode="independent", lead_in=False))
     assert error(got.samples, stock(inputs, model=context_windows(inputs["model"], 6, 2))) < 1e-4
-
-
-def test_the_sampler_points_other_families_to_the_model_node():
-    with pytest.raises(InputError, match=r"HunyuanVideo.*SparSP Model"):
-        ours(job(model_of("hunyuan"), empty(3)))

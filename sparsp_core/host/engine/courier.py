@@ -1,22 +1,27 @@
 """Takes a model call's patches to the workers, and has them tried before their jobs are sent."""
 
 import dataclasses
+import uuid
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsp_core.attention.patterns import Pattern
+from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.families.base import Args
-from sparsp_core.host.model import packing, patches, preferences, titles
-from sparsp_core.host.model.model import Model
+from sparsp_core.host.families.pose_memo import SESSION
+from sparsp_core.host.model import adapters, packing, patches, preferences, titles
+from sparsp_core.host.model.model import Grain, Model
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
 from sparsp_core.host.runner.requests import Carry, TimeOverride, TryPatches
 from sparsp_core.parallel.dispatch import Item
-from sparsp_core.parallel.job import Patching, Problem
+from sparsp_core.parallel.job import Job, Patching, Problem, RunJob
 from sparsp_core.plan.layout import Layout
 from sparsp_core.pool.pool import Pool
+from sparsp_core.transport.values import is_plain
 from sparsp_core.worker import switches
 
 _MOST_BYTES = 4 << 30  # of tensors in one session's patches, which every worker holds beside the weights
@@ -50,7 +55,7 @@ class Courier:
     """The patches are pickled for every call, since a wrapper may have changed them. Each new edition is sent once."""
 
     def __init__(self, pool: Pool, layout: Layout) -> None:
-        self._pool, self._layout = pool, layout
+        self._pool, self._layout, self._name = pool, layout, uuid.uuid4().hex
         self._editions: dict[Hashable, int] = {}
         self._tensors: dict[int, tuple[Tensor, str | None]] = {}  # those that the workers have, with their checksums
         self._tried: set[Hashable] = set()
@@ -74,7 +79,7 @@ class Courier:
 
     def _trial(self, model: Model, inputs: Args, patching: Patching, thorough: bool) -> list[Problem]:
         """A stage's workers share its layers between them."""
-        (joint,), apart = model.items(inputs, patching, True), model.items(inputs, patching, False)
+        (joint,), apart = model.items(inputs, patching, "call"), model.items(inputs, patching, "item")
         alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
         pending = []
         for stage, workers in enumerate(self._layout.workers):
@@ -92,13 +97,47 @@ class Courier:
                 pending.append(self._pool.submit([worker], request))
         return [problem for request in pending for problem in self._pool.wait(request)[0]]
 
-    def items(self, model: Model, inputs: Args, inner: bool = False, objects: Args | None = None) -> list[Item]:
-        """The call's jobs. It raises if the patches need another layout, or cannot run on the pool at all."""
+    def _adapter_trial(self, model: Model, item: Item) -> Problem | None:
+        exchanges: Args = {"exchange": self._layout.exchange, "dense_exchange": self._layout.dense_exchange}
+        spread, workers = Spread(item.grid, Pattern(), 1, ()), self._layout.workers
+        job = Job(model=model.key, label="trial", workers=workers, spread=spread, first_sparse=None, **exchanges)
+        outcomes = self._pool.call([stage[0] for stage in workers], RunJob(job, item.inputs, item.patching, trial=True))
+        problems = [problem for outcome in outcomes for problem in outcome.output]
+        return min(problems, key=lambda problem: problem.kind == "whole", default=None)
+
+    def _try_adapter(self, model: Model, inputs: Args, inner: bool) -> None:
+        """Once for each kind of call, while ComfyUI keeps the model."""
+        known, kind = adapters.findings(model.patcher.model), adapters.kind_of_call(inputs)
+        if kind in known:
+            problem = known[kind]
+        else:
+            problem = self._adapter_trial(model, model.items(inputs, Patching(switches.read(), None, inner), "item")[0])
+            if not problem or problem.kind != "failed":
+                known[kind] = problem
+        if problem and problem.kind != "whole":
+            raise patches.AdapterError(f"This ComfyUI's {model.name} {problem.cause}", "A newer SparSP may know it.")
+        if problem and not model.fit.whole:
+            model.fit.keep_tokens_together(f"This ComfyUI's {model.name}", problem.cause)
+            raise ReplanError
+
+    def items(
+        self, model: Model, inputs: Args, inner: bool = False, objects: Args | None = None, grain: Grain = "item"
+    ) -> list[Item]:
+        """The call's jobs. It raises if the model or its patches need another layout, or cannot run on the pool."""
         options, parcel = patches.divide(model.patcher, inputs["transformer_options"], objects)
-        inputs = {**inputs, "transformer_options": options}
+        if kept := model.family.host_options(inputs, model.network):
+            options |= kept | {SESSION: self._name}
+        inputs = {**inputs, "transformer_options": options | model.grafts.options(inputs)}
+        if not adapters.is_proven(model.patcher.model, model.adapter):
+            if not is_plain(model.family.sendable(inputs)):
+                raise patches.UnfitError(f"This ComfyUI's {model.name} is given objects that no worker can have", "")
+            if model.adapter:
+                self._try_adapter(model, inputs, inner)
         edition = self._send(model, parcel) if parcel else None
         patching = Patching(switches.read() | model.switches, edition, inner)
-        items = model.items(inputs, patching, model.fit.together)
+        items = model.items(inputs, patching, "call" if model.fit.together else grain)
+        if not model.adapter:  # it has no layers to try
+            return items
         size = (edition, items[0].grid)
         case = (size, float(options["sigmas"][0]), tuple(options["cond_or_uncond"])) if parcel.patches else None
         if case is None or case in self._tried or (model.fit.whole and (model.fit.together or len(items) == 1)):

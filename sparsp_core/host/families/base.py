@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from sparsp_core.attention.settings import Published
@@ -12,6 +13,7 @@ from sparsp_core.attention.tiles import Grid
 from sparsp_core.parallel.rank import Rank
 
 Args = dict[str, Any]
+Attend = Callable[..., Tensor]  # on [batch, heads, tokens, width]
 
 
 @dataclass(frozen=True)
@@ -19,66 +21,119 @@ class Layer:
     """`hook` is the layer's key in patches_replace, and `modules` names what holds its weights.
 
     Attention inside the modules named in `self_attention` spans the ranks. Inside those in `from_shared`,
-    shared queries attend to the video's keys.
+    shared queries attend to the video's keys. `methods` are those by which the former are run, beside their forward.
     """
 
     hook: tuple[str, int]
     modules: tuple[str, ...]
     self_attention: tuple[str, ...]
     from_shared: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+
+    def joined(self, modules: Sequence[str], self_attention: Sequence[str] = ()) -> "Layer":
+        """With a side layer that runs whenever this one does."""
+        return replace(self, modules=(*self.modules, *modules), self_attention=(*self.self_attention, *self_attention))
 
 
 class Forward:
     """One job on one worker. `args` is what the model hands to a layer's hook, always for the whole sequence.
 
     The state that passes from layer to layer, and on to the next stage, is `hidden`: this rank's tokens only.
+    An adapter that `attends` may set `attention`, which then does self-attention, given q, k, v and the host's function.
     """
+
+    state = "img"  # the hook's name for the tokens
+    attends = False
 
     def __init__(self, network: Any, rank: Rank, inputs: Args) -> None:
         self.network, self.rank, self.inputs = network, rank, inputs
         self.own: Args = {}  # this rank's part of the arguments that have an entry for each token
         self.before = 0  # shared tokens ahead of the video in self-attention
         self.guide_bias: Tensor | None = None
+        self.attention: Callable[[Sequence[Tensor], Attend], Tensor] | None = None
 
     def enter(self, args: Args) -> list[Tensor]:
         """Fill in `own` and give the hidden state, from the first layer's arguments."""
         raise NotImplementedError
 
     def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
-        return [block({**args, **self.own, "img": hidden[0]})["img"]]
+        return [block({**args, **self.own, self.state: hidden[0]})[self.state]]
 
     def leave(self, hidden: list[Tensor]) -> Any:
-        """The last layer's `img` for the whole sequence, or None on the ranks that do not get it."""
+        """The last layer's tokens for the whole sequence, or None on the ranks that do not get them."""
         return self.rank.gather(hidden[0], 1, self.before)
+
+    def in_order(self, tensors: Sequence[Tensor], attend: Attend) -> Tensor:
+        """Attention by a function that is given these tensors for the whole sequence, and some of the heads."""
+        return attend(*tensors) if self.rank.uncut else self.rank.attend_whole(tensors, attend, self.before, False)
+
+    def among(self, span: slice, qkv: Sequence[Tensor], attend: Attend) -> Tensor:
+        """Attention for a stream that is cut like the main one, but has tokens only in this span of it."""
+
+        def inside(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            out = torch.zeros_like(q)
+            out[:, :, span] = attend(q[:, :, span], k[:, :, span], v[:, :, span])
+            return out
+
+        return self.in_order(qkv, inside)
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A conditioning value with `each` entries for a latent along this `axis`.
+
+    It must have the latent's "size", or its "length", or may have "any". Where it ends early, a window gets the
+    `fill` value, or fewer entries if there is none. With `after_first`, the model lays it over a window from the second
+    latent on. With `leading`, its entries beyond the video's come first, and go to every window.
+    """
+
+    axis: int = 2
+    each: int = 1
+    fits: Literal["size", "length", "any"] = "size"
+    fill: float | None = None
+    after_first: bool = False
+    leading: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class LongVideo:
     """What DualParal and streaming need to know.
 
-    `timed` gives the time axis of each conditioning value that has one, and `refused` names those that cannot be
-    cut into windows. With `pins`, the model takes clean latents as they are, marked by a zero in the denoise mask.
+    `timed` has the conditioning values and `timed_options` the transformer options with a time axis, and `refused`
+    names values that cannot be cut into windows. With `pins`, the model takes clean latents as they are, marked by a
+    zero in the denoise mask. `mode` is what `auto` means, and `chain_latents` the usual context in `chain`.
+
+    `goes_on_from` says how a window is shown the finished latents that it starts with: as an image-to-video model's
+    "pictures" (with `infinity`, an anchor means Stable Video Infinity's layout), "clean" in the place of the noisy
+    ones, or as "motion" beside the window. `first` takes the place of the video's first latents in every call.
     """
 
     trained_latents: int
     frames_per_latent: int
     pixels_per_cell: int
     fps: float
-    timed: Mapping[str, int]
+    timed: Mapping[str, Timed]
+    timed_options: Mapping[str, Timed] = field(default_factory=dict)
     refused: Sequence[str] = ()
     pins: bool = False
     can_cache: bool = False
+    mode: str = "blend"
+    chain_latents: int = -1
+    goes_on_from: Literal["pictures", "clean", "motion"] = "pictures"
+    infinity: bool = False
+    first: Tensor | None = None
 
     def frames(self, latents: int) -> int:
         return max(0, 1 + self.frames_per_latent * (latents - 1))
 
 
 class Family:
-    classes: tuple[str, ...]  # exact names in comfy.model_base; a subclass may compute anything
+    classes: tuple[str, ...]  # exact names in comfy.model_base; a subclass must pass a trial first
     forward: type[Forward]
     patch: int = 2  # latent cells along each side of a token
     prompt_side: str  # a regular expression for a layer's linear modules that see no video tokens
     weighted_calls: tuple[str, ...] = ()  # methods with weights that the host calls outside the forward
+    dense_only = False  # whether the sparse patterns do not fit its attention
 
     def layers(self, network: Any) -> list[Layer]:
         raise NotImplementedError
@@ -90,7 +145,8 @@ class Family:
     def published(self, experts: int) -> Published:
         return Published()
 
-    def long_video(self, model: Any) -> LongVideo | None:
+    def long_video(self, name: str) -> LongVideo | None:
+        """For the class of this name."""
         return None
 
     def references(self, values: Args) -> int:
@@ -102,12 +158,23 @@ class Family:
         video = inputs["x"] if isinstance(inputs["x"], Tensor) else inputs["x"][0]
         return Grid(video.shape[2], *(math.ceil(cells / self.patch) for cells in video.shape[3:]))
 
+    def further_tokens(self, inputs: Args) -> int:
+        """At least how many tokens of references and poses attention treats like the video's.
+
+        Dense attention needs no geometry, so there they are divided among the ranks too, and not kept by each.
+        """
+        return 0
+
     def sendable(self, inputs: Args) -> Args:
         """The inputs of a model call as plain data."""
         return inputs
 
-    def adopt(self, network: Any) -> None:
-        """Prepare a worker's network, once."""
+    def host_options(self, inputs: Args, network: Any) -> Args:
+        """Plain transformer options in the place of objects that stay on the host."""
+        return {}
+
+    def adopt(self, network: Any, modules: Mapping[str, Any]) -> None:
+        """Prepare a worker's network, once. `modules` also has the other stages' layers, which the network has lost."""
 
     def move_keys(self, network: Any, keys: Tensor, latents: int, options: Args) -> Tensor:
         """Keys as RoPE would have left them this many latents later. Only a family that `can_cache` needs it."""

@@ -1,13 +1,15 @@
-"""HunyuanVideo. Attention is joint: [text, reference, video], or with the text last on older hosts."""
+"""HunyuanVideo 1.0 and 1.5. Attention is joint: [text, reference, video], or with the text last on older hosts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsp_core.attention.settings import Published
-from sparsp_core.host.families.base import Args, Family, Forward, Layer
+from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo, Timed
+
+_TIMED = {"concat_latent_image": Timed(fits="any", fill=0), "concat_mask": Timed(fits="any", fill=1)}
 
 
 class HunyuanForward(Forward):
@@ -49,9 +51,15 @@ class HunyuanForward(Forward):
         out = block({**args, **self.own, "img": picture, "txt": text})
         return [self._joined(out["img"], out["txt"])]
 
+    def leave(self, hidden: list[Tensor]) -> Any:
+        whole = super().leave(hidden)
+        if whole is None or len(self.network.single_blocks):
+            return whole
+        return whole[:, : -self._text] if self.network.text_last else whole[:, self._text :]
+
 
 class Hunyuan(Family):
-    classes = ("HunyuanVideo", "HunyuanVideoI2V")
+    classes: tuple[str, ...] = ("HunyuanVideo", "HunyuanVideoI2V")
     forward = HunyuanForward
     prompt_side = r"txt_|mod"
 
@@ -68,5 +76,21 @@ class Hunyuan(Family):
     def published(self, experts: int) -> Published:
         return Published(patterns=("radial",), radial_decay=0.95, dense_layers=0)
 
-    def adopt(self, network: Any) -> None:
-        network.text_last = getattr(network.double_blocks[0], "flipped_img_txt", False)
+    def long_video(self, name: str) -> LongVideo:
+        return LongVideo(trained_latents=33, frames_per_latent=4, pixels_per_cell=8, fps=24, timed=_TIMED)
+
+    def adopt(self, network: Any, modules: Mapping[str, Any]) -> None:
+        network.text_last = getattr(modules["double_blocks.0"], "flipped_img_txt", False)
+
+
+class Hunyuan15(Hunyuan):
+    classes = ("HunyuanVideo15", "HunyuanVideo15_SR_Distilled")
+    patch = 1
+
+    def published(self, experts: int) -> Published:
+        return Published()
+
+    def long_video(self, name: str) -> LongVideo:
+        """The upscaler's conditioning gets noise of its own, which would differ from window to window."""
+        sizes: Args = {"trained_latents": 31, "frames_per_latent": 4, "pixels_per_cell": 16, "fps": 24}
+        return LongVideo(**sizes, timed=_TIMED, refused=("noise_augmentation",))

@@ -44,7 +44,7 @@ class Ltx(Family):
         attention = network.transformer_blocks[0].attn1
         return attention.heads, attention.dim_head
 
-    def long_video(self, model: Any) -> LongVideo | None:
+    def long_video(self, name: str) -> LongVideo | None:
         return LongVideo(
             trained_latents=16,
             frames_per_latent=8,
@@ -101,5 +101,5 @@ class LtxWithAudio(Ltx):
             for layer in super().layers(network)
         ]
 
-    def long_video(self, model: Any) -> None:
+    def long_video(self, name: str) -> None:
         return None

@@ -1,7 +1,7 @@
-"""Wan 2.1 and 2.2, and VACE. The sequence is [reference picture, video, in-context references]."""
+"""Wan 2.1 and 2.2, and the variants whose layers are the same. The sequence is [reference, video, references]."""
 
 import dataclasses
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
@@ -9,14 +9,35 @@ from torch import Tensor
 
 from sparsp_core.attention.settings import Published
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo
+from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo, Timed
+from sparsp_core.parallel.frames import Frames
+
+
+def tokens_in(latents: Tensor | None) -> int:
+    return 0 if latents is None else latents.shape[2] * math.prod(math.ceil(cells / 2) for cells in latents.shape[3:])
+
+
+def with_timed(video: LongVideo, **more: Timed) -> LongVideo:
+    """For a variant. Stable Video Infinity's LoRAs are for the plain model only."""
+    return dataclasses.replace(video, timed={**video.timed, **more}, infinity=False)
 
 
 class WanForward(Forward):
+    def leading(self) -> int:
+        """The tokens ahead of the video."""
+        has_one = self.network.ref_conv is not None and self.inputs.get("reference_latent") is not None
+        return self.rank.grid.area if has_one else 0
+
+    def frames(self, count: int, size: int) -> Frames:
+        if (count, size) not in self._frames:
+            self._frames[count, size] = Frames(self.rank, self.length, self.before, count, size)
+        return self._frames[count, size]
+
     def enter(self, args: Args) -> list[Tensor]:
         rank, x, times = self.rank, args["img"], args["vec"]
-        if self.network.ref_conv is not None and self.inputs.get("reference_latent") is not None:
-            self.before = rank.grid.area
+        self.length, self._frames = x.shape[1], dict[tuple[int, int], Frames]()
+        if rank.grid == Wan().grid(self.inputs):  # a larger grid is for further tokens, and starts with the first
+            self.before = self.leading()
         self.own["pe"] = rank.cut(args["pe"], 1, self.before)
         if times.ndim == 4 and times.shape[1] > 1 and not rank.uncut:  # a timestep for each latent
             tokens_each = -(-x.shape[1] // times.shape[1])
@@ -41,17 +62,23 @@ class Wan(Family):
         # A second expert is the only sign of Wan 2.2 A14B.
         return settings if experts == 1 else dataclasses.replace(settings, radial_decay=0.8, dense_steps=0.275)
 
-    def long_video(self, model: Any) -> LongVideo:
-        small = type(model).__name__ == "WAN22"  # the 5B model
+    def long_video(self, name: str) -> LongVideo:
+        small = name == "WAN22"  # the 5B model
         return LongVideo(
             trained_latents=31 if small else 21,
             frames_per_latent=4,
             pixels_per_cell=16 if small else 8,
             fps=24 if small else 16,
-            timed=dict.fromkeys(("concat_latent_image", "concat_mask", "vace_frames", "vace_mask"), 2),
+            timed={
+                "concat_latent_image": Timed(fits="length"),  # ComfyUI scales these two, and pads a short mask
+                "concat_mask": Timed(fits="length", fill=1),
+                "vace_frames": Timed(),
+                "vace_mask": Timed(),
+            },
             refused=("context_latents", "time_dim_concat"),
             pins=small,
             can_cache=True,
+            infinity=True,
         )
 
     def grid(self, inputs: Args) -> Grid:
@@ -65,50 +92,32 @@ class Wan(Family):
         return torch.addcmul(turns[..., 0] * pairs[..., :1], turns[..., 1], pairs[..., 1:]).flatten(-2).to(keys.dtype)
 
 
-class VaceForward(WanForward):
-    """The side stream has no hook, so it is run here and travels between stages behind the main one."""
+class Camera(Wan):
+    classes = ("WAN21_Camera",)
 
-    def enter(self, args: Args) -> list[Tensor]:
-        (x,) = super().enter(args)
-        self._embedded, embed = x, self.network.vace_patch_embedding
-        streams = [embed(each.float()).to(each.dtype).flatten(2).mT for each in self.inputs["vace_context"].unbind(1)]
-        return [x, *(self.rank.cut(stream, 1) for stream in streams)]
-
-    def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
-        (x,), streams = super().layer(index, hidden, args, block), hidden[1:]
-        if (side := self.network.side_layers.get(index)) is not None:
-            shared = {"e": args["vec"], "freqs": self.own["pe"], "context": args["txt"]}
-            for i, strength in enumerate(self.inputs["vace_strength"][: len(streams)]):
-                hint, streams[i] = self.network.vace_blocks[side](
-                    streams[i], x=self._embedded, transformer_options=args["transformer_options"], **shared
-                )
-                x = x + hint * strength
-        return [x, *streams]
+    def long_video(self, name: str) -> LongVideo:
+        return with_timed(super().long_video(name), camera_conditions=Timed(fits="length"))
 
 
-class Vace(Wan):
-    classes = ("WAN21_Vace",)
-    forward = VaceForward
+class ScailForward(WanForward):
+    def leading(self) -> int:
+        return tokens_in(self.inputs.get("reference_latent"))
 
-    def layers(self, network: Any) -> list[Layer]:
-        layers = super().layers(network)
-        for index, side in network.vace_layers_mapping.items():
-            modules = (f"blocks.{index}", f"vace_blocks.{side}")
-            layers[index] = Layer(layers[index].hook, modules, tuple(f"{name}.self_attn" for name in modules))
-        return layers
 
-    def references(self, values: Args) -> int:
-        """A reference is masked like a given frame, but the half of its channels for the masked pixels is flat."""
-        found = 0
-        for frames, mask in zip(values.get("vace_frames") or (), values.get("vace_mask") or (), strict=False):
-            masked = frames[:, frames.shape[1] // 2 :]
-            count = 0
-            while count + 1 < min(mask.shape[2], masked.shape[2]) and not mask[:, :, count].any():
-                if not (masked[:, :, count] == masked[:, :, 0, :1, :1]).all():
-                    break
-                count += 1
-            found = max(found, count)
-        return found
+class Scail(Wan):
+    """The sequence is [references, video, pose at half the size]."""
 
-    def adopt(self, network: Any) -> None:
-        network.side_layers, network.vace_layers_mapping = network.vace_layers_mapping, {}
+    classes = ("WAN21_SCAIL", "WAN21_SCAIL2")
+    forward = ScailForward
+
+    def further_tokens(self, inputs: Args) -> int:
+        return tokens_in(inputs.get("reference_latent")) + tokens_in(inputs.get("pose_latents"))
+
+    def long_video(self, name: str) -> LongVideo:
+        video = with_timed(
+            super().long_video(name),
+            pose_video_latent=Timed(fits="any"),
+            driving_mask_28ch=Timed(axis=1, fits="any"),
+            ref_mask_28ch=Timed(axis=1, fits="any", leading=True),
+        )
+        return dataclasses.replace(video, pins=name == "WAN21_SCAIL2", chain_latents=2, can_cache=False)

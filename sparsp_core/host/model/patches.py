@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core.errors import InputError
+from sparsp_core.host import sides
+from sparsp_core.host.families.pose_memo import CACHE
 from sparsp_core.host.model import preferences, titles
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel, leaves
+from sparsp_core.host.sides import talk
 from sparsp_core.parallel.job import Problem
 from sparsp_core.transport.values import is_plain
 
@@ -25,7 +28,7 @@ _BLOCK_OPTIONS = (
 )
 _STEP_CALLBACK = "on_prepare_state"
 _HOST_CALLBACKS = ("on_clone", "on_detach_after", "on_pre_run", "on_cleanup", _STEP_CALLBACK)
-_HOST_SIDE = ("wrappers", "callbacks", "prefetch_dynamic_vbars", "easycache")
+_HOST_SIDE = ("wrappers", "callbacks", "prefetch_dynamic_vbars", "easycache", CACHE)
 _FOR_PATCHES = ("uuids", "context_window")  # the networks themselves read neither
 _USE_MODEL_NODE = "Remove the node that adds it, or use SparSP Model with a stock sampler."
 _COSTS = {
@@ -38,8 +41,13 @@ class UnfitError(InputError):
     """The pool cannot run this model. SparSP Model then runs it as stock would, and the samplers refuse it."""
 
     def __init__(self, reason: str, fix: str = "Bypass that node to use the pool.") -> None:
-        super().__init__(f"{reason}. {fix} SparSP Model with a stock sampler runs it as it is, on one card.")
+        told = f"{reason}. {fix}".strip()
+        super().__init__(f"{told} SparSP Model with a stock sampler runs it as it is, on one card.")
         self.reason, self.fix = reason, fix
+
+
+class AdapterError(UnfitError):
+    """A model's trial has shown that its adapter does not fit."""
 
 
 def unfit(patches: Any, cause: str, *fix: str) -> UnfitError:
@@ -54,6 +62,14 @@ class Fit:
     together: bool = False
     unfit: tuple[str, str] | None = None
     notes: list[str] = field(default_factory=list)
+    grains: dict[tuple[bool, int], Any] = field(default_factory=dict)  # how finely calls are cut, with no adapter
+
+    def note(self, text: str) -> None:
+        self.notes += [] if text in self.notes else [text]
+
+    def keep_tokens_together(self, who: str, cause: str) -> None:
+        self.whole = True
+        self.note(f"{who} {cause}, {_COSTS['whole']}. A newer SparSP may know it.")
 
     def learn(self, problem: Problem, patches: list[Any]) -> None:
         if problem.kind == "unfit" or getattr(self, problem.kind):
@@ -82,6 +98,7 @@ def divide(
 
     `objects` take the place of the MODEL's object patches.
     """
+    options = sides.taken_from(options)[0]
     for kind, found in options.get("patches", {}).items():
         if found and not kind.startswith("attn"):  # these get the whole sequence, which no worker has between layers
             raise unfit(found, f"works between the network's layers ({kind})")
@@ -155,7 +172,7 @@ def _refuse(socket: str, what: str, source: Any, fix: str = _USE_MODEL_NODE) -> 
 def wrappers(patcher: Any) -> dict[str, dict[Any, list[Any]]]:
     """By kind and key, without those that the pool takes the place of."""
     return {
-        kind: {key: each for key, each in by_key.items() if key not in (KEY, COMPILE)}
+        kind: {key: each for key, each in by_key.items() if key not in (KEY, COMPILE, talk.WRAPPER)}
         for kind, by_key in patcher.wrappers.items()
     }
 

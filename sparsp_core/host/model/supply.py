@@ -37,6 +37,7 @@ class Supply:
         twin = twins.unpatched(patcher)
         self._is_gguf = model.blueprint["gguf"] is not None
         self._applied = loras.applied(patcher, twin)
+        twin.diffusion_model = model.grafts.onto(twin.diffusion_model, model.family)
         self._merger = Merger(twin, patcher.load_device, patcher.offload_device, model.dtype)
         self._delegate = delegate and not self._is_gguf
         self._parts = [
@@ -54,7 +55,7 @@ class Supply:
 
     def _state(self, name: str, module: Any) -> dict[str, Any]:
         state, patches = weights.portable(module), self._applied.get(name, {})
-        if not self._is_gguf:
+        if not self._is_gguf or name.startswith("sides."):
             return state
         return {key: gguf.export(t, loras.full_name(name, key), patches.get(key, [])) for key, t in state.items()}
 

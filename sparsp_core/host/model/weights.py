@@ -17,7 +17,7 @@ from sparsp_core.host.model.twins import can_cast, shallow, unpatched
 
 _ATTRIBUTES = ("manual_cast_dtype", "optimizations", "scaled_fp8", "quant_config")
 _digests: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
-_sizes: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+_sizes: "weakref.WeakKeyDictionary[Any, dict[tuple[Layer, ...], list[int]]]" = weakref.WeakKeyDictionary()
 
 
 def blueprint(patcher: Any, socket: str) -> dict[str, Any]:
@@ -75,7 +75,8 @@ def parts(network: Any, layers: Sequence[Layer]) -> list[dict[str, Any]]:
     part_of = {name: index for index, layer in enumerate(layers) for name in layer.modules}
     found: list[dict[str, Any]] = [{} for _ in range(len(layers) + 2)]
     for name, module in network.named_modules():
-        found[part_of.get(".".join(name.split(".")[:2]), -1 if can_cast(module) else -2)][name] = module
+        roots = (".".join(name.split(".")[:depth]) for depth in range(name.count(".") + 2))
+        found[next((part_of[root] for root in roots if root in part_of), -1 if can_cast(module) else -2)][name] = module
     return found
 
 
@@ -85,16 +86,17 @@ def sizes(network: Any, layers: Sequence[Layer]) -> list[int]:
     def size(module: Any) -> int:
         return sum(t.nbytes * built_dtype(module, k, t).itemsize // t.dtype.itemsize for k, t in own(module).items())
 
-    if network not in _sizes:
+    if (key := tuple(layers)) not in _sizes.setdefault(network, {}):
         *inside, core, loose = (sum(map(size, part.values())) for part in parts(network, layers))
-        _sizes[network] = [*inside, core + loose]
-    return _sizes[network]
+        _sizes[network][key] = [*inside, core + loose]
+    return _sizes[network][key]
 
 
 def digest(patcher: Any) -> str:
     """It tells models apart by their weights and LoRAs, across restarts. The weights are read once for each load."""
     if patcher.model not in _digests:
-        modules = unpatched(patcher).diffusion_model.named_modules()
+        twin = unpatched(patcher)
+        modules = getattr(twin, "diffusion_model", twin).named_modules()  # a side network has no model around it
         tensors = [(name, {key: gguf.raw(t) for key, t in own(module).items()}) for name, module in modules]
         _digests[patcher.model] = fingerprint(tensors, check=memory.throw_exception_if_processing_interrupted)
     return fingerprint([_digests[patcher.model], patcher.patches, patcher.force_cast_weights])

@@ -3,12 +3,15 @@
 import itertools
 from typing import Any
 
+import comfy.ops
 import comfy.supported_models
 import torch
 
+from sparsp_core.host import sides
 from sparsp_core.host.families import family_of
 from sparsp_core.host.model import gguf, twins, weights
-from sparsp_core.host.runner.stage import Stage
+from sparsp_core.host.runner.adapter_trial import TriedStage
+from sparsp_core.host.runner.whole_stage import WholeStage
 from sparsp_core.transport.master import Modules
 
 
@@ -28,6 +31,13 @@ def load(module: Any, state: dict[str, Any]) -> None:
         raise RuntimeError("; ".join(errors))
 
 
+def _side(name: str, shape: dict[str, Any], quantised_as: torch.dtype | None) -> Any:
+    plain = quantised_as is None
+    operations = comfy.ops.manual_cast if plain else comfy.ops.mixed_precision_ops({"mixed_ops": True}, quantised_as)
+    common = {"operations": operations, "dtype": quantised_as, "device": torch.device("meta")}
+    return sides.kind_of(name).build(shape, **common).requires_grad_(False)
+
+
 class Share:
     """It is built on the meta device, so it takes no memory of its own. `blank` is a twin with every layer."""
 
@@ -38,19 +48,22 @@ class Share:
         if self._gguf:
             config.custom_operations = self._gguf.operations()
         model = config.get_model({}, "", device=torch.device("meta")).requires_grad_(False)
-        network, family = model.diffusion_model, family_of(model)
+        network, family = model.diffusion_model, family_of(model, blueprint.get("adapter"))
+        own = list(filter(twins.can_cast, network.modules()))
+        if grafts := blueprint.get("sides"):
+            network.sides = torch.nn.ModuleDict({name: _side(name, *how) for name, how in grafts.items()})
         self.blank = twins.shallow(model, deep=True)
-        self._parts = weights.parts(network, family.layers(network))
-        for module in filter(twins.can_cast, network.modules()):  # as the host's patcher leaves them
+        self._parts = weights.parts(network, sides.layers_of(family, network))
+        for module in own:  # as the host's patcher leaves them
             module.comfy_force_cast_weights = blueprint["force_cast"] and not dynamic
             module.comfy_cast_weights |= blueprint["force_cast"] or dynamic
         for module in self._parts[-1].values() if device.type != "cpu" else ():
             module.comfy_cast_weights = True  # their weights may be left in RAM
-        self.stage = Stage(network, family, layers)
+        self.stage = (TriedStage if family.classes else WholeStage)(network, family, layers)
 
     def bind(self, part: int, modules: Modules) -> None:
         for name, state in modules.items():
-            (self._gguf.load if self._gguf else load)(self._parts[part][name], state)
+            (self._gguf.load if self._gguf and not name.startswith("sides.") else load)(self._parts[part][name], state)
         for name, module in self._parts[part].items():
             tensors = itertools.chain(module._parameters.values(), module._buffers.values())
             if any(tensor is not None and tensor.is_meta for tensor in tensors):

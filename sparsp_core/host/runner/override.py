@@ -35,6 +35,14 @@ class Watch:
         for module in map(network.get_submodule, layer.self_attention):  # a patch may call its parts directly
             for part in module.children():
                 part.register_forward_pre_hook(self._enter)
+            for name in layer.methods:
+                setattr(module, name, functools.partial(self._as_self_attention, getattr(module, name)))
+
+    def _as_self_attention(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.inside = "self"
+        result = method(*args, **kwargs)
+        self.inside = None
+        return result
 
     @contextlib.contextmanager
     def preferring(self, module: Any, kernel: Any) -> Iterator[None]:
@@ -158,6 +166,9 @@ class Override:
 
     def __call__(self, stock: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any) -> Tensor:
         asked, job = Asked(stock, self.user or self.watch.kernel, (q, k, v), args, kw), self.rank.job
+        if self.watch.inside == "self" and self.forward.attention:
+            self.watch.overridden = True
+            return asked.result(self.forward.attention(asked.qkv, asked.attend))
         if self.watch.inside is None or self.rank.stock:
             return asked.as_it_came()
         self.watch.overridden = True

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.cache import FeatureCache
-from sparsp_core.host import seams
+from sparsp_core.host import seams, sides
 from sparsp_core.host.families.base import Args, Family
+from sparsp_core.host.families.muted import HEARD
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
 from sparsp_core.host.runner.override import Override, Watch
 from sparsp_core.parallel.job import Outcome, RunJob
@@ -37,18 +38,19 @@ class Stage:
 
     def __init__(self, network: Any, family: Family, own: range) -> None:
         self.network, self.family, self.own = network, family, own
-        self.layers = family.layers(network)
+        self.layers = sides.layers_of(family, network)
         self.watch = Watch()
         self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
         self._override: Override | None = None
-        family.adopt(network)
         for index, layer in enumerate(self.layers):
             if index not in own:
                 for name in layer.modules:
                     parent, _, child = name.rpartition(".")
-                    setattr(network.get_submodule(parent), child, torch.nn.Identity())
+                    setattr(self.modules[parent], child, torch.nn.Identity())
                 continue
             self.watch.follow(network, layer)
+        network.heard = {}
+        family.adopt(network, self.modules)
 
     def _attend(self, *args: Any, **kw: Any) -> Tensor:
         assert self._override
@@ -62,10 +64,18 @@ class Stage:
     def call(self, inputs: Args, hook: Callable[..., Args], parcel: Parcel | None, inner: bool, more: Args) -> Any:
         """The network's forward, with `hook` in the place of every layer."""
         options = inputs["transformer_options"] | (parcel.options if parcel else {}) | more
-        hooks = {layer.hook: functools.partial(hook, index) for index, layer in enumerate(self.layers)}
+        heard = self.network.heard
+
+        def informed(index: int, args: Args, extra: Args) -> Args:
+            return hook(index, args | {HEARD: dict(heard)} if heard else args, extra)
+
+        hooks = {layer.hook: functools.partial(informed, index) for index, layer in enumerate(self.layers)}
         options["patches_replace"] = options.get("patches_replace", {}) | {"dit": hooks}
         self.watch.inside = None
-        return (self.network._forward if inner else self.network)(**{**inputs, "transformer_options": options})
+        try:
+            return (self.network._forward if inner else self.network)(**{**inputs, "transformer_options": options})
+        finally:
+            heard.clear()
 
     def run(self, request: RunJob, link: Link, cache: FeatureCache, feed: Feed, parcel: Parcel | None) -> Outcome:
         """The model's output, on the last stage's first rank."""
@@ -73,7 +83,7 @@ class Stage:
         move = self.family.move_keys
         rank = Rank(request.job, link, cache, lambda keys, shift: move(self.network, keys, shift, options))
         run, steering = _Run(self, rank, inputs, feed, parcel), {}
-        if parcel or not rank.stock:
+        if parcel or not rank.stock or run.forward.attends:
             user = parcel.options.get(OVERRIDE) if parcel else None
             self._override = Override(self.watch, rank, run.forward, lambda: run.layer, user)
             steering[OVERRIDE] = self._attend_outside_graph if parcel and parcel.compiling else self._attend
@@ -94,19 +104,34 @@ class _Run:
         self.forward = stage.family.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
         self.layer = -1
+        self.sides = [
+            sides.kind_of(name).forward(self.forward, stage.network.sides[name], values)
+            for name, values in inputs["transformer_options"].get(sides.VALUES, {}).items()
+        ]
+
+    def _take_over(self) -> None:
+        """Each side network's stream comes last, and is an empty tensor where it has ended."""
+        self.hidden = self.rank.take_over()
+        for side in reversed(self.sides):
+            stream = self.hidden.pop()
+            side.stream = stream if stream.numel() else None
 
     def hook(self, index: int, args: Args, extra: Args) -> Args:
         """The model sees its tokens pass unchanged until the last layer, which hands it the real result."""
         own, rank, watch = self.stage.own, self.rank, self.stage.watch
         if index == 0:
             self.hidden = self.forward.enter(args)
+            for side in self.sides:
+                side.enter(args)
         if index == own.start > 0:
-            self.hidden = rank.take_over()
+            self._take_over()
         if index in own:
             rank.link.check()
             self.layer, watch.entered, watch.overridden = index, False, False
             with self.feed.layer(index):
                 block = composed(self.parcel, self.stage.layers[index].hook, extra)
+                for side in self.sides:
+                    block = functools.partial(side.layer, index, block)
                 self.hidden = self.forward.layer(index, self.hidden, args, block)
             if self.parcel and watch.entered and not (watch.overridden or rank.stock):
                 raise AroundError
@@ -114,7 +139,7 @@ class _Run:
             return args
         hidden, self.hidden = self.hidden, []
         if own.stop < len(self.stage.layers):
-            rank.hand_over(hidden)
+            rank.hand_over([*hidden, *(torch.empty(0) if s.stream is None else s.stream for s in self.sides)])
         elif (whole := self.forward.leave(hidden)) is not None:
-            return {**args, "img": whole}
+            return {**args, self.forward.state: whole}
         raise Finished

@@ -37,11 +37,12 @@ class _Sample(Rank):
 
     def __init__(self, grid: Grid, tokens: Tensor, link: Link) -> None:
         self.grid, self.link, self.count, self.carried = grid, link, len(tokens), len(tokens)
-        self.routing: Any = SimpleNamespace(tokens=tokens)
+        self.routing: Any = SimpleNamespace(tokens=tokens, own=tokens.cpu())
+        self.memos: Any = None
         self.uncut, self.stock = len(tokens) == grid.tokens, False
 
 
-def _alike(got: Tensor, expected: Tensor) -> bool:
+def alike(got: Tensor, expected: Tensor) -> bool:
     tolerance = _TOLERANCE if got.dtype == torch.float32 and got.is_cpu else _HALF_TOLERANCE
     return got.shape == expected.shape and not (got - expected).float().norm() > tolerance * expected.float().norm()
 
@@ -85,7 +86,7 @@ class Trial:
                 expected, calls = output(None, among)
                 expected = expected.index_select(-2, torch.searchsorted(among, tokens))
                 pairs = [(output(row, tokens), expected if row is None else expected[row : row + 1]) for row in rows]
-                return all(_alike(got, wanted) and made == calls for (got, made), wanted in pairs)
+                return all(alike(got, wanted) and made == calls for (got, made), wanted in pairs)
             except Exception as error:
                 if is_out_of_memory(error) and among is not self._every:
                     raise
@@ -136,11 +137,11 @@ class Trial:
         """The exchange shows an override whole sequences, but only some of the heads, and one branch at a time."""
         qkv, half = asked.qkv, asked.qkv[0].shape[1] // 2
         expected = asked.attend(*qkv)
-        if self._request.split and half and not _alike(asked.attend(*(x[:, half:] for x in qkv)), expected[:, half:]):
+        if self._request.split and half and not alike(asked.attend(*(x[:, half:] for x in qkv)), expected[:, half:]):
             yield _HEADS
         for row, inputs in self._request.alone.items():
             own = {name: inputs["transformer_options"][name] for name in ("cond_or_uncond", "uuids")}
             options = asked.options["transformer_options"] | own
             got = asked.attend(*(x[row : row + 1] for x in qkv), transformer_options=options)
-            if not _alike(got, expected[row : row + 1]):
+            if not alike(got, expected[row : row + 1]):
                 yield _BRANCHES

@@ -1,5 +1,7 @@
-"""Cuts a video's conditioning and noise mask to its windows."""
+"""Cuts a video's conditioning and noise mask to its windows, and shows each the finished video that it goes on from."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +12,14 @@ from torch import Tensor
 from sparsp_core.denoise import timeline
 from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
+from sparsp_core.host.families.base import Timed
 from sparsp_core.host.model import patches
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.plan.windows import Plan, Window
 
 _PICTURES, _UNKNOWN = "concat_latent_image", "concat_mask"
+_GUIDING = "guiding_frame_index"  # HunyuanVideo then takes a window's first latent to be clean
+_MOTION, _MOTION_LATENTS = "reference_motion", 19
 
 
 def starts_from_image(recipe: Recipe) -> bool:
@@ -34,27 +39,50 @@ def _tensors(value: Any) -> list[Tensor]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _check_size(socket: str, key: str, size: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    """ComfyUI scales pictures and their mask to the latent's width and height, and pads a short mask."""
-    right_length = size[0] == wanted[0] or (key == _UNKNOWN and size[0] < wanted[0])
-    if not right_length or (key not in (_PICTURES, _UNKNOWN) and size != wanted):
-        raise InputError(
-            f"{socket} has {key} of {size} latents, rows and columns, but latent_image has {wanted}. "
-            "Make both with the same node."
-        )
+def _check_fit(socket: str, key: str, tensor: Tensor, timed: Timed, wanted: tuple[int, ...]) -> None:
+    size = tuple(tensor.shape[timed.axis :])
+    right_length = size[0] == wanted[0] or (timed.fill is not None and size[0] < wanted[0])
+    if timed.fits == "size" and size != wanted:
+        found = f"{size} latents, rows and columns, but latent_image has {wanted}"
+    elif timed.fits == "length" and not right_length:
+        found = f"{size[0]} latents, but latent_image has {wanted[0]}"
+    else:
+        return
+    raise InputError(f"{socket} has {key} of {found}. Make both with the same node, or with the same length.")
 
 
 def check(recipe: Recipe, plan: Plan) -> None:
+    wanted = tuple(recipe.samples.shape[2:])
+    for model in (expert.model for expert in recipe.experts):
+        for key, timed in recipe.video.timed_options.items():
+            for tensor in _tensors(model.patcher.model_options["transformer_options"].get(key)):
+                _check_fit(model.socket, key, tensor, timed, wanted)
     for socket, conditioning in (("positive", recipe.positive), ("negative", recipe.negative)):
         patches.check_conditioning([values for _, values in conditioning], socket)
         for _, values in conditioning:
-            for key, axis in recipe.video.timed.items():
+            for key, timed in recipe.video.timed.items():
                 for tensor in _tensors(values.get(key)):
-                    _check_size(socket, key, tuple(tensor.shape[axis:]), tuple(recipe.samples.shape[2:]))
+                    _check_fit(socket, key, tensor, timed, wanted)
             if not plan.whole and (keys := [k for k in (*recipe.video.refused, "area") if values.get(k) is not None]):
                 raise InputError(
                     f"{socket} has {keys[0]}, which cannot be cut into windows. Remove it, or make the clip one block."
                 )
+
+
+def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
+    """The entries for these latents of a video of this `length`, or None if it has ended before them."""
+    if isinstance(value, list):
+        return [_cut(item, timed, latents, length) for item in value]
+    size, firsts = value.shape[timed.axis], torch.tensor(latents[timed.after_first :]).long() - timed.after_first
+    index = (timed.each * firsts[:, None] + torch.arange(timed.each)).flatten()
+    if timed.leading and size > length:
+        index = torch.cat([torch.arange(size - length), index + size - length])
+    if timed.fill is None:
+        index = index[index < size]
+    cut = value.index_select(timed.axis, index.clamp(max=size - 1).to(value.device))
+    if timed.fill is not None:
+        cut.index_fill_(timed.axis, (index >= size).nonzero()[:, 0].to(value.device), timed.fill)
+    return cut if len(index) else None
 
 
 class Cutter:
@@ -70,18 +98,59 @@ class Cutter:
         return torch.tensor([source.lead is None for source in window.sources for _ in source.latents])
 
     def denoise_mask(self, window: Window) -> Tensor | None:
+        window = self.seen(window)
         mask, settled = None if self.mask is None else self.mask[:, :, window.latents], self._settled(window)
         if self._recipe.video.pins and settled.any():
             batch, _, _, *cells = self._latents.shape
             mask = (torch.ones(batch, 1, len(settled), *cells) if mask is None else mask) * ~settled[:, None, None]
         return mask
 
-    def _cut(self, value: Any, axis: int, latents: Sequence[int]) -> Any:
-        if isinstance(value, list):
-            return [self._cut(item, axis, latents) for item in value]
-        index = torch.tensor(latents)
-        cut = value.index_select(axis, index.clamp(max=value.shape[axis] - 1).to(value.device))
-        return cut.index_fill(axis, (index >= value.shape[axis]).nonzero()[:, 0].to(value.device), 1)
+    def seen(self, window: Window) -> Window:
+        """The part that the model is given. One that goes on from "motion" has the finished latents beside it."""
+        moving = tuple(source for source in window.sources if source.lead is not None)
+        if self._recipe.video.goes_on_from == "motion" and self._follows_finished(window):
+            return dataclasses.replace(window, sources=moving)
+        return window
+
+    @staticmethod
+    def _follows_finished(window: Window) -> bool:
+        pairs = itertools.pairwise(window.sources)
+        return any(a.lead is None and b.lead is not None and a.latents.stop == b.latents.start for a, b in pairs)
+
+    def _normalised(self, latents: Tensor) -> Tensor:
+        return self._recipe.experts[0].model.patcher.get_model_object("latent_format").process_in(latents)
+
+    def input(self, window: Window, x: Tensor) -> Tensor:
+        """The window's noisy latents, as the model is given them."""
+        video, settled = self._recipe.video, self._settled(window)
+        clean = int(settled.sum()) if video.goes_on_from == "clean" else 0
+        if settled[0] and any(_GUIDING in values for _, values in self._recipe.positive):
+            clean = 1
+        if clean:
+            x = torch.cat([self._normalised(self._latents[:, :, window.latents[:clean]]), x[:, :, clean:]], 2)
+        if video.first is not None and window.latents[0] == 0:
+            x = torch.cat([self._normalised(video.first).expand(len(x), -1, -1, -1, -1), x[:, :, 1:]], 2)
+        return x[:, :, -len(self.seen(window).latents) :]
+
+    def options(self, options: dict[str, Any], window: Window) -> dict[str, Any]:
+        timed, length = self._recipe.video.timed_options.items(), self._latents.shape[2]
+        return options | {key: _cut(options[key], how, window.latents, length) for key, how in timed if key in options}
+
+    def _values(self, values: dict[str, Any], whole: Window) -> dict[str, Any]:
+        video, window, length = self._recipe.video, self.seen(whole), self._latents.shape[2]
+        afresh = video.goes_on_from == "clean" and self._follows_finished(window)  # conditioned like the first clip
+        latents = range(len(window.latents)) if afresh else window.latents
+        cut = {key: _cut(values[key], how, latents, length) for key, how in video.timed.items() if key in values}
+        values = {key: value for key, value in (values | cut).items() if value is not None or key not in cut}
+        if window.latents[0] and not self._settled(window)[0]:
+            values.pop(_GUIDING, None)
+        if video.goes_on_from == "motion" and (start := window.latents[0]):
+            values.pop(_MOTION, None)
+            if window is not whole:
+                values[_MOTION] = self._latents[:, :, max(0, start - _MOTION_LATENTS) : start].clone()
+        if video.goes_on_from == "pictures" and _PICTURES in values and _UNKNOWN in values:
+            self._continue_pictures(values, window)
+        return values
 
     def _continue_pictures(self, values: dict[str, Any], window: Window) -> None:
         """Show an image-to-video model the finished latents that the window starts with."""
@@ -93,7 +162,7 @@ class Cutter:
             pictures.cpu(), finished.shape[-1], finished.shape[-2], "bilinear", "center"
         )
         pictures = comfy.utils.resize_to_batch_size(pictures, len(finished))
-        if self._plan.settings.context_mode == "chain" and self._plan.settings.anchor:
+        if self._recipe.video.infinity and self._plan.settings.context_mode == "chain" and self._plan.settings.anchor:
             # Stable Video Infinity 2 Pro: the start image, the last latents unmarked, then zeros in place of grey.
             settled = settled & (torch.tensor(window.latents) > 0)[:, None, None]
             blank = self._recipe.experts[0].model.patcher.get_model_object("latent_format").process_out(0 * finished)
@@ -111,8 +180,8 @@ class Cutter:
         mask = mask[:, window.latents] if mask.shape[1] == self._latents.shape[2] else mask[:, :1]
         return comfy.utils.common_upscale(mask, width, height, "bilinear", "none") * shares.view(1, -1, 1, 1)
 
-    def conditioning(self, conditioning: Conditioning, window: Window) -> Conditioning:
-        cues = [timeline.cue(values) for _, values in conditioning]
+    def conditioning(self, conditioning: Conditioning, whole: Window) -> Conditioning:
+        cues, window = [timeline.cue(values) for _, values in conditioning], self.seen(whole)
         moments = [
             timeline.shares(cues, max(latent, window.kept.start) * self._seconds_per_latent)
             for latent in window.latents
@@ -123,10 +192,7 @@ class Cutter:
             if not shares.any():
                 continue
             if not self._plan.whole:
-                timed = self._recipe.video.timed.items()
-                values |= {key: self._cut(values[key], axis, window.latents) for key, axis in timed if key in values}
-                if _PICTURES in values and _UNKNOWN in values:
-                    self._continue_pictures(values, window)
+                values = self._values(values, whole)
             if (shares < 1).any() or ("mask" in values and not self._plan.whole):
                 values["mask"] = self._region(values.get("mask"), window, shares)
             found.append([text, values])

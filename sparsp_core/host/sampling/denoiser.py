@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_base
 import comfy.sampler_helpers
 import comfy.samplers
 import torch
@@ -17,7 +18,7 @@ from sparsp_core.denoise.noise import block_seed
 from sparsp_core.denoise.sampler import Question, Sampler
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
-from sparsp_core.host.model.model import joined
+from sparsp_core.host.model.model import Model, joined
 from sparsp_core.host.sampling import samplers, stock
 from sparsp_core.host.sampling.conditioning import Cutter
 from sparsp_core.host.sampling.guiders import Call, HeldOpen, WindowGuider
@@ -39,6 +40,21 @@ class _Flight:
     @property
     def done(self) -> bool:
         return Dispatcher.done(self.requests)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    """The flight of a window whose first latents the model was not given. The queue drops their place."""
+
+    flight: Flight
+    latents: int
+
+    @property
+    def done(self) -> bool:
+        return self.flight.done
+
+    def prediction(self) -> Tensor:
+        return torch.nn.functional.pad(self.flight.prediction(), (0, 0, 0, 0, self.latents, 0))
 
 
 class _GuidedFlight:
@@ -115,9 +131,10 @@ class PoolDenoiser:
         clean = model.process_latent_in(finished)
         if at is None:
             return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
-        return model.scale_latent_inpaint(
-            x=clean, sigma=at.sigma, noise=self._task.noise.at(latents), latent_image=clean
-        )
+        # A model that does not pin may still keep masked latents clean, but is then not told that they are.
+        kind = type(model) if self._recipe.video.pins else comfy.model_base.BaseModel
+        noise = self._task.noise.at(latents)
+        return kind.scale_latent_inpaint(model, x=clean, sigma=at.sigma, noise=noise, latent_image=clean)
 
     def _process_conds(self, window: Window, expert: int, x: Tensor) -> dict[str, Any]:
         recipe, cutter = self._recipe, self._cutter
@@ -151,7 +168,13 @@ class PoolDenoiser:
     def launch(self, of: Pass, x: Tensor, question: Question) -> Flight:
         self._guiders.pop((of.window, question.expert - 1), None)
         wrapped = self._recipe.experts[question.expert].model.wrapped
-        return (self._through_guider if wrapped else self._directly)(of, x, question)
+        seen = self._cutter.input(self._plan.windows[of.window], x)
+        flight = (self._through_guider if wrapped else self._directly)(of, seen, question)
+        return _Padded(flight, x.shape[2] - seen.shape[2]) if seen.shape != x.shape else flight
+
+    def _items(self, of: Pass, model: Model, inputs: Args, *rest: Any) -> list[Item]:
+        options = self._cutter.options(inputs["transformer_options"], self._plan.windows[of.window])
+        return self._courier.items(model, inputs | {"transformer_options": options}, *rest)
 
     def _through_guider(self, of: Pass, x: Tensor, question: Question) -> Flight:
         expert, key = question.expert, (of.window, question.expert)
@@ -164,7 +187,7 @@ class PoolDenoiser:
 
         def submit(call: Call) -> _Flight:
             stock.check_unchanged(model, self._marks[model])
-            requests = self._submit(of, question, self._courier.items(model, call.inputs, call.inner, call.objects))
+            requests = self._submit(of, question, self._items(of, model, call.inputs, call.inner, call.objects))
             return _Flight(requests, lambda: joined(list(map(self._dispatcher.output, requests)), _CPU))
 
         predict = functools.partial(guider.predict, x=x, question=question, conds=self._conds(of, x, question))
@@ -192,7 +215,7 @@ class PoolDenoiser:
             return x.new_zeros(()).expand(len(inputs["x"]), x.shape[1], *inputs["x"].shape[2:])
 
         evaluate(record)
-        groups = [self._courier.items(model, call) for call in calls]
+        groups = [self._items(of, model, call) for call in calls]
         requests = self._submit(of, question, [item for group in groups for item in group])
         counts = [len(group) for group in groups]
 

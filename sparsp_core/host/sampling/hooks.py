@@ -48,7 +48,7 @@ def _with(base: Model, changes: dict[str, list[Any]]) -> Model:
     patcher.patches |= {name: patcher.patches.get(name, []) + more for name, more in changes.items()}
     patcher.patches_uuid = uuid.uuid4()
     variant = Model(patcher)
-    variant.dtype, variant.blueprint, variant.fit = base.dtype, base.blueprint, base.fit
+    variant.dtype, variant.blueprint, variant.fit, variant.dense = base.dtype, base.blueprint, base.fit, base.dense
     return variant
 
 

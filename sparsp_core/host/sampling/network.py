@@ -1,5 +1,6 @@
 """The network that a stock sampler calls under SparSP Model: it is on the pool, for as long as it can be."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import patches
-from sparsp_core.host.model.model import Model, joined
+from sparsp_core.host.model.model import Grain, Model, batch_of, joined
 from sparsp_core.host.runner.requests import CallMethod
-from sparsp_core.host.sampling import stock
+from sparsp_core.host.sampling import lanes, stock
 from sparsp_core.host.sampling.hooks import Hooks
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.plan.windows import whole_clip
@@ -38,11 +39,16 @@ class Sampling:
     ) -> None:
         self.models, self.model, patcher = models, models[0], models[0].patcher
         self._settings, self._steps = pool, max(1, len(sigmas) - 1)
-        self.attention = attention.resolve(self.model.family.published(1))
+        self._asked, self.attention = attention, [model.attention(attention, 1) for model in models][0]
         patches.check_one_pattern(patcher, self.attention.pattern.name)
         self.left: Exception | None = None  # why the pool was left, if it was
         self._settled: dict[str, str] = {}
         self.sparse_from = _sparse_from(self.attention, sigmas, patcher.get_model_object("model_sampling"))
+
+    def drop_adapter(self) -> None:
+        for model in self.models:
+            model.use_adapter("")
+            self.attention = model.attention(self._asked, 1)
 
     def order(self, grid: Grid, jobs: int, prompt_tokens: int, keep_dtype: bool) -> Order:
         def work() -> Work:
@@ -56,7 +62,7 @@ class Sampling:
             )
 
         return Order(
-            settings=self._settings,
+            settings=self._settings if self.model.adapter else dataclasses.replace(self._settings, stages=0),
             models=self.models,
             attention=self.attention,
             grid=grid,
@@ -82,7 +88,11 @@ class Network:
         return self._stand_in, conds, []
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """A method of the network that needs its weights."""
+        """A method of the network that needs its weights, or that may."""
+        if not self._sampling.left and method not in self._model.family.weighted_calls:
+            self._sampling.left = error = self._model.no_adapter(f"ComfyUI runs a part of it by itself ({method})")
+            self._model.fit.unfit = error.reason, error.fix
+            self._engine.give_back()
         if self._sampling.left:
             return self._on_host.call(None, method, *args, **kwargs)
         request = CallMethod(self._model.key, method, args, kwargs)
@@ -93,43 +103,61 @@ class Network:
     def _forward(self, inputs: Args, inner: bool = False) -> Any:
         if not self._sampling.left:
             try:
-                return self._on_pool(inputs, inner)
+                return self._on_fitting_pool(inputs, inner)
             except patches.UnfitError as error:
                 self._sampling.left = error
             except NoRoomError as error:
-                if not self._hooks.variants:
+                if self._model.adapter and not self._hooks.variants:
                     raise
                 self._sampling.left = error
             except WorkerError as error:  # a patch may have broken the worker in a way that it could not report
-                if not patches.divide(self._model.patcher, inputs["transformer_options"])[1]:
+                if self._model.adapter and not patches.divide(self._model.patcher, inputs["transformer_options"])[1]:
                     raise
                 self._sampling.left = error
             self._engine.give_back()
         vars(self._stand_in).pop("memory_required", None)  # so that ComfyUI batches by its card's room again
         return self._on_host.call(self._hooks.current, "_forward" if inner else "__call__", **inputs)
 
+    def _on_fitting_pool(self, inputs: Args, inner: bool) -> Any:
+        try:
+            return self._on_pool(inputs, inner)
+        except patches.AdapterError:
+            if batch_of(inputs) == 1 or self._hooks.variants:
+                raise
+        self._sampling.drop_adapter()
+        self._engine.give_back()
+        self.called = False
+        return self._on_pool(inputs, inner)
+
     def _on_pool(self, inputs: Args, inner: bool) -> Any:
+        if "transformer_options" not in inputs:
+            raise self._model.no_adapter("its network is called in an unusual way")
         stock.check_unchanged(self._model, self._marks)
         earlier = set(self._hooks.variants.values())
-        model, sampling, x = self._hooks.model(), self._sampling, inputs["x"]
+        model, sampling = self._hooks.model(), self._sampling
         if new := model not in sampling.models:
             outdated = earlier - set(self._hooks.variants.values())
             sampling.models = [*(kept for kept in sampling.models if kept not in outdated), model]
-        size = (model.family.grid(inputs), len(x if isinstance(x, torch.Tensor) else x[0]))
+        size = (model.grid(inputs), batch_of(inputs))
         limits.at_most("The number of tokens in a window", size[0].tokens, limits.WINDOW_TOKENS, "Use a smaller size.")
         if new or size[1] > self._planned[1] or (size != self._planned and not self.called):
-            self._planned = size
-            self._engine.change(sampling.order(*size, inputs["context"].shape[1], keep_dtype=True))
+            self._planned, prompt_tokens = size, inputs["context"].shape[1] if model.adapter else 0
+            self._engine.change(sampling.order(*size, prompt_tokens, keep_dtype=True))
         self.called = True
         sigma = float(inputs["transformer_options"]["sigmas"][0])
 
         def on(session: Session) -> Any:
-            sparse = session.sparse and sigma <= sampling.sparse_from
-            items = session.courier.items(model, inputs, inner)
-            requests = session.dispatcher.submit(model.key, items, sparse, f"sigma {sigma:.3f}")
-            while not session.dispatcher.done(requests):
-                session.pool.pump()
-            return joined([session.dispatcher.output(request) for request in requests], inputs["context"].device)
+            def outputs(grain: Grain) -> list[Any]:
+                sparse = session.sparse and sigma <= sampling.sparse_from
+                items = session.courier.items(model, inputs, inner, grain=grain)
+                requests = session.dispatcher.submit(model.key, items, sparse, f"sigma {sigma:.3f}")
+                while not session.dispatcher.done(requests):
+                    session.pool.pump()
+                return list(map(session.dispatcher.output, requests))
+
+            if not model.adapter:
+                return lanes.call(model, inputs, outputs)
+            return joined(outputs("item"), inputs["context"].device)
 
         self._engine.keep_dtype()
         return self._engine.run(on)

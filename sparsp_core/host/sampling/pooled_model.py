@@ -14,7 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from sparsp_core.attention.settings import AttentionSettings
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.errors import InputError
+from sparsp_core.errors import InputError, WorkerError
 from sparsp_core.host.engine import pools
 from sparsp_core.host.engine.engine import engine
 from sparsp_core.host.model import patches
@@ -23,6 +23,7 @@ from sparsp_core.host.sampling import hooks, stock
 from sparsp_core.host.sampling.network import Network, Sampling
 from sparsp_core.host.ui.live import Live
 from sparsp_core.plan import planner
+from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.pool.settings import PoolSettings
 
 
@@ -54,8 +55,9 @@ def on_pool(patcher: Any, pool: PoolSettings | None, attention: AttentionSetting
 
 
 def check_layout(model: Model, settings: PoolSettings) -> None:
-    workers = len(pools.find_devices(settings))
-    planner.check_stages(settings.stages, workers, len(model.layers), settings.wishes.may_drop_cards)
+    if model.adapter:
+        workers = len(pools.find_devices(settings))
+        planner.check_stages(settings.stages, workers, len(model.layers), settings.wishes.may_drop_cards)
 
 
 def _expected(guider: Any, model: Model, shape: torch.Size) -> tuple[Grid, int, int]:
@@ -65,7 +67,7 @@ def _expected(guider: Any, model: Model, shape: torch.Size) -> tuple[Grid, int, 
     jobs = shape[0] * (1 if getattr(guider, "cfg", None) == 1 else max(1, len(branches)))
     video = (*shape[:2], 1, *shape[2:]) if len(shape) == 4 else shape
     grid = model.family.grid({"x": torch.empty(video, device="meta")})
-    return grid, jobs, prompts[0].shape[1] if prompts else 0
+    return grid, jobs, prompts[0].shape[1] if prompts and model.adapter else 0
 
 
 def _load_by(options: dict[str, Any], prepare: Callable[..., Any]) -> None:
@@ -91,6 +93,13 @@ def _models(guider: Any) -> list[Model]:
     return models
 
 
+def _check_worthwhile(model: Model, settings: PoolSettings, jobs: int) -> None:
+    if not model.adapter and jobs == 1:
+        raise model.no_adapter("this job has one branch of guidance and one batch item, so there is nothing to share")
+    if not model.adapter and len(pools.find_devices(settings)) == 1:
+        raise model.no_adapter("the pool has one card")
+
+
 def _sample(
     executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
@@ -101,21 +110,32 @@ def _sample(
             logging.warning("SparSP: %s", stock.note(error))
             live.update(phase="done", text=stock.note(error))
 
+        def without_pool(error: Exception) -> Any:
+            live.say(stock.note(error))
+            samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+            end_without_pool(error)
+            return samples
+
+        choice, unfit = chosen(guider.model_patcher, None, None), None
         try:
             models = _models(guider)
+            grid, jobs, prompt_tokens = _expected(guider, models[0], (kwargs.get("latent_shapes") or [noise.shape])[0])
+            _check_worthwhile(models[0], choice.pool, jobs)
         except InputError as error:
             unfit = error
-            models = []
-        if not models:
-            live.say(stock.note(unfit))
-            samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-            end_without_pool(unfit)
-            return samples
-        choice = chosen(guider.model_patcher, None, None)
+        if unfit:
+            return without_pool(unfit)
         sampling = Sampling(models, sigmas, choice.pool, choice.attention)
-        grid, jobs, prompt_tokens = _expected(guider, models[0], (kwargs.get("latent_shapes") or [noise.shape])[0])
         running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live))
-        running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, which the stand-ins must know
+        try:
+            running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, which the stand-ins must know
+        except (NoRoomError, WorkerError) as error:
+            if models[0].adapter:
+                raise
+            unfit = models[0].no_adapter(f"it could not be put on the cards whole ({str(error).splitlines()[0]})")
+        if unfit:
+            running.give_back()
+            return without_pool(unfit)
         first, *others = (Network(sampling, model, running, grid, jobs) for model in models)
         _load_by(guider.model_options, first.prepare)  # they are this sampling's own copy
         for model, network in zip(models[1:], others, strict=True):

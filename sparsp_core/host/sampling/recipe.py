@@ -92,11 +92,11 @@ class Recipe:
 
 
 def long_video(model: Model) -> LongVideo:
-    video = model.family.long_video(model.patcher.model)
+    video = model.long_video()
     if video is None:
         raise InputError(
-            f"{model.socket} is a {type(model.patcher.model).__name__}, for which this node has no long video or "
-            "streaming. Connect it to SparSP Model and use a stock sampler."
+            f"{model.socket} is a {model.name}, for which this node has no long video or streaming. Connect it to "
+            "SparSP Model and use a stock sampler."
         )
     return video
 

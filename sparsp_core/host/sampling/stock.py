@@ -17,7 +17,7 @@ from sparsp_core.host.model.patches import UnfitError
 def note(error: Exception) -> str:
     begin = "This ran on one card, as it would without SparSP."
     if isinstance(error, UnfitError):
-        return f"{begin} {error.reason}. {error.fix}"
+        return f"{begin} {error.reason}. {error.fix}".strip()
     return f"{begin} {error}" if isinstance(error, InputError) else f"{begin} With its patches: {error}"
 
 

@@ -48,12 +48,12 @@ class Task:
         self.recipe, self.vae, self.models = recipe, vae, [expert.model for expert in recipe.experts]
         first, video, shape = self.models[0], recipe.video, recipe.samples.shape
         choice = pooled_model.chosen(first.patcher, pool, attention)
-        self.pool, self.attention = choice.pool, choice.attention.resolve(first.family.published(len(self.models)))
+        self.pool, self.attention = choice.pool, [m.attention(choice.attention, len(self.models)) for m in self.models][0]
         references = max(first.family.references(values) for _, values in recipe.positive)
         blocks, trimmed = blocks or BlockSettings(), output.trim_latents > 0
         settings = self._blocks(blocks, 0 if cut_as_video else references, trimmed)
         self._given = (recipe, output, vae, pool, blocks, attention)
-        self._recut = settings != self._blocks(blocks, 0, trimmed)
+        self._recut = first.name == "WAN21_Vace" and settings != self._blocks(blocks, 0, trimmed)
         output = dataclasses.replace(output, trim_latents=output.trim_latents or references)
         self.plan = plan_windows(settings, shape[2], 0 if recipe.beginning is None else recipe.beginning.shape[2])
         longest = max(len(window.latents) for window in self.plan.windows)
@@ -80,6 +80,11 @@ class Task:
         fits = latents - references <= video.trained_latents and asked.block_latents < 0 and asked.context_latents < 0
         if references and not fits and asked.anchor == "auto":
             asked = dataclasses.replace(asked, anchor="on")
+        if asked.context_mode == "auto" and video.mode != "blend" and asked.lookahead_latents <= 0:
+            asked = dataclasses.replace(asked, context_mode=video.mode)
+        if asked.context_mode == "chain" and not fits and asked.context_latents < 0 < video.chain_latents:
+            most = asked.block_latents if asked.block_latents > 0 else video.chain_latents
+            asked = dataclasses.replace(asked, context_latents=min(most, video.chain_latents))
         return asked.resolve(
             latents=latents,
             trained=max(video.trained_latents, latents if fits else 0),
@@ -114,6 +119,11 @@ class Task:
         for model in self.models:
             patches.check_for_queue(model.patcher, model.socket, cached)
             patches.check_one_pattern(model.patcher, self.attention.pattern.name)
+            if model.grafts.uncuttable and not self.plan.whole:
+                raise InputError(
+                    f"{model.socket} has {model.grafts.uncuttable[0]}, whose video cannot be cut into windows. "
+                    "Bypass that node, or make the clip one block."
+                )
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
@@ -147,9 +157,10 @@ class Task:
     def identity(self) -> str:
         """It covers everything that decides the latents, and nothing else."""
         recipe = self.recipe
+        options = [model.grafts.decisive_options() for model in self.models]
         experts = [
-            (weights.digest(m.patcher), m.blueprint, m.patcher.object_patches, m.patcher.model_options, e.sigmas, e.cfg)
-            for m, e in zip(self.models, recipe.experts, strict=True)
+            (weights.digest(m.patcher), m.blueprint, m.patcher.object_patches, own, e.sigmas, e.cfg)
+            for m, own, e in zip(self.models, options, recipe.experts, strict=True)
         ]
         sampling = (recipe.sampling.sampler, recipe.sampling.seed, self.noise.order, self.noise.pool)
         timed = self.fps if any(timeline.KEY in values for _, values in recipe.positive + recipe.negative) else None

@@ -1,0 +1,78 @@
+"""Wan Animate 2 Cache on the pool: each worker keeps the pose's way through its own layers, for its own tokens.
+
+The workers of a job must agree on what is remembered, or one would wait for a pose that the others no longer compute.
+So that follows from the jobs alone, which they all see in the same order, and never from a worker's free memory.
+"""
+
+import importlib
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core.denoise.fingerprint import fingerprint
+from sparsp_core.host.families.base import Args
+from sparsp_core.parallel.rank import Rank
+
+CACHE, SESSION = "animate2_cache", "sparsp_session"
+_SETTINGS = "sparsp_pose_memo"
+_BYTES = {"int8": 1.0, "int4": 0.5}
+_FREE_SHARE = 0.25  # of the memory that is free on the host; two lanes each keep their own poses
+
+
+def memo_settings(inputs: Args, values: int) -> Args:
+    """On the host. A pose has this many `values` in all layers."""
+    options, pose = inputs["transformer_options"], inputs["pose_latents"]
+    cache, memory = options[CACHE], importlib.import_module("comfy.model_management")
+    size = values * _BYTES.get(cache.dtype, pose.dtype.itemsize)
+    first = "context_window" not in options and bool(options["sigmas"][0] >= options["sample_sigmas"][0])
+    settings = {
+        "pose": fingerprint(pose[:1]),
+        "dtype": cache.dtype,
+        "on_card": cache.store_device.type != "cpu",
+        "poses": max(1, int(_FREE_SHARE * memory.get_free_memory(cache.store_device) / size)),
+        "rounded": cache.dtype in _BYTES and not first,  # as in stock, the call that fills it is exact
+    }
+    return {_SETTINGS: settings}
+
+
+class _Kept:
+    def __init__(self, settings: Args, device: torch.device) -> None:
+        kind = importlib.import_module("comfy.ldm.wan.model_animate2").PoseBranchCache
+        self.cache = kind(device if settings["on_card"] else None, settings["dtype"])
+        self.cache.select(torch.empty(1))
+        weakref.finalize(self, self.cache.free)  # which unpins its memory
+
+
+class PoseMemo:
+    """One job's use of the cache. With `has_all`, the pose need not go through the layers."""
+
+    def __init__(self, rank: Rank, inputs: Args) -> None:
+        options, self._cache, self.has_all = inputs["transformer_options"], None, False
+        if not (settings := options.get(_SETTINGS)) or rank.memos is None:
+            return
+        if rank.memos.get(SESSION) != options[SESSION]:  # another layout may have given it other layers
+            rank.memos.clear()
+            rank.memos[SESSION] = options[SESSION]
+        poses: dict[Any, _Kept] = rank.memos.setdefault(rank.job.workers, {})
+        key, self._rounded = (settings["pose"], rank.job.spread), settings["rounded"]
+        self.has_all = key in poses and (self._rounded or settings["dtype"] not in _BYTES)
+        kept = poses.pop(key, None)
+        while kept is None and len(poses) >= settings["poses"]:
+            del poses[next(iter(poses))]
+        self._fills = kept is None
+        poses[key] = kept or _Kept(settings, rank.link.device)
+        self._cache = poses[key].cache
+
+    def keep(self, layer: int, pose: Tensor) -> None:
+        if self._cache and self._fills:
+            self._cache.put(layer, pose)
+
+    def recall(self, layer: int, like: Tensor, have_exact: bool) -> Tensor | None:
+        """The pose as it enters this layer. Whether it is rounded does not depend on whether it was remembered."""
+        if not self._cache or (have_exact and not self._rounded):
+            return None
+        pose = self._cache.take(layer, like.device, like.dtype, len(like))
+        self._cache.prefetch(layer + 1, like.device, like.dtype)
+        return pose

@@ -1,0 +1,58 @@
+"""A MODEL's side networks, on the host: grafted onto its own, so that their weights travel like any others."""
+
+from typing import Any
+
+import torch
+
+from sparsp_core.host import sides
+from sparsp_core.host.families.base import Args, Family, LongVideo
+from sparsp_core.host.model import patches, twins, weights
+
+
+class Grafts:
+    def __init__(self, patcher: Any) -> None:
+        self._patcher = patcher
+        self._rest, self._patches = sides.taken_from(patcher.model_options.get("transformer_options", {}))
+        self.keys = [patch.model_patch.patches_uuid for patch in self._patches.values()]
+        self.uncuttable = [kind.title for kind in map(sides.kind_of, self._patches) if not kind.by_windows]
+
+    def onto(self, network: Any, family: Family) -> Any:
+        """A twin of the network with twins of them, or itself if there are none."""
+        if not self._patches:
+            return network
+        network, grafts = twins.shallow(network), {}
+        for name, patch in self._patches.items():
+            kind = sides.kind_of(name)
+            if not isinstance(family, kind.family) or patch.model_patch.patches:
+                raise patches.UnfitError(f"SparSP cannot run {kind.title} with this model")
+            grafts[name] = twins.shallow(kind.network(patch, len(family.layers(network))), deep=True)
+        network.sides = torch.nn.ModuleDict(grafts)
+        return network
+
+    def blueprint(self, whole: Any) -> Args:
+        def quantised_as(side: Any) -> torch.dtype | None:
+            return next((m.factory_kwargs["dtype"] for m in side.modules() if hasattr(m, "factory_kwargs")), None)
+
+        if not self._patches:
+            return {}
+        return {"sides": {name: (sides.kind_of(name).shape(side), quantised_as(side)) for name, side in whole.sides.items()}}
+
+    def options(self, inputs: Args) -> Args:
+        """For a model call, in the place of their patches."""
+        found = sides.taken_from(inputs["transformer_options"])[1]
+        if [patch.model_patch.patches_uuid for patch in found.values()] != self.keys:
+            raise patches.UnfitError("A node changes the model's side networks during sampling")
+        values = {name: sides.kind_of(name).values(patch, inputs) for name, patch in found.items()}
+        return {sides.VALUES: {name: each for name, each in values.items() if each is not None}} if found else {}
+
+    def decisive_options(self) -> Any:
+        """The MODEL's options for a job's identity, without what side networks' patches remember of earlier runs."""
+        if not self._patches:
+            return self._patcher.model_options
+        own = [(weights.digest(p.model_patch), sides.kind_of(name).decisive(p)) for name, p in self._patches.items()]
+        return self._patcher.model_options | {"transformer_options": self._rest}, own
+
+    def long_video(self, video: LongVideo) -> LongVideo:
+        for name, patch in self._patches.items():
+            video = sides.kind_of(name).long_video(video, patch, self._patcher)
+        return video
