@@ -73,7 +73,8 @@ def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
     """The entries for these latents of a video of this `length`, or None if it has ended before them."""
     if isinstance(value, list):
         return [_cut(item, timed, latents, length) for item in value]
-    size, firsts = value.shape[timed.axis], torch.tensor(latents[timed.after_first :]).long() - timed.after_first
+    size, skipped = value.shape[timed.axis], int(timed.after_first)
+    firsts = torch.tensor(latents[skipped:], dtype=torch.long) - skipped
     index = (timed.each * firsts[:, None] + torch.arange(timed.each)).flatten()
     if timed.leading and size > length:
         index = torch.cat([torch.arange(size - length), index + size - length])

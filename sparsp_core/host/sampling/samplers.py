@@ -45,7 +45,8 @@ def light_patcher(expert: Expert, device: torch.device, forward: Callable[..., A
 def guider(patcher: Any, recipe: Recipe, cfg: float) -> Any:
     """Its conditioning is only the prompts, since each window brings its own."""
     made = comfy.samplers.CFGGuider(patcher)
-    made.set_conds(*([[text, {}] for text, _ in side] for side in (recipe.positive, recipe.negative)))
+    sides = (recipe.positive, recipe.negative)
+    made.set_conds(*([[text, {"pooled_output": values.get("pooled_output")}] for text, values in side] for side in sides))
     made.set_cfg(cfg)
     return made
 
