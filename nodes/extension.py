@@ -19,6 +19,7 @@ from .prompt_timeline import SparSPPromptTimeline
 from .sampler import SparSPSampler
 from .sampler_custom import SparSPSamplerCustom
 from .toy_prompt import SparSPToyPrompt
+from .vae_decode import SparSPVAEDecode
 from .wan_long_video import SparSPWanLongVideo
 
 
@@ -40,6 +41,7 @@ class SparSP(ComfyExtension):
             SparSPSampler,
             SparSPSamplerCustom,
             SparSPModel,
+            SparSPVAEDecode,
             SparSPPool,
             SparSPBlocks,
             SparSPAttention,

@@ -77,7 +77,11 @@ class EmulatedService(ComfyService):
         with self._on_card(request.args):
             return super().call(request)
 
-    def time_decoder(self, request: asks.TimeDecoder) -> float:
+    def try_decoder(self, request: asks.TryDecoder) -> str:
+        with self._on_card(()):
+            return super().try_decoder(request)
+
+    def time_decoder(self, request: asks.TimeDecoder) -> tuple[float, float]:
         with self._on_card(()):
             return super().time_decoder(request)
 

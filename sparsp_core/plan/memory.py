@@ -16,22 +16,27 @@ class NoRoomError(InputError):
     """The job does not fit in memory."""
 
 
-def _job_bytes(work: Work, share: float, layers: int, decodes: bool, copies: int) -> int:
+def _job_bytes(work: Work, share: float, layers: int, decodes: float, copies: int) -> int:
     row, tokens = work.network.width * work.network.value_bytes, work.longest * work.area
     activations = tokens * row * (copies * share + (copies / 4 if share < 1 else 0))
     cached = work.plan.settings.lookahead_latents * work.area * share if len(work.plan.windows) > 1 else 0
     cache = 2 * cached * row * (layers + 1) * max(work.jobs)
-    lasting, passing = (work.decoding.memory, work.decoding.passing) if decodes and work.decoding else (0, 0)
-    return int(max(activations, passing) + cache + lasting)
+    if not (decodes and work.decoding):
+        return int(activations + cache)
+    lasting = work.decoding.whole + decodes * work.decoding.memory
+    return int(max(activations, decodes * work.decoding.passing) + cache + lasting)
 
 
-def working_bytes(work: Work, card: Card, share: float, layers: int, decodes: bool) -> int:
-    """A worker's memory apart from weights, at most: activations, received K/V, the feature cache and the decoder."""
+def working_bytes(work: Work, card: Card, share: float, layers: int, decodes: float) -> int:
+    """A worker's memory apart from weights, at most: activations, received K/V, the feature cache and the decoder.
+
+    `share` is what it has of a job's tokens, and `decodes` what it has of the decoder's work.
+    """
     merging = _MERGE_BYTES_PER_WEIGHT * work.network.layer_weights
     return _job_bytes(work, share, layers, decodes, _HIDDEN_COPIES) + merging + card.overhead
 
 
-def least_bytes(work: Work, share: float, layers: int, decodes: bool) -> int:
+def least_bytes(work: Work, share: float, layers: int, decodes: float) -> int:
     """With less than this, a job is certain to fail. Above it, it is tried."""
     return _job_bytes(work, share, layers, decodes, _LEAST_HIDDEN_COPIES) + max(work.network.layer_bytes)
 

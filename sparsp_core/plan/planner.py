@@ -11,12 +11,11 @@ from sparsp_core.plan import cost, memory
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.plan.schedule import Pass
+from sparsp_core.plan.shares import relative
 from sparsp_core.plan.simulate import Machine, Timeline, simulate
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Card, Work
 
-_ALIKE = 1.2  # cards measured within this ratio count as equal, since measurements are noisy
-_ALIKE_CORES = 1.4  # a CPU core loses up to a quarter of its speed while its twin thread is busy
 _KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower
 _SIMULATED_PASSES = 2000
 
@@ -43,14 +42,7 @@ class Estimate:
 
 
 def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
-    """Each card's speed relative to the fastest."""
-    measured = [cost.speed(work, card) for card in cards]
-    alike = _ALIKE_CORES if all(card.name == "cpu" for card in cards) else _ALIKE
-    levels: list[float] = []
-    for speed in sorted(measured, reverse=True):
-        if not levels or levels[-1] > alike * speed:
-            levels.append(speed)
-    return [round(min(level for level in levels if level >= speed) / levels[0], 2) or 0.01 for speed in measured]
+    return relative(cards, [cost.speed(work, card) for card in cards])
 
 
 def _shares(layout: Layout, stage: int) -> dict[int, float]:
@@ -64,17 +56,32 @@ def _shares(layout: Layout, stage: int) -> dict[int, float]:
     }
 
 
+def decode_shares(work: Work, cards: Sequence[Card], layout: Layout) -> dict[int, float]:
+    """What each worker that decodes has of the decoder's work."""
+    if not work.decoding or not (work.decoding.parts or work.decoding.most > 1):
+        return {layout.decoder: 1.0}
+    if parts := work.decoding.parts:
+        return {worker: len(part) / sum(map(len, parts.values())) for worker, part in parts.items()}
+    sizes = {worker: max(1, cards[worker].memory) for worker in layout.members}
+    largest = sorted(sizes, key=lambda worker: -sizes[worker])[: work.decoding.most]
+    return {worker: sizes[worker] / sum(sizes[other] for other in largest) for worker in largest}
+
+
 def _room(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
+    decodes = decode_shares(work, cards, layout)
     return {
-        worker: cards[worker].memory
-        - memory.working_bytes(work, cards[worker], share, layers, worker == layout.decoder)
+        worker: cards[worker].memory - memory.working_bytes(work, cards[worker], share, layers, decodes.get(worker, 0))
         for worker, share in _shares(layout, stage).items()
     }
 
 
-def _least(work: Work, layout: Layout, stage: int, layers: int) -> dict[int, int]:
-    shares = _shares(layout, stage)
-    return {worker: memory.least_bytes(work, shares[worker], layers, worker == layout.decoder) for worker in shares}
+def _least(work: Work, cards: Sequence[Card], layout: Layout, stage: int, layers: int) -> dict[int, int]:
+    shares, decodes = _shares(layout, stage), decode_shares(work, cards, layout)
+    return {worker: memory.least_bytes(work, shares[worker], layers, decodes.get(worker, 0)) for worker in shares}
+
+
+def _decode_stages(work: Work, cards: Sequence[Card], layout: Layout) -> set[int]:
+    return set(map(layout.stage_of, decode_shares(work, cards, layout)))
 
 
 def _fetching(work: Work, cards: Sequence[Card], room: dict[int, int], weights: int) -> float:
@@ -90,14 +97,14 @@ def _split_layers(work: Work, cards: Sequence[Card], layout: Layout, decode_shar
     rates = [rate * sum(layout.speeds) * fastest for rate in rates]
     decoding = decode_share * work.decode_seconds * work.plan.blocks[-1].stop
     decoding *= (len(work.plan.windows) > 1) / (len(work.plan.windows) * sum(work.jobs))
-    counts = [1] * layout.stages
+    counts, decode_stages = [1] * layout.stages, _decode_stages(work, cards, layout)
 
     def burden(stage: int) -> tuple[int, float]:
         layers = counts[stage] + 1
-        shortage = max(0, *(need - cards[w].memory for w, need in _least(work, layout, stage, layers).items()))
+        shortage = max(0, *(need - cards[w].memory for w, need in _least(work, cards, layout, stage, layers).items()))
         weights = net.other_bytes + layers * max(net.layer_bytes)
         seconds = max(layers / rates[stage], _fetching(work, cards, _room(work, cards, layout, stage, layers), weights))
-        return shortage, seconds + decoding * (layout.decoder in layout.workers[stage])
+        return shortage, seconds + decoding * (stage in decode_stages)
 
     for _ in range(len(net.layer_bytes) - layout.stages):
         counts[min(range(layout.stages), key=burden)] += 1
@@ -112,6 +119,8 @@ def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: i
     decoder = max(reversed(chosen), key=lambda worker: cards[worker].memory >> 31)
     if work.decoding and work.decoding.worker is not None and work.decoding.worker in chosen:
         decoder = work.decoding.worker
+    if work.decoding and work.decoding.parts:
+        decoder = next(iter(work.decoding.parts))
     layout = Layout(workers=workers, cuts=(), speeds=shares, decoder=decoder)
     # Nothing is decoded while the queue fills and much after it has drained, so only a share competes with layers.
     splits = dict.fromkeys(_split_layers(work, cards, layout, share) for share in (0, 0.4, 0.7, 1))
@@ -149,7 +158,7 @@ def estimate(
     fetching = []
     for stage in range(layout.stages):
         layers = layout.layers(stage)
-        for worker, need in _least(work, layout, stage, len(layers)).items():
+        for worker, need in _least(work, cards, layout, stage, len(layers)).items():
             if need > cards[worker].memory:
                 raise NoRoomError(
                     f"This job needs at least {need / 1e9:.2f} GB on {cards[worker].name} even with the weights "
@@ -177,7 +186,7 @@ def estimate(
     machine = Machine(
         stages=layout.stages,
         job=job,
-        decode_stage=layout.stage_of(layout.decoder),
+        decode_stages=tuple(_decode_stages(work, cards, layout)),
         decode_seconds=work.decode_seconds,
     )
     turns = tuple(math.ceil(jobs / len(layout.lanes_for(jobs))) for jobs in work.jobs)
@@ -190,10 +199,10 @@ def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layo
     speeds = _speeds(work, cards)
     usable = [worker for worker, card in enumerate(cards) if card.bf16 or not wishes.bf16]
     by_speed = sorted(usable, key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
-    decoder = work.decoding.worker if work.decoding and work.decoding.seconds else None  # one that is in place stays
+    decoders = set(work.decoding.parts if work.decoding else ())  # those that are in place stay
     for count in range(len(usable), 0 if wishes.may_drop_cards else len(usable) - 1, -1):
         for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
-            if count % stages == 0 and wishes.stages in (0, stages) and decoder in (None, *by_speed[:count]):
+            if count % stages == 0 and wishes.stages in (0, stages) and decoders <= set(by_speed[:count]):
                 yield from _arrange(work, cards, by_speed[:count], stages)
 
 

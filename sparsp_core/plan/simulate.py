@@ -40,7 +40,7 @@ class Machine:
 
     stages: int
     job: Callable[[Pass], Sequence[tuple[float, float]]]
-    decode_stage: int = 0
+    decode_stages: tuple[int, ...] = (0,)
     decode_seconds: float = 0.0  # for one latent
 
 
@@ -81,7 +81,7 @@ def simulate(work: Work, machine: Machine) -> Timeline:
                 continue
             schedule.finish(block)
             decoding = machine.decode_seconds * len(plan.blocks[block])
-            shown = occupy(machine.decode_stage, now, decoding, None) if decoding else now
+            shown = max(occupy(stage, now, decoding, None) for stage in machine.decode_stages) if decoding else now
             timeline.first_block = timeline.first_block or shown
     assert all(schedule.finished), "the schedule deadlocked"
     timeline.seconds = max(now, *free)

@@ -1,7 +1,7 @@
 """What the planner knows: the cards, the network and the job, as plain numbers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from sparsp_core.plan.windows import Plan
 
@@ -54,12 +54,19 @@ class Sparsity:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """`memory` is held all through a run, and `passing` only during a decode, when no job runs on that worker."""
+    """`memory` is held all through a run, and `passing` only during a decode, when no job runs on that worker.
+
+    The workers that decode divide both. Each of them also holds `whole`.
+    """
 
     memory: int
     passing: int = 0
+    whole: int = 0
+    most: int = 1  # workers that could share it
+    parts: Mapping[int, range] = field(default_factory=dict)  # each worker's rows or layers, once it is in place
     seconds: float = 0.0  # for one latent
-    worker: int | None = None  # set when the memory must be on a given worker's card
+    on_host: str | None = None  # why it runs in ComfyUI's own process, if it does
+    worker: int | None = None  # the one whose card it shares then
 
 
 @dataclass(frozen=True, kw_only=True)

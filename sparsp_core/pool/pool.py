@@ -1,6 +1,7 @@
 """The host's side of a pool: requests to its workers, and their supervision. One thread uses it at a time."""
 
 import contextlib
+import functools
 import logging
 import queue
 import time
@@ -37,6 +38,16 @@ class Pending(Generic[Reply]):
         return len(self.replies) == len(self.workers)
 
 
+@dataclass(eq=False, kw_only=True)
+class _Held:
+    """A request that these workers get after `lag` more have been sent."""
+
+    number: int
+    workers: list[int]
+    lag: int
+    send: Callable[[list[int]], None]
+
+
 def _carry_on() -> None:
     pass
 
@@ -56,6 +67,7 @@ class Pool:
         self.processes: list[Process] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._open: dict[int, Pending[Any]] = {}
+        self._held: list[_Held] = []
         self._next_id = self._floor = 0
         self._heard, self._silent = [0] * len(devices), [0.0] * len(devices)
         self._watched = time.monotonic()
@@ -77,9 +89,23 @@ class Pool:
         tensors: list[torch.Tensor] = []
         body = {"id": self._next_id, "request": values.pack(request, tensors)}
         pending = self._open[self._next_id] = Pending(type(request), list(workers))
+        send = functools.partial(self._mesh.send, tag="request", body=body, tensors=tensors, on_cpu=request.on_cpu)
+        lags = {worker: request.lag(worker) for worker in pending.workers}
+        send([worker for worker in lags if not lags[worker]])
+        for lag in set(lags.values()) - {0}:
+            late = [worker for worker in lags if lags[worker] == lag]
+            self._held.append(_Held(number=self._next_id, workers=late, lag=lag, send=send))
+        if not any(lags.values()):
+            for held in self._held:
+                held.lag -= 1
+            self._release(lambda held: not held.lag)
         self._next_id += 1
-        self._mesh.send(pending.workers, "request", body, tensors, on_cpu=request.on_cpu)
         return pending
+
+    def _release(self, due: Callable[[_Held], bool]) -> None:
+        for held in list(filter(due, self._held)):
+            self._held.remove(held)
+            held.send(held.workers)
 
     def wait(self, pending: Pending[Reply], seconds: float = float("inf")) -> list[Reply]:
         deadline = time.monotonic() + seconds
@@ -96,6 +122,7 @@ class Pool:
         """Take in one reply, or wait a moment for one."""
         self.check()
         self._watch()
+        self._release(lambda held: held.number == min(self._open))  # no reply is due that could lead to more requests
         with contextlib.suppress(queue.Empty):
             self._take(self._inbox.get(timeout=_TICK))
 
@@ -104,8 +131,10 @@ class Pool:
         self._inbox.put(Message(wiring.HOST, "wake"))
 
     def void(self, spare: type | None = None) -> None:
-        """Withdraw the open requests, except those of the `spare` kind, which must involve no peers."""
+        """Withdraw the open requests, except those of the `spare` kind."""
         self._open = {number: request for number, request in self._open.items() if request.kind is spare}
+        self._held = [held for held in self._held if held.number in self._open]
+        self._release(lambda _: True)
         self._floor = self._next_id
         self._mesh.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
 
@@ -127,7 +156,7 @@ class Pool:
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
+        self.closed, self._held = True, []
         for process in self.processes:
             process.kill()
         self._mesh.close()

@@ -21,6 +21,10 @@ class Request(Generic[Reply]):
         super().__init_subclass__()
         record(cls)
 
+    def lag(self, worker: int) -> int:
+        """How many later requests may go ahead of it on this worker."""
+        return 0
+
 
 def serves(kind: type[Request[Reply]]) -> Callable[[Callable[[Server, Any], Reply]], Callable[[Server, Any], Reply]]:
     """Mark the method that answers this kind of request. A subclass overrides it by name."""

@@ -33,8 +33,11 @@ class Link:
         self.spared: list[int] = []
         self.precision = "exact"
 
+    def wants(self, request: int) -> bool:
+        return request >= self.floor or request in self.spared
+
     def check(self) -> None:
-        if self.request < self.floor and self.request not in self.spared:
+        if not self.wants(self.request):
             raise Aborted
 
     def send(self, workers: Iterable[int], tag: str, tensors: Sequence[Tensor]) -> None:

@@ -47,7 +47,7 @@ class Worker:
         elif message.tag == "abort":
             self._link.spared = message.body["spared"]
             self._link.floor = message.body["floor"]
-        elif int(message.tag.partition("/")[0]) >= self._link.floor:
+        elif self._link.wants(int(message.tag.partition("/")[0])):
             self._link.mailbox.put(message)
 
     def _lose(self, peer: int, error: Exception) -> None:

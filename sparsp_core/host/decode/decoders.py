@@ -1,73 +1,82 @@
-"""The two ways in which a stream's latents become frames."""
+"""The ways in which a stream's latents become frames."""
 
-import collections
 import dataclasses
-import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsp_core.host.decode.blueprint import UnfitError
+from sparsp_core.host.decode.spread import Requests, Spread
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
 from sparsp_core.host.families.base import LongVideo
-from sparsp_core.host.runner.requests import Decode, LoadDecoder, TimeDecoder
+from sparsp_core.host.families.base_vae import Overlap
+from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding
-from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.video.frames import to_bytes
 
-OVERLAP = 6  # latents on each side of a block, for a VAE that is not causal
-_CACHE = 0.35  # the share of a causal decoder's peak that stays between its pieces
+_TILE_PIXELS = 256  # ComfyUI's, when a whole decode runs out of memory
 
 
-def _overlap(vae: Any) -> tuple[int, int]:
-    """Latents to decode before and after a piece."""
-    reach = vaes.causal_reach(vae.first_stage_model)
-    return (OVERLAP, OVERLAP) if reach is None else (reach, 0)
+def _overlap(vae: Any) -> Overlap:
+    family = vaes.family_of(vae.first_stage_model)
+    return family.overlap(vae.first_stage_model) if family else Overlap()
+
+
+class Pieces:
+    """For a VAE that cannot carry on: each piece has some latents around it, whose frames are dropped."""
+
+    def __init__(self, vae: Any, video: LongVideo) -> None:
+        self._overlap, self._video = _overlap(vae), video
+        self._held: Tensor | None = None
+        self._shown = 0  # held latents whose frames have gone out
+
+    def cut(self, latents: Tensor, last: bool) -> tuple[Tensor, tuple[int, int]] | None:
+        """The next piece, if there is one, and where its new frames start and stop."""
+        held = self._held = latents if self._held is None else torch.cat([self._held, latents], 2)
+        stop = (
+            held.shape[2] if last else (held.shape[2] - self._overlap.after) // self._overlap.step * self._overlap.step
+        )
+        if stop <= self._shown:
+            return None
+        new, self._shown = (self._video.frames(self._shown), self._video.frames(stop)), min(stop, self._overlap.before)
+        self._held = held[:, :, stop - self._shown :]
+        return held if last else held[:, :, : stop + self._overlap.after], new
 
 
 class WorkerDecoder:
-    """A causal VAE, on the worker that holds it."""
-
-    def __init__(self, pool: Pool, worker: int) -> None:
-        self._pool, self._worker = pool, worker
-        self._requests: collections.deque[Pending[Tensor | None]] = collections.deque()
+    def __init__(self, requests: Requests, pieces: Pieces | None) -> None:
+        self._requests, self._pieces = requests, pieces
 
     @property
     def busy(self) -> int:
         return len(self._requests)
 
     def push(self, latents: Tensor, last: bool) -> None:
-        self._requests.append(self._pool.submit([self._worker], Decode(latents, last)))
+        if not self._pieces:
+            self._requests.send(latents, last)
+        elif piece := self._pieces.cut(latents, last):
+            self._requests.send(piece[0], True, keep=piece[1])
 
     def take(self) -> list[Tensor]:
-        found = []
-        while self._requests and self._requests[0].done:
-            found.append(self._requests.popleft().replies[self._worker])
-        return [frames for frames in found if frames is not None]
+        return [torch.cat(bands, 2) if len(bands) > 1 else bands[0] for bands in self._requests.answered()]
 
 
 class OverlappedDecoder:
-    """Any other VAE, through ComfyUI's own decode: each piece with some latents around it, whose frames are dropped."""
+    """A VAE that workers cannot run, through ComfyUI's own decode."""
 
     busy = 0
 
     def __init__(self, vae: Any, video: LongVideo) -> None:
-        self._vae, self._video = vae, video
-        self._before, self._after = _overlap(vae)
-        self._held: Tensor | None = None
-        self._shown = 0  # held latents whose frames have gone out
+        self._vae, self._pieces = vae, Pieces(vae, video)
         self._ready: list[Tensor] = []
 
     def push(self, latents: Tensor, last: bool) -> None:
-        held = self._held = latents if self._held is None else torch.cat([self._held, latents], 2)
-        stop = held.shape[2] - (0 if last else self._after)
-        if stop > self._shown:
-            frames = self._vae.decode(held)
-            self._ready.append(to_bytes(frames[:, self._video.frames(self._shown) : self._video.frames(stop)].float()))
-            self._shown = min(stop, self._before)
-            self._held = held[:, :, stop - self._shown :]
+        if piece := self._pieces.cut(latents, last):
+            self._ready.append(to_bytes(self._vae.decode(piece[0])[:, slice(*piece[1])].float()))
 
     def take(self) -> list[Tensor]:
         ready, self._ready = self._ready, []
@@ -84,34 +93,53 @@ class Vae:
     block: int
 
     @property
-    def _on_worker(self) -> bool:
-        return vaes.carries_cache(self.vae.first_stage_model)
+    def _piece(self) -> int:
+        overlap = _overlap(self.vae)
+        return min(self.shape[2], self.block + overlap.before + overlap.after)
+
+    def _on_host(self, warm: Warm, why: object, cells: Sequence[int]) -> Decoding:
+        note = f"The vae {why}, so ComfyUI's own process decodes it in overlapping pieces, and sampling waits for that."
+        if not warm.beside_host:
+            return Decoding(memory=0, on_host=note)
+        peak = self.vae.memory_used_decode((1, self.shape[1], self._piece, *cells), self.vae.vae_dtype)
+        return Decoding(memory=self.vae.model_size() + int(peak), on_host=note, worker=warm.beside_host[0])
 
     def needs(self, warm: Warm) -> Decoding:
-        vae, shape = self.vae, self.shape
-        if self._on_worker:
-            peak = vaes.narrowness(vae.first_stage_model) * vae.memory_used_decode(shape, vae.vae_dtype)
-            return Decoding(memory=vae.model_size() + int(shape[0] * _CACHE * peak), passing=int((1 - _CACHE) * peak))
-        if not warm.beside_host:
-            return Decoding(memory=0)
-        piece = (1, shape[1], min(shape[2], self.block + sum(_overlap(vae))), *shape[3:])
-        peak = vae.memory_used_decode(piece, vae.vae_dtype)
-        return Decoding(memory=vae.model_size() + int(peak), worker=warm.beside_host[0])
+        try:
+            return Spread(self.vae, self.shape).needs(self._piece)
+        except UnfitError as error:
+            return self._on_host(warm, error, self.shape[3:])
 
-    def place(self, warm: Warm, worker: int, card: Card) -> Decoding | None:
-        if not self._on_worker:
+    def instead(self, warm: Warm) -> Decoding | None:
+        """ComfyUI decodes in tiles what does not fit. Wan's VAE is too small for that to make room for a job."""
+        if vaes.carries_cache(self.vae.first_stage_model):
             return None
-        pool, network = warm.pool, self.vae.first_stage_model
-        if warm.decoder != (wanted := (weakref.ref(network), worker)):
-            dtype = self.vae.vae_dtype if self.vae.vae_dtype != torch.bfloat16 or card.bf16 else torch.float32
-            warm.decoder = None
-            pool.call(pool.everyone, LoadDecoder(None, dtype))
-            pool.call([worker], LoadDecoder(network.state_dict(), dtype))
-            warm.decoder = wanted
-        (seconds,) = pool.call([worker], TimeDecoder(self.shape[1], self.shape[3:]))
-        return dataclasses.replace(self.needs(warm), worker=worker, seconds=self.shape[0] * seconds)
+        tile = [min(cells, _TILE_PIXELS // self.video.pixels_per_cell) for cells in self.shape[3:]]
+        return self._on_host(warm, "does not fit on the cards without tiles", tile)
+
+    def place(self, warm: Warm, cards: Sequence[Card], layout: Layout) -> list[Decoding]:
+        """On all the workers that help, or on one. A small picture or a slow link makes that the faster way."""
+        spread = Spread(self.vae, self.shape)
+        needs = spread.needs(self._piece)
+        parts, alone = (spread.divide(needs, cards, workers) for workers in (layout.members, [layout.decoder]))
+        try:
+            spread.load(warm, list(parts))
+        except UnfitError as error:
+            return [self._on_host(warm, error, self.shape[3:])]
+        repeats = 1 if spread.carries else self._piece / min(self.block, self.shape[2])
+        times = spread.seconds(warm, parts, cards, layout.decoder)
+        ways = [
+            dataclasses.replace(needs, parts=p, seconds=t * repeats) for p, t in zip((parts, alone), times, strict=True)
+        ]
+        return ways if len(parts) > 1 else ways[:1]
 
     def decoder(self, session: Session) -> WorkerDecoder | OverlappedDecoder:
-        if self._on_worker:
-            return WorkerDecoder(session.pool, session.layout.decoder)
-        return OverlappedDecoder(self.vae, self.video)
+        assert session.decoding
+        if not (parts := session.decoding.parts):
+            return OverlappedDecoder(self.vae, self.video)
+        spread, layout = Spread(self.vae, self.shape), session.layout
+        # A stage is a job ahead of the next. If all decoded after the same job, each would wait for the later ones.
+        stages = {worker: layout.stage_of(worker) for worker in parts}
+        lags = {worker: (max(stages.values()) - stage) * layout.lanes for worker, stage in stages.items()}
+        requests = Requests(session.pool, spread.split(parts, session.warm), raw=False, lags=lags)
+        return WorkerDecoder(requests, None if spread.carries else Pieces(self.vae, self.video))

@@ -1,7 +1,7 @@
 """What a session chooses before its first job: the layout, the dtype, and whether sparse attention pays."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import comfy.model_management as memory
 import torch
@@ -9,12 +9,13 @@ import torch
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.settings import Attention
 from sparsp_core.host.engine.courier import attention_gains
-from sparsp_core.host.engine.order import Order
+from sparsp_core.host.engine.order import Order, Vae
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.model import patches, preferences
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
-from sparsp_core.plan.work import Work
+from sparsp_core.plan.memory import NoRoomError
+from sparsp_core.plan.work import Decoding, Work
 
 _KEPT_DENSE = "This job began with dense attention, because its pattern was slower on the cards then, and keeps to it."
 _PATCHED_DENSE = "This job uses dense attention, because a sparse pattern would reorder the tokens that a patch needs."
@@ -22,6 +23,9 @@ _PATCHED_DENSE = "This job uses dense attention, because a sparse pattern would 
 
 class Choices:
     """Each thing that is measured on the planned workers is followed by a new plan. `clear` makes room for the VAE."""
+
+    work: Work
+    estimate: planner.Estimate
 
     def __init__(
         self, warm: Warm, order: Order, say: Callable[[str], None], clear: Callable[[Work, planner.Estimate], None]
@@ -35,23 +39,36 @@ class Choices:
         self._whole = any(model.fit.whole for model in order.models)
         if self._whole and order.attention.pattern.name != "dense":
             self.attention, self.notes = Attention(pattern=Pattern()), [_PATCHED_DENSE]
-        self._decoding = order.vae.needs(warm) if order.vae else None
-        self._plan()
+        self._decodings: Sequence[Decoding | None] = [None]
         if order.vae:
-            clear(self.work, self.estimate)
-            worker = self.estimate.layout.decoder
-            if timed := order.vae.place(warm, worker, self.cards[worker]):
-                self._decoding = timed
-                self._plan()
+            self._plan_with(order.vae, clear)
+        else:
+            self._plan()
         if self.attention.pattern.name != "dense":
             say("Choosing each worker's sparse attention kernel")
             while not self.verdict.kernels.keys() >= set(self.estimate.layout.members):
                 self._judge()
+        if self.work.decoding and self.work.decoding.on_host:
+            self.notes.append(self.work.decoding.on_host)
         self.notes += [
             f"{card.name} (worker {worker}) is left out, because the job is faster without it."
             for worker, card in enumerate(self.cards)
             if worker not in self.estimate.layout.members
         ]
+
+    def _plan_with(self, vae: Vae, clear: Callable[[Work, planner.Estimate], None]) -> None:
+        try:
+            self._decodings = [needs := vae.needs(self._warm)]
+            self._plan()
+            if needs.on_host is None:
+                clear(self.work, self.estimate)
+                self._decodings = vae.place(self._warm, self.cards, self.estimate.layout)
+                self._plan()
+        except NoRoomError:
+            if not (instead := vae.instead(self._warm)):
+                raise
+            self._decodings = [instead]
+            self._plan()
 
     def _plan(self) -> None:
         """The dtype follows the cards that the layout uses, and the layout is then made for that dtype."""
@@ -60,17 +77,23 @@ class Choices:
         if sparsity and (ratios := [timing.ratio for timing in self.verdict.timings.values()]):
             sparsity = dataclasses.replace(sparsity, time_share=max(ratios))
         precision = order.settings.link_precision
-        self.work: Work = dataclasses.replace(
-            work, sparsity=sparsity, decoding=self._decoding, link_precision=precision
-        )
+        work = dataclasses.replace(work, sparsity=sparsity, link_precision=precision)
         bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
         wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
         by_heads = any(patches.overrides_attention(m.patcher) or preferences.of(m.patcher) for m in order.models)
         wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads)
         if any(model.fit.together for model in order.models):
-            self.work = dataclasses.replace(self.work, jobs=(1,) * len(work.jobs))
+            work = dataclasses.replace(work, jobs=(1,) * len(work.jobs))
         loaded = self._warm.store.layout_of(order.models[0])
-        self.estimate: planner.Estimate = planner.choose(self.work, self.cards, wishes, loaded)
+        plans, refusals = [], []
+        for option in (dataclasses.replace(work, decoding=decoding) for decoding in self._decodings):
+            try:
+                plans.append((option, planner.choose(option, self.cards, wishes, loaded)))
+            except NoRoomError as refusal:
+                refusals.append(refusal)
+        if not plans:
+            raise refusals[0]
+        self.work, self.estimate = min(plans, key=lambda plan: plan[1].seconds)
         if bf16 and not all(self.cards[worker].bf16 for worker in self.estimate.layout.members):
             for model in order.models:
                 model.avoid_bf16()

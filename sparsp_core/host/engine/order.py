@@ -8,6 +8,7 @@ from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.model.model import Model
+from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding, Work
 from sparsp_core.pool.settings import PoolSettings
 
@@ -17,8 +18,11 @@ class Vae(Protocol):
 
     def needs(self, warm: Warm) -> Decoding: ...
 
-    def place(self, warm: Warm, worker: int, card: Card) -> Decoding | None:
-        """Load it on this worker and time it there. None if it runs on the host."""
+    def instead(self, warm: Warm) -> Decoding | None:
+        """What it needs on the host, if the workers have no room and it can run there."""
+
+    def place(self, warm: Warm, cards: Sequence[Card], layout: Layout) -> list[Decoding]:
+        """Load it on the layout's workers and time it there. The planner chooses among the ways that it gives."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +27,8 @@ _VACATE_SECONDS = 10
 class Warm:
     def __init__(self, started: startup.Started) -> None:
         self.started, self.pool, self.store = started, started.pool, Store(started.pool)
-        self.decoder: tuple[weakref.ref[Any], int] | None = None  # a VAE's network, and the worker that holds it
+        self.decoder: Any = None  # the VAE that the workers map
+        self.settings = PoolSettings()  # those that it was last borrowed with
         self.pace = 1.0  # measured over simulated time in the latest whole run, which corrects the next estimate
         self.busy = False
         self.on_card = False  # whether the workers may hold anything on ComfyUI's device
@@ -42,6 +42,7 @@ class Warm:
             self.timer.cancel()
         self.pool.close()
         self.store.close()
+        self.decoder = None
 
 
 def _own_device() -> Device:
@@ -131,6 +132,7 @@ def start_early(settings: PoolSettings) -> Warm | None:
         if any(map(_overlaps(chosen), warm_pools())):
             return None
         warm = _start(chosen, settings.transport, lambda: None)
+        warm.settings = settings
         with _lock:
             _pools[chosen, settings.transport] = warm
             lease.take(_vacate, close_idle)
@@ -160,6 +162,7 @@ def _claimed(warm: Warm, settings: PoolSettings, check: Callable[[], None]) -> I
         if warm.timer:
             warm.timer.cancel()
         warm.busy, warm.timer, warm.pool.check = True, None, check_both
+        warm.settings = settings
     try:
         yield
     finally:

@@ -39,6 +39,7 @@ class Session:
         self.warm, self.pool, self._order, self._margins = warm, warm.pool, order, margins
         chosen = Choices(warm, order, live.say, lambda work, estimate: self._arrange(work, estimate, []))
         self._estimate, self.layout, self.attention = chosen.estimate, chosen.estimate.layout, chosen.attention
+        self.decoding = chosen.work.decoding
         self._kernels = chosen.verdict.kernels if chosen.attention is order.attention else {}
         self._notes = [*warm.started.notes, *hidden_cards(order.settings), *chosen.notes]
         self._notes += [note for model in order.models for note in model.fit.notes]
@@ -107,14 +108,14 @@ class Session:
                 self.warm.started.speeds.review([worker["compute_s"] for worker in workers])
         except WorkerError as error:
             self._notes.append(f"A worker was lost after the work was done. {str(error).splitlines()[0]}")
-        estimated = self.estimated_seconds
+        estimated, decoders = self.estimated_seconds, list(self.decoding.parts if self.decoding else ())
         if as_planned and seconds > 1:
             self.warm.pace = seconds / self._estimate.seconds
         return {
             "sampling_seconds": round(seconds, 3),
             "estimated_seconds": round(estimated, 3),
             "simulated_seconds": round(self._estimate.seconds, 3),
-            "layout": {**self.layout.to_json(), "transport": self.warm.started.transport},
+            "layout": {**self.layout.to_json(), "decoders": decoders, "transport": self.warm.started.transport},
             "workers": workers,
             "traffic": {name: sum(worker[name] for worker in workers) for name in ("kv_bytes", "ring_bytes")},
             "notes": self._notes,

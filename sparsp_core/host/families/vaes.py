@@ -1,6 +1,21 @@
 """What the engine asks about a VAE's network, answered by the family that it belongs to."""
 
-from sparsp_core.host.families.ltx_vae import causal_reach
-from sparsp_core.host.families.wan_vae import CausalSteps, carries_cache, colour_channels, narrowness
+from typing import Any
 
-__all__ = ["CausalSteps", "carries_cache", "causal_reach", "colour_channels", "narrowness"]
+from sparsp_core.host.families.base_vae import VaeFamily
+from sparsp_core.host.families.hunyuan_vae import HunyuanVae
+from sparsp_core.host.families.ltx_vae import LtxVae, causal_reach
+from sparsp_core.host.families.minimax_vae import MiniMaxVae
+from sparsp_core.host.families.wan_vae import CausalSteps, WanVae, carries_cache, colour_channels
+
+__all__ = ["CausalSteps", "carries_cache", "causal_reach", "colour_channels", "family_of", "narrowness"]
+
+_FAMILIES = (WanVae(), LtxVae(), HunyuanVae(), MiniMaxVae())
+
+
+def family_of(network: Any) -> VaeFamily | None:
+    return next((family for family in _FAMILIES if family.owns(network)), None)
+
+
+def narrowness(network: Any) -> float:
+    return (family_of(network) or VaeFamily()).narrowness(network)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsp_core.host.families.base_vae import Steps, VaeFamily
+
 _MODULES = ("comfy.ldm.wan.vae", "comfy.ldm.wan.vae2_2")
 
 
@@ -20,14 +22,7 @@ def colour_channels(network: Any) -> int:
     return network.decoder.head[-1].out_channels // folded
 
 
-def narrowness(network: Any) -> float:
-    """Its width as a share of the published 2.1 VAE's, for which ComfyUI states the memory."""
-    return min(1.0, next(iter(network.decoder.head.parameters())).numel() / 96)
-
-
 class CausalSteps:
-    """One video's way through the decoder."""
-
     def __init__(self, network: Any) -> None:
         self._network, self._source = network, sys.modules[type(network).__module__]
         # The newer 2.1 decoder is wrong for one later latent at a time, unless it is the video's last.
@@ -49,3 +44,14 @@ class CausalSteps:
                 out = self._network.decoder(x, feat_cache=self._cache, feat_idx=[0])
             self._first = False
             yield from out if isinstance(out, list) else [out]
+
+
+class WanVae(VaeFamily):
+    def owns(self, network: Any) -> bool:
+        return carries_cache(network)
+
+    def steps(self, network: Any, share: tuple[int, int], shows: bool) -> Steps:
+        return CausalSteps(network)
+
+    def narrowness(self, network: Any) -> float:
+        return min(1.0, next(iter(network.decoder.head.parameters())).numel() / 96)

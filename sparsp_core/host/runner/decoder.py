@@ -1,68 +1,162 @@
-"""Decodes with a causal VAE a few latents at a time, carrying its cache, so the frames equal a whole decode's."""
+"""A worker's part in decoding: a band of the picture or some of the layers, run by the host's own modules."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import dataclasses
+import gc
+import logging
+from collections.abc import Iterator
 from typing import Any
 
-import comfy.sd
 import torch
 from torch import Tensor
 
-from sparsp_core.host.families.vaes import CausalSteps
+from sparsp_core.host.decode import blueprint as blueprints
+from sparsp_core.host.families import vaes
+from sparsp_core.host.families.base_vae import AllAtOnce, Steps
+from sparsp_core.host.runner import build, relay
+from sparsp_core.host.runner.bands import Band, WholeNoise
+from sparsp_core.host.runner.requests import Decode, Split
 from sparsp_core.timing import clock
+from sparsp_core.transport.master import Contents, Master
 from sparsp_core.video.frames import to_bytes
-from sparsp_core.worker.hardware import Hardware
+from sparsp_core.worker.hardware import Hardware, is_out_of_memory
+from sparsp_core.worker.link import Aborted, Link
+
+_TOLERANCE = 0.05  # rounding in bf16 stays below it, and a seam is far above
 
 
-class CarriedDecoder:
-    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype, hardware: Hardware) -> None:
-        self._vae: Any = comfy.sd.VAE(sd=weights, device=hardware.device, dtype=dtype)
-        self._dtype, self._device, self._hardware = dtype, hardware.device, hardware
-        del self._vae.first_stage_model.encoder
-        self._in_ram = {key: tensor.to(dtype) for key, tensor in self._vae.first_stage_model.state_dict().items()}
+class Decoder:
+    def __init__(self, blueprint: blueprints.Blueprint, contents: Contents, link: Link, hardware: Hardware) -> None:
+        self._blueprint, self._link, self._hardware = blueprint, link, hardware
+        self._in_ram = Master(contents).read(0)
+        network = blueprints.build(blueprint, torch.float32, {})
+        family = vaes.family_of(network)
+        assert family
+        self._family, self._noisy = family, family.adds_noise(network)
+        self._by_layers = family.layers(network) is not None
+        self._in_place: dict[tuple[str, torch.dtype], dict[str, Any]] = {}
+        self._timed: dict[tuple[Split, tuple[int, ...]], tuple[float, float]] = {}
         self.leave()
-        self._timed: dict[tuple[int, ...], float] = {}
-        self.restart()
-
-    def restart(self) -> None:
-        self._items: list[CausalSteps] = []
 
     def leave(self) -> None:
-        """Drop its weights from the card. They are still in RAM."""
-        self._vae.first_stage_model.load_state_dict(self._in_ram, assign=True)
-        self._in_place = not self._hardware.separate
+        """Forget the video, and drop the weights from the card. They are still in RAM."""
+        held, self._in_place = bool(self._in_place), {}
+        self._items: list[Steps] = []
+        self._generator: torch.Generator | None = None
+        self._broken = False
+        if held and self._hardware.separate:
+            gc.collect()  # a network and its steps may refer to each other
+            self._hardware.release()
 
-    def _network(self) -> Any:
-        if not self._in_place:
-            on_card = {key: self._hardware.upload(tensor) for key, tensor in self._in_ram.items()}
-            self._vae.first_stage_model.load_state_dict(on_card, assign=True)
-            self._in_place = True
-        return self._vae.first_stage_model
+    def _own(self, split: Split) -> range:
+        index = split.workers.index(self._link.mesh.me)
+        return range(split.cuts[index], split.cuts[index + 1])
 
-    def pieces(self, latents: Tensor, last: bool) -> Iterator[tuple[int, Tensor]]:
-        """Each batch item's next frames, as [frames, height, width, 3] in 0..1."""
-        network = self._network()
-        self._items = self._items or [CausalSteps(network) for _ in latents]
-        for item, steps in enumerate(self._items):
-            for pixels in steps.feed(latents[item : item + 1].to(self._device, self._dtype), last):
-                yield item, self._vae.process_output(pixels.float())[0].movedim(0, -1)
+    def _shows(self, split: Split) -> bool:
+        return not self._by_layers or self._link.mesh.me == split.workers[-1]
 
-    def seconds_per_latent(self, channels: int, cells: tuple[int, ...], check: Callable[[], None]) -> float:
+    def _placed(self, tensor: Any, dtype: torch.dtype | None) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        tensor = self._hardware.upload(tensor) if self._hardware.separate else tensor
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+
+    def _bind(self, module: Any, path: str, dtype: torch.dtype) -> None:
+        quantised = hasattr(module, "factory_kwargs")
+        if (path, dtype) not in self._in_place:
+            placed = {key: self._placed(t, None if quantised else dtype) for key, t in self._in_ram[path].items()}
+            self._in_place[path, dtype] = placed
+        state = self._in_place[path, dtype]
+        if quantised:
+            build.load(module, state)
+            return
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({key: state[key] for key in tensors if key in state})
+
+    def _network(self, split: Split, together: bool) -> Any:
+        """A new one for each video, since it holds that video's cache. They all share the weights."""
+        paths: dict[Any, str] = {}
+        network = blueprints.build(self._blueprint, split.dtype, paths)
+        workers = split.workers if together else (self._link.mesh.me,)
+        if self._by_layers:
+            relay.install(self._family.layers(network), self._own(split), self._link, workers)
+        for module in network.modules():
+            if module in paths:
+                self._bind(module, paths[module], split.dtype)
+            if isinstance(module, torch.nn.Conv3d | torch.nn.Linear):
+                module.register_forward_pre_hook(lambda *_: self._link.check())
+        if not self._by_layers and len(workers) > 1:
+            Band(self._link, workers).install(network)
+        return network
+
+    def _steps(self, split: Split, together: bool = True) -> Steps:
+        share = (len(self._own(split)), split.cuts[-1])
+        return self._family.steps(self._network(split, together), share, self._shows(split))
+
+    def _feed(
+        self, steps: Steps, split: Split, latents: Tensor, last: bool, noise: torch.Generator
+    ) -> Iterator[Tensor]:
+        rows = range(latents.shape[3]) if self._by_layers else self._own(split)
+        own = latents[..., rows.start : rows.stop, :].to(self._hardware.device, split.dtype)
+        with WholeNoise(noise, rows, latents.shape[3]) if self._noisy else contextlib.nullcontext():
+            yield from steps.feed(own, last)
+
+    def _sample(self, steps: Steps, split: Split, shape: tuple[int, ...]) -> Iterator[Tensor]:
+        """A short video that is always the same."""
+        noise = torch.Generator().manual_seed(0)
+        return self._feed(steps, split, torch.randn(shape, generator=noise), True, noise)
+
+    def trial(self, split: Split, shape: tuple[int, ...]) -> str:
+        """A newer host may have a decoder that looks beyond its band in a way that nothing here knows."""
+        alone = dataclasses.replace(split, workers=(self._link.mesh.me,), cuts=(0, split.cuts[-1]))
+        try:
+            whole = torch.cat([*self._sample(AllAtOnce(self._network(alone, False)), alone, shape)], 2).float()
+            part = torch.cat([*self._sample(self._steps(split), split, shape)], 2).float()
+            if not self._by_layers:
+                own, scale = self._own(split), whole.shape[3] // shape[3]
+                whole = whole[..., scale * own.start : scale * own.stop, :]
+            if self._shows(split) and not (part - whole).norm() <= _TOLERANCE * whole.norm():
+                return "gives another picture when it is divided"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            logging.info("The VAE failed its trial.", exc_info=error)
+            return f"failed on a worker ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        finally:
+            self.leave()
+        return ""
+
+    def seconds(self, split: Split, shape: tuple[int, ...]) -> tuple[float, float]:
         """Timed once for each size, which also shows before any sampling that the decoder fits."""
-        if cells not in self._timed:
-            self.decode(torch.zeros(1, channels, 3, *cells), False, check)
-            times = []
-            for _ in range(2):  # the first may still be choosing its kernels
-                start = clock(self._device)
-                self.decode(torch.zeros(1, channels, 2, *cells), False, check)
-                times.append(clock(self._device) - start)
-            self._timed[cells] = min(times) / 2
-            self.restart()
-        return self._timed[cells]
 
-    def decode(self, latents: Tensor, last: bool, check: Callable[[], None]) -> Tensor | None:
-        """[batch, frames, height, width, 3] in bytes, or None if the latents had to wait for more."""
-        items: list[list[Tensor]] = [[] for _ in latents]
-        for item, frames in self.pieces(latents, last):
-            check()
-            items[item].append(to_bytes(frames).cpu())
-        return torch.stack([torch.cat(frames) for frames in items]) if items[0] else None
+        def timed(together: bool) -> float:
+            steps = self._steps(split, together)
+            start = clock(self._hardware.device)
+            for _ in self._sample(steps, split, shape):
+                pass
+            return (clock(self._hardware.device) - start) / (shape[2] - 0.75)  # the first latent is a single frame
+
+        if (split, shape) not in self._timed:
+            together = min(timed(True), timed(True))  # the first may still be choosing its kernels
+            self._timed[split, shape] = together, timed(False) if len(split.workers) > 1 else together
+        return self._timed[split, shape]
+
+    def _frames(self, pixels: Tensor, raw: bool) -> Tensor:
+        frames = pixels[0].movedim(0, -1)
+        if not raw:
+            frames = to_bytes((frames.float() + 1) / 2 if self._family.signed else frames)
+        return frames.contiguous().cpu()
+
+    def decode(self, request: Decode) -> Tensor | None:
+        if self._broken:  # an earlier piece failed, and the host is about to withdraw this one
+            raise Aborted
+        self._broken, split = True, request.split
+        self._generator = noise = self._generator or torch.Generator().set_state(request.random_state)
+        items, self._items = self._items or [self._steps(split) for _ in request.latents], []
+        found = []
+        for steps, latents in zip(items, request.latents.split(1), strict=True):
+            pieces = self._feed(steps, split, latents, request.last, noise)
+            if frames := [self._frames(pixels, request.raw) for pixels in pieces if pixels.shape[2]]:
+                found.append(torch.cat(frames)[slice(*request.keep or (None,))])
+        self._broken, self._items = False, [] if request.last else items
+        return torch.stack(found) if found and self._shows(split) else None

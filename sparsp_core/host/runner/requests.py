@@ -10,6 +10,7 @@ from sparsp_core.attention.tiles import Grid
 from sparsp_core.parallel.job import Patching, Problem
 from sparsp_core.pool.protocol import Request
 from sparsp_core.transport.master import Contents
+from sparsp_core.transport.values import record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,26 +110,56 @@ class TryPatches(Request[list[Problem]]):
     thorough: bool
 
 
-@dataclass(frozen=True)
-class LoadDecoder(Request[None]):
-    """With no `weights`, drop the decoder."""
+@record
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """`workers[n]` has the rows, or the decoder's layers, from cuts[n] to cuts[n + 1]."""
 
-    on_cpu: ClassVar[bool] = True
-    weights: dict[str, Tensor] | None
+    workers: tuple[int, ...]
+    cuts: tuple[int, ...]
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
-class TimeDecoder(Request[float]):
-    """Seconds for one latent of this size."""
+class LoadDecoder(Request[None]):
+    """Map a VAE's weights. With no `contents`, only let go of the earlier ones."""
 
-    channels: int
-    cells: tuple[int, ...]
+    blueprint: dict[str, Any]
+    contents: Contents | None
 
 
 @dataclass(frozen=True)
-class Decode(Request[Tensor | None]):
-    """The next frames, as bytes, or None if the latents had to wait for more."""
+class TryDecoder(Request[str]):
+    """What goes wrong, if anything, when so small a video is decoded in parts and compared with its whole decode."""
 
+    split: Split
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TimeDecoder(Request[tuple[float, float]]):
+    """Seconds for a worker's part of a latent of this shape: together with the others, and undisturbed by them."""
+
+    split: Split
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Request[Tensor | None]):
+    """A worker's band of the next frames, as [batch, frames, height, width, channels], or None if it has none yet.
+
+    They are bytes, unless `raw`. Only the frames from `keep[0]` to `keep[1]` come back. A decoder that adds noise
+    begins with `random_state`.
+    """
+
+    on_cpu: ClassVar[bool] = True
+    split: Split
     latents: Tensor
     last: bool
+    raw: bool
+    random_state: Tensor
+    keep: tuple[int, int] | None = None
+    lags: dict[int, int] | None = None
+
+    def lag(self, worker: int) -> int:
+        return self.lags[worker] if self.lags else 0

@@ -60,7 +60,7 @@ class ComfyService(Service):
         self._cramped = False  # whether merging must not take memory beside a job
         self._merger = concurrent.futures.ThreadPoolExecutor(1, "sparsp-merge")
         self._merges: dict[str, tuple[merging.Merging, concurrent.futures.Future[None]]] = {}
-        self._decoder: decoder.CarriedDecoder | None = None
+        self._decoder: decoder.Decoder | None = None
         self._cache = FeatureCache()
         self._editions: dict[int, Any] = {}
         self._patch_tensors: dict[int, Tensor] = {}
@@ -71,7 +71,7 @@ class ComfyService(Service):
         self._dense = self._timing.DenseAttention()
         self._editions, self._patch_tensors = {}, {}
         if self._decoder:
-            self._decoder.restart()
+            self._decoder.leave()
 
     def dense_attention(self) -> Dense:
         return self._dense
@@ -122,8 +122,6 @@ class ComfyService(Service):
     @serves(asks.Vacate)
     def vacate(self, _: asks.Vacate) -> None:
         self._residency.vacate()
-        if self._decoder:
-            self._decoder.leave()
         self.hardware.release()
 
     @contextlib.contextmanager
@@ -182,15 +180,20 @@ class ComfyService(Service):
     def load_decoder(self, request: asks.LoadDecoder) -> None:
         self._decoder = None
         self.release()
-        if request.weights:
-            self._decoder = self._decoding.CarriedDecoder(request.weights, request.dtype, self.hardware)
+        if request.contents:
+            self._decoder = self._decoding.Decoder(request.blueprint, request.contents, self.link, self.hardware)
+
+    @serves(asks.TryDecoder)
+    def try_decoder(self, request: asks.TryDecoder) -> str:
+        assert self._decoder
+        return self._decoder.trial(request.split, request.shape)
 
     @serves(asks.TimeDecoder)
-    def time_decoder(self, request: asks.TimeDecoder) -> float:
+    def time_decoder(self, request: asks.TimeDecoder) -> tuple[float, float]:
         assert self._decoder
-        return self._decoder.seconds_per_latent(request.channels, request.cells, self.link.check)
+        return self._decoder.seconds(request.split, request.shape)
 
     @serves(asks.Decode)
     def decode(self, request: asks.Decode) -> Tensor | None:
         assert self._decoder
-        return self._decoder.decode(request.latents, request.last, self.link.check)
+        return self._decoder.decode(request)

@@ -1,0 +1,35 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from sparsp_core.host import seams
+
+from .sockets import CATEGORY, Pool
+
+
+class SparSPVAEDecode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SparSPVAEDecode",
+            display_name="SparSP VAE Decode",
+            category=CATEGORY,
+            description="VAE Decode on all your GPUs, with the same frames.",
+            inputs=[
+                io.Latent.Input("samples", tooltip="The latents to decode."),
+                io.Vae.Input("vae", tooltip="From a stock loader. One that cannot be divided runs as in VAE Decode."),
+                Pool.Input(
+                    "pool",
+                    optional=True,
+                    tooltip="Which devices to use. Unconnected: the workers that are running, or else every GPU.",
+                ),
+            ],
+            outputs=[io.Image.Output(tooltip="The frames.")],
+        )
+
+    @classmethod
+    def execute(cls, samples: Any, vae: Any, pool: Any = None) -> io.NodeOutput:
+        seams.require()
+        from sparsp_core.host.decode.whole import decode
+
+        return io.NodeOutput(decode(vae, samples["samples"], pool))
