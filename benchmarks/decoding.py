@@ -18,13 +18,15 @@ from scripts.in_process import node
 from sparsp_core.pool.settings import PoolSettings
 
 # The width of each VAE, what else differs from the released one, and the latents' length, rows and columns.
+# The pictures have a portrait video's rows but few columns. PyTorch's CPU takes a slower convolution for a tensor with
+# few rows and channels, and would otherwise take it for a band and not for the whole.
 CASES: dict[str, tuple[int, dict[str, Any], tuple[int, int, int]]] = {
-    "wan21": (32, {}, (5, 30, 16)),
-    "wan22": (32, {}, (5, 30, 12)),
-    "ltx": (32, {"layers": 2}, (7, 16, 12)),
-    "hunyuan": (32, {}, (4, 30, 14)),
-    "hunyuan15": (32, {}, (3, 30, 4)),
-    "minimax": (256, {"num_layers": 12}, (12, 16, 28)),
+    "wan21": (48, {}, (5, 104, 2)),
+    "wan22": (48, {}, (3, 80, 2)),
+    "ltx": (48, {"layers": 2}, (4, 40, 2)),
+    "hunyuan": (32, {}, (4, 104, 2)),
+    "hunyuan15": (24, {}, (3, 80, 1)),
+    "minimax": (256, {"num_layers": 8}, (12, 16, 40)),
 }
 
 

@@ -57,6 +57,8 @@ class Bench:
             runs["ceiling"] = lambda: self._two_at_once(job)
         seconds = interleaved(runs, repeats or self.repeats)
         figures: dict[str, Any] = {name: speed_up(seconds["stock"], seconds[name]) for name in runs if name != "stock"}
+        if "ceiling" in runs:
+            figures["of_ceiling"] = speed_up(seconds["ceiling"], seconds["pool"])
         report = outcomes[-1].report
         figures |= {"stock_seconds": spread(seconds["stock"]), "layout": report["layout"], "workers": report["workers"]}
         for name in ("simulated", "estimated"):
@@ -147,7 +149,7 @@ def run_rows(bench: Bench, jobs: list[Job], wanted: list[str], results: Results)
         "patched": ("81 frames, override and EasyCache", job(81, deep, patched=True, steps=8), {}),
         "289": ("289 frames", job(289), {"one_worker": True, "ceiling": True, "repeats": few}),
         "1025": ("1,025 frames", job(1025), {"repeats": few}),
-        "decode": ("1,025 frames, decoded", job(1025, deep, vae=deep.vae), {"repeats": few}),
+        "decode": ("1,025 frames, decoded", job(1025, deep, vae=deep.vae), {"ceiling": True, "repeats": few}),
         "radial": ("81 frames at 480p, radial", large, {"repeats": few}),
     }
     for key, (name, which, options) in rows.items():
