@@ -15,6 +15,7 @@ class SparSPDoctor(io.ComfyNode):
             description="Checks this machine's devices, links and kernels, and a toy run on them, in about a minute.",
             inputs=[pool_input()],
             outputs=[io.String.Output(display_name="report", tooltip="Text to paste into a bug report.")],
+            hidden=[io.Hidden.extra_pnginfo],
             is_output_node=True,
         )
 
@@ -24,7 +25,7 @@ class SparSPDoctor(io.ComfyNode):
 
     @classmethod
     def execute(cls, pool: Any = None) -> io.NodeOutput:
-        from sparsp_core.host.doctor import examine
+        from sparsp_core.host.doctor import examine_live
 
-        report, _ = examine(pool)
+        report = examine_live(pool, cls.hidden and cls.hidden.extra_pnginfo)
         return io.NodeOutput(report, ui={"text": [report]})

@@ -76,7 +76,10 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
             io.String.Input(
                 "filename_prefix",
                 default="video/SparSP",
-                tooltip="The start of the file's name, inside the output folder.",
+                tooltip=(
+                    "The start of the file's name, inside the output folder. As in Save Video, it may have "
+                    "%date:yyyy-MM-dd% or %Node.widget% in it."
+                ),
             ),
             io.Boolean.Input("save_output", default=True, tooltip="Off puts the video in the temp folder."),
             io.Int.Input("crf", default=19, min=0, max=51, tooltip="H.264 quality: lower is better and larger."),
@@ -126,16 +129,20 @@ def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
     from sparsp_core.host.sampling.recipe import make_recipe
     from sparsp_core.host.sampling.run import run
     from sparsp_core.host.sampling.task import Task
+    from sparsp_core.host.ui.live import workflow_id
     from sparsp_core.host.ui.output import OutputSettings
 
     def taken(*names: str) -> dict[str, Any]:
         return {name: inputs.pop(name) for name in names if name in inputs}
 
     metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
-    output = OutputSettings(**taken("trim_latents", "fps", "filename_prefix", "save_output", "crf"), metadata=metadata)
+    widgets = taken("trim_latents", "fps", "filename_prefix", "save_output", "crf")
+    output = OutputSettings(**widgets, metadata=metadata, workflow_id=workflow_id(hidden and hidden.extra_pnginfo))
     sockets = taken("vae", "pool", "blocks", "attention")
     result = run(Task(make_recipe(sampling, **inputs), output, **sockets))
-    video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video)
+    # A blocker with no message skips the later nodes without an error, as a Stop with nothing final should.
+    video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)
     report = json.dumps(result.report, indent=1)
-    shown = {"images": result.entries, "animated": (True,)} if result.videos else {}
-    return io.NodeOutput(result.latent, video, report, ui={**shown, "report": [report]})
+    shown: dict[str, Any] = {"images": result.entries, "animated": (True,)} if result.videos else {}
+    shown |= {"with_drafts": result.with_drafts} if result.with_drafts else {}
+    return io.NodeOutput(result.latent or ExecutionBlocker(None), video, report, ui={**shown, "report": [report]})

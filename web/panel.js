@@ -1,12 +1,14 @@
 // What a sampler node shows: the player, the blocks, the numbers and the buttons.
 import { element } from "./dom.js";
 import { Player } from "./player.js";
+import { isRunning } from "./runs.js";
+import { Strip } from "./strip.js";
 
-const RUNNING = ["starting", "sampling", "decoding"];
+const ROWS_OF_WORKERS = 3; // more go into two columns, without their figures
 const SHARES = ["compute", "transfer", "wait"];
 
 function clock(seconds) {
-  const whole = Math.round(seconds);
+  const whole = Math.max(1, Math.round(seconds));
   return `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
 }
 
@@ -16,98 +18,138 @@ function workerRow(worker) {
   const parts = SHARES.map((name) => element("i", { className: name, style: `width: ${percent(name)}%` }));
   const label = `${worker.device}  ${(worker.peak_bytes / 1e9).toFixed(1)} GB`;
   const shares = SHARES.map((name) => `${name} ${percent(name)}%`).join("  ");
-  return element("div", {}, element("span", {}, label), element("span", { className: "bar" }, ...parts), shares);
+  const bar = element("span", { className: "bar" }, ...parts);
+  const figures = element("span", { className: "shares" }, shares);
+  return element("div", { title: shares }, element("span", {}, label), bar, figures);
+}
+
+function headline({ status, queued, offline }) {
+  if (offline) return "The connection to ComfyUI is lost. Waiting for it to come back.";
+  return queued && !isRunning(status) ? "Queued. This is the run before." : status.text;
 }
 
 export class Panel {
-  // `server` has fileUrl(file), stop(status) and resume(status).
-  constructor(server) {
-    this.server = server;
-    this.player = new Player((error) => this.fallBack(error));
-    this.timeline = element("div", { className: "blocks" });
-    this.text = element("div", { className: "text" }, "The video appears here, block by block.");
+  // `fileUrl(file)` is a file's address, and `saveLoop(on)` is called when the user changes that setting.
+  constructor(fileUrl, saveLoop) {
+    Object.assign(this, { fileUrl, run: null, busy: false, complaint: null, stopped: null });
+    this.badge = element("div", { className: "badge", hidden: true, title: "A guess at frames that are not final" }, "DRAFT");
+    this.player = new Player(
+      (error) => this.complain(`The player stopped: ${error.message}.`),
+      () => this.mark(),
+    );
+    this.strip = new Strip((block) => this.seek(block));
+    this.text = element("div", { className: "text" }, "Press Run. A draft plays here first, and then the video.");
+    this.notes = element("div", { className: "notes", hidden: true });
     this.numbers = element("span", { className: "numbers" });
     this.workers = element("div", { className: "workers" });
-    this.stop = this.button("Stop and keep", "End now, with the finished blocks as the result", "stop");
-    this.resume = this.button("Resume", "Queue the same job again, to go on where it ended", "resume");
-    const loop = element("input", { type: "checkbox", checked: true });
-    loop.onchange = () => (this.player.loop = loop.checked);
-    const row = element("div", { className: "row" }, this.numbers, element("label", {}, loop, "loop"));
-    row.append(this.stop, this.resume);
-    this.root = element("div", { className: "sparsp" }, this.player.video, this.timeline, this.text, row, this.workers);
+    this.item = element("select", { hidden: true, title: "The batch's videos", onchange: () => this.replay() });
+    this.stop = this.button("Stop and keep", "End now, and keep what there is", async (run) => {
+      const { phase } = run.status;
+      await run.stop();
+      this.stopped = phase;
+    });
+    this.resume = this.button("Resume", "Queue the same job again, to go on where it ended", (run) => run.resume());
+    this.looping = element("input", { type: "checkbox", checked: true });
+    this.looping.onchange = () => saveLoop((this.loop = this.looping.checked));
+    const loop = element("label", {}, this.looping, "loop");
+    const row = element("div", { className: "row" }, this.stop, this.resume, this.item, loop, this.numbers);
+    const screen = element("div", { className: "screen" }, this.player.video, this.badge);
+    this.root = element("div", { className: "sparsp" }, screen, this.strip.root, row, this.text, this.notes, this.workers);
     this.root.onpointerdown = (event) => event.stopPropagation(); // or the Vue renderer starts to drag the node
-    this.status = null;
   }
 
-  button(label, title, action) {
+  set loop(on) {
+    this.player.loop = this.looping.checked = on;
+  }
+
+  button(label, title, act) {
     const button = element("button", { title, hidden: true }, label);
-    button.onclick = async () => {
-      button.disabled = true;
-      await this.server[action](this.status).catch((error) => (this.text.textContent = error.message));
-      button.disabled = false;
+    button.onclick = async ({ detail: clicks }) => {
+      if (this.busy || clicks > 1) return; // by a double click's second, the other button may be in this place
+      Object.assign(this, { busy: true, complaint: null });
+      this.show(this.run);
+      await act(this.run).catch((error) => this.complain(error.message));
+      this.busy = false;
+      this.show(this.run);
     };
     return button;
   }
 
-  show(status) {
-    if (status.prompt_id !== this.status?.prompt_id) {
+  // It stays until the run's phase changes.
+  complain(text) {
+    this.complaint = { text, phase: this.run.status.phase };
+    this.showText();
+  }
+
+  show(run) {
+    if (run !== this.run) {
+      Object.assign(this, { run, complaint: null, stopped: null });
       this.player.clear();
-      this.timeline.replaceChildren();
-      this.starts = [];
     }
-    this.status = status;
-    const running = RUNNING.includes(status.phase);
-    this.text.textContent = this.text.title = status.text;
-    this.stop.hidden = status.phase !== "sampling";
-    this.resume.hidden = running || status.phase === "done";
-    const left = running && status.seconds_left !== undefined && `${clock(status.seconds_left)} left`;
+    const { status } = run;
+    const running = isRunning(status);
+    this.stop.hidden = run.offline || !["sampling", "decoding"].includes(status.phase);
+    this.stop.disabled = this.busy || this.stopped === status.phase;
+    this.resume.hidden = run.queued || !["stopped", "cancelled", "failed"].includes(status.phase);
+    this.resume.disabled = this.busy;
+    const left = !this.stop.hidden && `${clock(status.seconds_left)} left`;
     const rate = status.frames_per_second && `${status.frames_per_second.toFixed(1)} frames/s`;
-    this.numbers.textContent = [left, rate].filter(Boolean).join(", ");
-    this.workers.replaceChildren(...(status.workers ?? []).map(workerRow));
-    this.showSteps(status.block_steps ?? [], status.steps);
-    if (!running) this.player.finish(status.videos?.[0] && this.server.fileUrl(status.videos[0]));
+    this.numbers.textContent = running || status.phase === "done" ? [left, rate].filter(Boolean).join(", ") : "";
+    const workers = status.workers ?? [];
+    this.workers.replaceChildren(...workers.map(workerRow));
+    this.workers.classList.toggle("many", workers.length > ROWS_OF_WORKERS);
+    this.showText();
+    this.showItems(status.batch_size ?? status.videos?.length ?? 0);
+    this.showVideo();
   }
 
-  showSteps(blocks, steps) {
-    const cells = this.timeline.children;
-    while (cells.length < blocks.length) {
-      const block = cells.length;
-      const seek = () => block < this.starts.length && this.player.seek(this.starts[block]);
-      this.timeline.append(element("div", { onclick: seek }));
-    }
-    blocks.forEach((done, block) => {
-      const state = done === 0 ? "waiting" : done < steps ? "active" : "finished";
-      const label = state === "active" ? `${done}/${steps}` : "";
-      const cell = cells[block];
-      if (cell.className === state && cell.textContent === label) return;
-      Object.assign(cell, { className: state, textContent: label, title: `Block ${block + 1}: ${label || state}` });
-      if (state !== "finished") return;
-      cell.style.backgroundImage = "";
-      this.timeline.scrollLeft = cell.offsetLeft - this.timeline.clientWidth / 4;
-    });
+  showText() {
+    const { status } = this.run;
+    const stopping = this.stopped === status.phase && "Stopping";
+    const complaint = this.complaint?.phase === status.phase && this.complaint.text;
+    const text = complaint || stopping || headline(this.run);
+    const notes = (status.report?.notes ?? status.notes ?? []).join("\n");
+    // The same text again would undo what the user has selected in it.
+    if (text !== this.text.textContent) Object.assign(this.text, { textContent: text, title: text });
+    if (notes !== this.notes.textContent) Object.assign(this.notes, { textContent: notes, title: notes, hidden: !notes });
+    this.text.classList.toggle("bad", Boolean(complaint) || ["failed", "refused"].includes(status.phase));
   }
 
-  preview({ block, image }) {
-    const cell = this.timeline.children[block];
-    if (cell && cell.className !== "finished") cell.style.backgroundImage = `url(${JSON.stringify(image)})`;
+  showItems(count) {
+    if (count === this.item.length) return;
+    this.item.replaceChildren(...Array.from({ length: count }, (_, i) => new Option(`Video ${i + 1} of ${count}`, i)));
+    this.item.hidden = count < 2;
   }
 
-  block({ batch, index, first_frame: first, frames, file }) {
-    if (batch !== 0 || index !== this.starts.length) return;
-    const fps = this.status.fps;
-    this.starts.push(first / fps);
-    this.player.add({ url: this.server.fileUrl(file), start: first / fps, stop: (first + frames) / fps });
-  }
-
-  // A result that came with no blocks, such as one from ComfyUI's cache.
-  result(file) {
-    const url = this.server.fileUrl(file);
-    if (url !== this.player.file) this.player.playFile(url);
-  }
-
-  fallBack(error) {
-    if (this.player.file) return this.player.playFile(this.player.file);
+  replay() {
     this.player.clear();
-    this.text.textContent = `The live player stopped: ${error.message}. The run goes on.`;
+    this.showVideo();
+  }
+
+  showVideo() {
+    const { status, blocks, drafts, previews } = this.run;
+    const item = Number(this.item.value);
+    const segments = [];
+    for (let part, i = 0; (part = blocks[item]?.[i] ?? drafts[item]?.[i]); i++) {
+      const [start, stop] = [part.first_frame / status.fps, (part.first_frame + part.frames) / status.fps];
+      segments.push({ url: this.fileUrl(part.file), start, stop, draft: "steps" in part });
+    }
+    const final = segments.filter(({ draft }) => !draft).length;
+    this.segments = segments;
+    this.strip.show(status, final && final + status.trimmed_blocks, previews);
+    // After Cancel or an error, the saved video lacks the drafts that can still be played.
+    const file = isRunning(status) ? null : (status.with_drafts?.[item] ?? (final === segments.length && status.videos?.[item]));
+    this.player.play(segments, file ? this.fileUrl(file) : null);
+    this.mark();
+  }
+
+  mark() {
+    const playing = this.segments?.findLast(({ start }) => start <= this.player.time);
+    this.badge.hidden = !playing?.draft;
+  }
+
+  seek(block) {
+    const segment = this.segments[block - this.run.status.trimmed_blocks];
+    if (segment) this.player.seek(segment.start + 1e-3);
   }
 }

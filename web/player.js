@@ -1,9 +1,11 @@
-// Plays a growing list of MP4 segments as one video, holding only those near the playhead.
+// Plays a changing list of MP4 segments as one video, holding only those near the playhead.
 import { element } from "./dom.js";
 import { Relay } from "./relay.js";
 
 const BEHIND = 10; // seconds
 const AHEAD = 20;
+const DECODED_AHEAD = 1;
+const RETRY_MILLISECONDS = 3000;
 
 function mediaType(bytes) {
   const at = new TextDecoder("latin1").decode(bytes.subarray(0, 4096)).indexOf("avcC") + 5;
@@ -27,26 +29,36 @@ const mayUseMediaSource = fetch(import.meta.url, { method: "HEAD", cache: "no-st
 });
 
 export class Player {
-  constructor(onError) {
-    Object.assign(this, { onError, looping: true, segments: [] });
+  constructor(onError, onTime = () => {}) {
+    Object.assign(this, { onError, onTime, looping: true, segments: [] });
     this.video = this.makeVideo();
   }
 
   makeVideo() {
     const video = element("video", { controls: true, muted: true, autoplay: true, playsInline: true });
-    for (const event of ["timeupdate", "seeking", "waiting"]) video.addEventListener(event, () => this.feed());
+    for (const event of ["timeupdate", "seeking", "waiting"]) {
+      video.addEventListener(event, () => {
+        this.onTime();
+        this.feed();
+      });
+    }
     return video;
+  }
+
+  get time() {
+    return this.relay?.time ?? this.video.currentTime;
   }
 
   set loop(on) {
     this.looping = on;
     this.video.loop = on && !this.relay;
+    this.relay?.changed();
   }
 
   clear() {
     if (this.video.src.startsWith("blob:")) URL.revokeObjectURL(this.video.src);
     this.relay?.close();
-    Object.assign(this, { stream: null, relay: null, segments: [], complete: false, file: null });
+    Object.assign(this, { stream: null, relay: null, opening: null, segments: [], file: null, playsFile: false });
     Object.assign(this.video, { autoplay: true, loop: this.looping });
     this.video.removeAttribute("src");
     this.video.load();
@@ -54,27 +66,32 @@ export class Player {
 
   playFile(url, from = 0) {
     this.clear();
-    Object.assign(this, { complete: true, file: url });
+    Object.assign(this, { file: url, playsFile: true });
     Object.assign(this.video, { src: url, currentTime: from });
   }
 
-  // A segment is { url, start, stop }, in seconds.
-  async add(segment) {
-    const segments = this.segments;
-    if (segments.push(segment) === 1) {
-      const allowed = await mayUseMediaSource;
-      if (segments !== this.segments) return;
-      if (allowed) this.openStream();
-      else if (this.file) this.playFile(this.file);
-      else this.relay = new Relay(this, segments);
-    }
-    this.relay?.grown();
+  // A segment is { url, start, stop }, in seconds. `file` is the whole video, once there is one.
+  play(segments, file) {
+    if (this.playsFile && file === this.file) return;
+    if (file && !this.stream) return this.playFile(file, this.time);
+    if (this.playsFile || (this.opening && !segments.length)) this.clear();
+    Object.assign(this, { segments, file });
+    if (segments.length && !this.opening) this.open();
+    this.relay?.changed();
     this.feed();
+  }
+
+  async open() {
+    const opening = (this.opening = Symbol());
+    const allowed = await mayUseMediaSource;
+    if (opening !== this.opening) return;
+    if (allowed) this.openStream();
+    else this.relay = new Relay(this);
   }
 
   openStream() {
     const source = new MediaSource();
-    this.stream = { source, held: new Set(), busy: false };
+    this.stream = { source, held: new Map(), busy: false };
     source.addEventListener("sourceopen", () => this.feed());
     this.video.src = URL.createObjectURL(source);
   }
@@ -82,13 +99,6 @@ export class Player {
   seek(seconds) {
     if (this.relay) this.relay.seek(seconds);
     else this.video.currentTime = seconds;
-  }
-
-  // No more segments will come. `file` is the whole video, if there is one.
-  finish(file) {
-    Object.assign(this, { complete: true, file });
-    if (this.relay && file) this.playFile(file, this.relay.time);
-    this.feed();
   }
 
   async feed() {
@@ -99,40 +109,53 @@ export class Player {
       while (stream === this.stream && (await this.step(stream)));
       stream.busy = false;
     } catch (error) {
-      if (stream === this.stream) this.onError(error);
+      if (stream !== this.stream) return;
+      if (this.file) return this.playFile(this.file, this.time);
+      this.onError(error);
+      setTimeout(() => stream === this.stream && this.clear(), RETRY_MILLISECONDS); // the next `play` starts afresh
     }
   }
 
-  // Makes one change to the buffer, and says whether there was one to make.
+  // Makes one change to the buffer, and says whether there was one to make. `held` has its segments by their start.
   async step(stream) {
     const { source, held } = stream;
-    const segments = this.segments;
-    const now = this.video.currentTime;
+    const { segments, video } = this;
+    const now = video.currentTime;
     const last = segments.at(-1);
-    const looping = this.complete && this.video.loop && now + AHEAD > last.stop;
+    const looping = video.loop && now + AHEAD > last.stop;
     const near = ({ start, stop }) => stop > now - BEHIND && start < now + AHEAD;
-    const wanted = (segment) => near(segment) || (looping && segment === segments[0]);
-    const stale = [...held].find((segment) => !wanted(segment));
+    const wanted = (segment) => near(segment) || (looping && segment.start === segments[0].start);
+    const remove = ({ start, stop }) => updated(stream.buffer, () => stream.buffer.remove(Math.max(0, start - 1e-3), stop - 1e-3));
+    const stale = [...held.values()].find((segment) => !wanted(segment));
     if (stale) {
-      held.delete(stale);
-      await updated(stream.buffer, () => stream.buffer.remove(Math.max(0, stale.start - 1e-3), stale.stop - 1e-3));
+      held.delete(stale.start);
+      await remove(stale);
       return true;
     }
     if (source.readyState === "open" && !(source.duration >= last.stop - 1e-3)) source.duration = last.stop;
-    const missing = segments.filter((segment) => wanted(segment) && !held.has(segment));
+    const missing = segments.filter((segment) => wanted(segment) && held.get(segment.start)?.url !== segment.url);
     const next = missing.find((segment) => segment.stop > now) ?? missing[0];
     if (next) {
       const response = await fetch(next.url);
       if (!response.ok) throw new Error(`a segment is gone (${response.status})`);
       const bytes = new Uint8Array(await response.arrayBuffer());
+      const [ranOut, replaces] = [video.ended, held.has(next.start)];
       stream.buffer ??= source.addSourceBuffer(mediaType(bytes));
+      if (replaces) await remove(next);
       stream.buffer.timestampOffset = next.start;
       await updated(stream.buffer, () => stream.buffer.appendBuffer(bytes));
-      held.add(next);
+      held.set(next.start, next);
+      // Without a seek, the decoder would go on with the frames that were replaced, or skip to the next key frame.
+      const time = video.currentTime;
+      if (replaces && !ranOut && time >= next.start - DECODED_AHEAD && time < next.stop) video.currentTime = time;
+      if (ranOut && !replaces && next.stop > time) {
+        video.currentTime = time;
+        video.play().catch(() => {}); // a pause may overtake it
+      }
       return true;
     }
-    // Ending the stream cuts the video at what is buffered, so it waits until that includes the last segment.
-    if (this.complete && held.has(last) && source.readyState === "open") source.endOfStream();
+    // Only an ended stream loops, and a later segment opens it again. Ending cuts it at what is buffered.
+    if (held.has(last.start) && source.readyState === "open") source.endOfStream();
     return false;
   }
 }

@@ -1,42 +1,58 @@
 // Plays segments on two video elements in turn. It serves where the page may not use a media source, which is so
 // when ComfyUI is started with --disable-api-nodes.
 export class Relay {
-  constructor(player, segments) {
-    Object.assign(this, { player, segments, index: 0, spare: player.makeVideo(), stalled: false });
+  constructor(player) {
+    Object.assign(this, { player, index: 0, spare: player.makeVideo(), stalled: false });
     this.spare.autoplay = false;
     for (const video of [player.video, this.spare]) {
       Object.assign(video, { loop: false, preload: "auto", onended: () => this.advance() });
     }
-    player.video.src = segments[0].url;
-    this.grown();
+    player.video.src = player.segments[0].url;
+    this.changed();
   }
 
   get time() {
-    return this.segments[this.index].start + this.player.video.currentTime;
+    return this.player.segments[this.index].start + this.player.video.currentTime;
   }
 
-  grown() {
-    const next = this.segments[this.index + 1];
-    if (next && this.spare.getAttribute("src") !== next.url) this.spare.src = next.url;
-    if (next && this.stalled) this.advance();
+  get next() {
+    const { segments, looping } = this.player;
+    return this.index + 1 < segments.length ? this.index + 1 : looping ? 0 : null;
   }
 
-  advance() {
-    this.stalled = this.index + 1 === this.segments.length;
+  changed() {
+    const { segments, video } = this.player;
+    const { url } = segments[this.index];
+    if (video.getAttribute("src") !== url && !this.stalled) {
+      const autoplay = !video.paused || (video.autoplay && !video.played.length);
+      Object.assign(video, { autoplay, src: url, currentTime: video.currentTime });
+    }
+    if (this.next === null) return;
+    this.load(this.next);
+    if (this.stalled) this.advance();
+  }
+
+  load(index) {
+    const { url } = this.player.segments[index];
+    if (this.spare.getAttribute("src") !== url) this.spare.src = url;
+  }
+
+  advance(index = this.next) {
+    this.stalled = index === null;
     if (this.stalled) return;
-    this.index += 1;
+    this.load(index);
+    this.index = index;
     [this.player.video, this.spare] = [this.spare, this.player.video];
     this.spare.autoplay = false;
     this.spare.replaceWith(this.player.video);
+    this.spare.pause();
+    this.player.video.currentTime = 0;
     this.player.video.play().catch(() => {}); // the next segment or a pause may overtake it
-    this.grown();
+    this.changed();
   }
 
   seek(seconds) {
-    const index = this.segments.findLastIndex((segment) => segment.start <= seconds);
-    this.index = index - 1;
-    this.spare.src = this.segments[index].url;
-    this.advance();
+    this.advance(this.player.segments.findLastIndex((segment) => segment.start <= seconds));
   }
 
   close() {

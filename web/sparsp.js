@@ -3,54 +3,28 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { Panel } from "./panel.js";
+import { Report } from "./report.js";
+import { Runs } from "./runs.js";
 
 const SAMPLERS = ["SparSPSampler", "SparSPSamplerCustom"];
+const NAME_BASED_ID = /^[0-9a-f]{8}-[0-9a-f]{4}-5/; // the editor's own ids are random, which is version 4
 const panels = new WeakMap();
-
-async function post(route, body) {
-  const headers = { "Content-Type": "application/json" };
-  const response = await api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(body) });
-  if (!response.ok) throw new Error(`The server refused: ${await response.text()}`);
-}
-
-const server = {
-  fileUrl: ({ filename, subfolder, type }) => api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`),
-  stop: ({ prompt_id, node }) => post("/sparsp/stop", { prompt_id, node }),
-  // The prompt comes from the history, because the page's seeds may have moved on since.
-  async resume({ prompt_id }) {
-    const past = (await (await api.fetchApi(`/history/${encodeURIComponent(prompt_id)}`)).json())[prompt_id];
-    if (!past) throw new Error("ComfyUI has forgotten that run. Press Run with the same seed to resume it.");
-    const [, , prompt, extra_data] = past.prompt;
-    for (const node of Object.values(prompt)) delete node.is_changed;
-    await post("/prompt", { prompt, extra_data, client_id: api.clientId });
-  },
-};
+const rootGraph = () => app.rootGraph ?? app.graph;
 
 // Inside a subgraph, a node's id is a path such as 12:7.
 function panelAt(id) {
-  let node = { subgraph: app.rootGraph ?? app.graph };
+  let node = { subgraph: rootGraph() };
   for (const part of String(id).split(":")) node = node?.subgraph?.getNodeById(part);
   return node && panels.get(node);
 }
 
-function panelFor({ node, workflow }) {
-  return !workflow || workflow === (app.rootGraph ?? app.graph).id ? panelAt(node) : undefined;
-}
+const runs = new Runs(
+  () => rootGraph().id,
+  (run) => panelAt(run.status.node)?.show(run),
+);
 
-function panelInRun({ node, prompt_id }) {
-  const panel = panelAt(node);
-  return panel?.status?.prompt_id === prompt_id ? panel : undefined;
-}
-
-async function catchUp() {
-  const response = await api.fetchApi("/sparsp/runs");
-  for (const { status, blocks, previews } of response.ok ? await response.json() : []) {
-    const panel = panelFor(status);
-    if (!panel) continue;
-    panel.show(status);
-    for (const block of blocks) panel.block(block);
-    for (const [block, image] of Object.entries(previews)) panel.preview({ block, image });
-  }
+function fileUrl({ filename, subfolder, type }) {
+  return api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
 }
 
 function after(target, name, more) {
@@ -62,48 +36,57 @@ function after(target, name, more) {
   };
 }
 
-function addElement(node, root, height) {
+function attach(node, panel, height) {
+  panels.set(node, panel);
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
-  const widget = node.addDOMWidget("sparsp", "sparsp", root, options);
+  const widget = node.addDOMWidget("sparsp", "sparsp", panel.root, options);
   widget.serialize = false;
   node.setSize([Math.max(node.size[0], 440), node.computeSize()[1]]);
 }
 
 function addPanel(node) {
-  const panel = new Panel(server);
-  panels.set(node, panel);
-  addElement(node, panel.root, 380);
+  const panel = new Panel(fileUrl, (on) => {
+    app.canvas.emitBeforeChange();
+    node.properties.loop = on;
+    app.canvas.emitAfterChange();
+  });
+  attach(node, panel, 340);
   // ComfyUI would show the saved video a second time: one line for each renderer.
   node.onDrawBackground = () => {};
   node.hideOutputImages = true;
-  after(node, "onExecuted", (output) => output?.images?.[0] && panel.result(output.images[0]));
+  after(node, "onConfigure", () => (panel.loop = node.properties.loop !== false));
   after(node, "onRemoved", () => panel.player.clear());
-  const control = node.widgets.find((widget) => widget.name === "control_after_generate");
-  if (control) control.value = "fixed";
+  const widget = (name) => node.widgets.find((each) => each.name === name);
+  if (widget("control_after_generate")) widget("control_after_generate").value = "fixed";
+  // The editor fills in dates and widgets' values only for a list of its own nodes.
+  const prefix = widget("filename_prefix");
+  prefix.serializeValue = () => window.comfyAPI.utils.applyTextReplacements(app, prefix.value);
 }
 
-function addReport(node) {
-  const text = element("textarea", { className: "sparsp-report", readOnly: true, placeholder: "Press Run." });
-  addElement(node, text, 300);
-  after(node, "onExecuted", (output) => (text.value = output?.text?.[0] ?? ""));
+// ComfyUI's own notice says only that a node failed.
+function showMistake({ detail: { exception_type, exception_message } }) {
+  if (exception_type !== "sparsp_core.errors.InputError") return;
+  app.extensionManager.toast.add({ severity: "error", summary: "SparSP", detail: exception_message, life: 15000 });
 }
 
 app.registerExtension({
   name: "SparSP",
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("sparsp.css", import.meta.url) }));
-    api.addEventListener("sparsp.status", ({ detail }) => panelFor(detail)?.show(detail));
-    api.addEventListener("sparsp.preview", ({ detail }) => panelInRun(detail)?.preview(detail));
-    api.addEventListener("sparsp.block", ({ detail }) => {
-      const panel = panelInRun(detail);
-      if (panel && detail.index > panel.starts.length) catchUp();
-      else panel?.block(detail);
-    });
-    api.addEventListener("reconnected", catchUp);
+    api.addEventListener("execution_error", showMistake);
+    runs.listen();
   },
   nodeCreated(node) {
     if (SAMPLERS.includes(node.comfyClass)) addPanel(node);
-    if (node.comfyClass === "SparSPDoctor") addReport(node);
+    if (node.comfyClass === "SparSPDoctor") attach(node, new Report(), 300);
   },
-  afterConfigureGraph: catchUp,
+  // Every copy of a template that came with an id has that id, so the copies would show each other's runs.
+  beforeConfigureGraph(workflow) {
+    const ours = workflow.nodes?.some(({ type }) => SAMPLERS.includes(type));
+    if (ours && NAME_BASED_ID.test(workflow.id)) delete workflow.id;
+  },
+  afterConfigureGraph() {
+    runs.ours().forEach(runs.changed);
+    runs.refresh();
+  },
 });

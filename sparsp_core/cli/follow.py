@@ -32,7 +32,7 @@ async def _follow(client: Client, graph: workflow.Graph, folder: Path) -> None:
                 bar.total, bar.n = data["max"], data["value"]
                 bar.refresh()
             elif kind == "sparsp.status":
-                left = f", {data['seconds_left']:.0f} s left" if data["phase"] == "sampling" else ""
+                left = f", {data['seconds_left']:.0f} s left" if data["phase"] in ("sampling", "decoding") else ""
                 bar.set_description_str(data["text"].partition("\n")[0][:100] + left)
             elif kind == "sparsp.block":
                 name = _safe(f"node{data['node']}_{data['batch']}_{data['index']:05}.mp4")

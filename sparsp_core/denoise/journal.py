@@ -19,6 +19,8 @@ from sparsp_core.denoise.journal_files import Entry
 
 KEPT_BYTES = 20 << 30
 SPARED_BYTES = 256 << 20  # of the disk, for the video itself
+KEPT_UNDECODED = 4  # journals
+_UNDECODED = "undecoded"
 _PASS = re.compile(r"pass-([0-9]+)-([0-9]+)\.safetensors")
 
 
@@ -151,11 +153,26 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
         self._passes, self._stored_choices, self._begun = {}, {}, False
 
+    @property
+    def undecoded(self) -> bool:
+        return (self.folder / _UNDECODED).exists()
+
+    def keep_for_decoding(self) -> None:
+        """Of a job that is finished but has no video, the blocks stay. Only the newest few such journals do."""
+        self.forget_passes(lambda _: True)
+        self.forget_checkpoint()
+        with contextlib.suppress(OSError):
+            (self.folder / _UNDECODED).touch()
+            marks = sorted(self.folder.parent.glob(f"*/{_UNDECODED}"), key=lambda path: -path.stat().st_mtime_ns)
+            for mark in [mark for mark in marks if mark.parent != self.folder][KEPT_UNDECODED - 1 :]:
+                shutil.rmtree(mark.parent)
+
     def trim_others(self, kept_bytes: int = KEPT_BYTES) -> None:
         """Of other jobs' journals the newest stays, whatever its size. The rest go, oldest first, down to the limit."""
         limit = kept_bytes
         with contextlib.suppress(OSError):  # another ComfyUI may be doing the same
             others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
+            others = [path for path in others if not (path / _UNDECODED).exists()]
             for folder in sorted(others, key=lambda path: -path.stat().st_mtime)[1:]:
                 kept_bytes -= (size := _size(folder))
                 if kept_bytes < 0:

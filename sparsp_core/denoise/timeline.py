@@ -26,13 +26,25 @@ def extend(previous: Conditioning | None, conditioning: Conditioning, start: flo
     if not previous and start:
         raise InputError(f"start_seconds is {start:g}, but nothing comes before it. Set it to 0, or connect previous.")
     if previous and start <= (latest := max(cue(values)[0] for _, values in previous)):
+        order = ", or chain the entries in time order" if start else ", to the time at which this prompt takes over"
         raise InputError(
-            f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. Chain the entries in "
-            "time order."
+            f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. "
+            f"Raise start_seconds above {latest:g}{order}."
         )
     return [
         *(previous or []),
         *([text, {**values, KEY: (start, fade if previous else 0.0)}] for text, values in conditioning),
+    ]
+
+
+def unused(conditioning: Conditioning, seconds: float) -> list[str]:
+    """A note for each entry that a video does not reach, whose last latent is at `seconds`."""
+    at_the_end = shares([cue(values) for _, values in conditioning], seconds)
+    return [
+        f"The Prompt Timeline entry at {start:g} s is never used, because the video ends at {seconds:.1f} s. "
+        "Lower its start_seconds, or make the video longer."
+        for (start, _), share in sorted(at_the_end.items())
+        if start >= seconds and not share
     ]
 
 

@@ -23,6 +23,7 @@ from sparsp_core.host.sampling import pooled_model
 from sparsp_core.host.sampling.recipe import Sampling, make_recipe
 from sparsp_core.host.sampling.run import run
 from sparsp_core.host.sampling.task import Task
+from sparsp_core.host.ui.live import Live, workflow_id
 from sparsp_core.host.ui.output import OutputSettings
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
@@ -121,6 +122,7 @@ class _Toy:
         result = run(Task(recipe, OutputSettings(save_output=False, crf=1), vae, self._settings, blocks))
         planes = torch.stack([torch.from_numpy(frame) for frame in mp4.read_planes(result.videos[0])])
         result.videos[0].unlink()
+        assert result.latent
         expected = bt709_planes(vae.decode(result.latent["samples"])[0].float())
         yield _compared(f"{len(planes)} frames in H.264 against ComfyUI's decode", planes, expected, _VIDEO_TOLERANCE)
 
@@ -133,7 +135,7 @@ def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: f
 
 
 def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda _: None) -> tuple[str, bool]:
-    """The report, whose lines go to `show` as they come, and whether all is well."""
+    """The report, with its verdict first, and whether all is well. Its lines go to `show` as they come."""
     names = ",".join(device.name for device in pools.find_devices(settings or PoolSettings()))
     chosen = PoolSettings(devices=names, transport=settings.transport if settings else "auto")
     toy_run = functools.cache(lambda: _Toy(chosen))
@@ -160,4 +162,20 @@ def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda 
             failed += 1
             say(f"  FAILED: {error}")
     say(f"{f'{failed} check(s) FAILED' if failed else 'All checks passed'} in {time.monotonic() - began:.0f} s.")
-    return "\n".join(lines), not failed
+    return "\n".join([lines.pop(), *lines]), not failed
+
+
+def examine_live(settings: PoolSettings | None, extra_pnginfo: Any) -> str:
+    """The report, which the node's panel shows as it grows."""
+    lines: list[str] = []
+    live = Live(memory.throw_exception_if_processing_interrupted, workflow=workflow_id(extra_pnginfo))
+
+    def show(line: str) -> None:
+        lines.append(line)
+        live.update(text="Checking. It takes about a minute.", lines=list(lines))
+
+    with live, live.speaking_alone():
+        report, well = examine(settings, show)
+        verdict, *details = report.splitlines()
+        live.update(phase="done" if well else "failed", text=verdict, lines=details)
+    return report

@@ -88,11 +88,18 @@ class Stream:
     """One decoder's way through a video, from its beginning. Segments that exist are not written again.
 
     `frames(n)` is how many frames n latents make. `wake` is called, on any thread, when `pump` has work.
+    Once it is `abandoned`, the decoder is given no more.
     """
 
     def __init__(
-        self, segments: Segments, decoder: Decoder, frames: Callable[[int], int], wake: Callable[[], None]
+        self,
+        segments: Segments,
+        decoder: Decoder,
+        frames: Callable[[int], int],
+        wake: Callable[[], None],
+        abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._abandoned = abandoned
         self._segments, self._decoder, self._frames, self._wake = segments, decoder, frames, wake
         self._waiting: collections.deque[Tensor] = collections.deque()
         self._spans: collections.deque[tuple[int, range]] = collections.deque()
@@ -115,14 +122,14 @@ class Stream:
             self._waiting.append(self._nothing)
             self._last = True
         self.pump()
-        while self._spans or self._segments.pending():
+        while (self._spans or self._segments.pending()) and not self._abandoned():
             wait()
             self.pump()
 
     def pump(self) -> None:
         self._segments.pending()
         self._pass_on()
-        while self._waiting and self._decoder.busy + self._segments.pending() < _IN_HAND:
+        while self._waiting and self._decoder.busy + self._segments.pending() < _IN_HAND and not self._abandoned():
             self._decoder.push(self._waiting.popleft(), self._last and not self._waiting)
             self._pass_on()  # at once, or a decoder that answers at once would be given the whole backlog
 

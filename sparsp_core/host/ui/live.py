@@ -1,25 +1,39 @@
 """What a run tells its client while it lasts."""
 
 import collections
+import contextlib
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from comfy_execution.utils import get_executing_context
 
 from sparsp_core.host.ui.output import entry
+from sparsp_core.video.drafts import Draft
 from sparsp_core.video.stream import Segment
 
-_REMEMBERED = 16
-runs: dict[str, "Live"] = {}  # the latest run of each node, for a page that is loaded afresh
+REMEMBERED = 16
+runs: dict[str, "Live"] = {}  # the latest run of each workflow's node, for a page that is loaded afresh
 stops: collections.Counter[str] = collections.Counter()  # by node; a new count keeps a partial result out of the cache
+_speakers: list["Live"] = []
 
 
 def current_node() -> str:
     context = get_executing_context()
     return str(context.node_id) if context else ""
+
+
+def workflow_id(extra_pnginfo: Any) -> str | None:
+    """Only a prompt from the editor has one."""
+    workflow = extra_pnginfo.get("workflow") if isinstance(extra_pnginfo, dict) else None
+    found = workflow.get("id") if isinstance(workflow, dict) else None
+    return found if isinstance(found, str) else None
+
+
+def key(status: Mapping[str, Any]) -> str:
+    return f"{status['workflow']}/{status['node']}" if status["workflow"] else status["node"]
 
 
 class Live:
@@ -28,10 +42,12 @@ class Live:
     def __init__(self, interrupt: Callable[[], None], stoppable: bool = False, workflow: str | None = None) -> None:
         context = get_executing_context()
         self._address = {"prompt_id": context.prompt_id if context else "", "node": current_node()}
-        self._server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        self.check, self._said = interrupt, 0.0
+        self._heard = not _speakers
+        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+        self._server = server if self._heard else None
+        self.check, self._said, self.began = interrupt, 0.0, time.time()
         self.prompt_id: str = self._address["prompt_id"]
-        self.may_stop = self.stopping = False
+        self.may_stop = self.stopping = self.stopping_decoder = False
         self.state: dict[str, Any] = {
             **self._address,
             "phase": "starting",
@@ -40,15 +56,26 @@ class Live:
             "workflow": workflow,
         }
         self.blocks: list[dict[str, Any]] = []
+        self.drafts: dict[tuple[int, int], dict[str, Any]] = {}  # the latest, by batch item and index
         self.previews: dict[int, str] = {}
 
     def __enter__(self) -> "Live":
-        runs.pop(self._address["node"], None)
-        runs[self._address["node"]] = self
-        if len(runs) > _REMEMBERED:
+        if self._heard:
+            runs.pop(key(self.state), None)
+            runs[key(self.state)] = self
+        if len(runs) > REMEMBERED:
             del runs[next(iter(runs))]
         self.say("Checking the inputs")
         return self
+
+    @contextlib.contextmanager
+    def speaking_alone(self) -> Iterator[None]:
+        """Runs that begin inside this one tell the client nothing."""
+        _speakers.append(self)
+        try:
+            yield
+        finally:
+            _speakers.pop()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.previews, self.may_stop = {}, False
@@ -57,9 +84,15 @@ class Live:
             self.update(phase="cancelled" if cancelled else "failed", text="Cancelled" if cancelled else str(error))
 
     def stop(self) -> bool:
-        """Ask the run to end with what is finished. Whether it can: it must have begun to sample, and not be done."""
-        self.stopping = self.stopping or self.may_stop
-        return self.may_stop
+        """Ask the run to end its sampling, or its decoding if that is all that goes on. Whether it can."""
+        if may := self.may_stop:
+            self.stopping_decoder |= self.state["phase"] == "decoding"
+            self.stopping = True
+        return may
+
+    def to_json(self) -> dict[str, Any]:
+        drafts = list(self.drafts.values())  # before the blocks, which take their place
+        return {"status": self.state, "drafts": drafts, "blocks": list(self.blocks), "previews": dict(self.previews)}
 
     def _send(self, event: str, body: dict[str, Any]) -> None:
         if self._server is not None:
@@ -68,7 +101,8 @@ class Live:
     def update(self, **changes: Any) -> None:
         self.state = {**self.state, **changes}
         self._send("sparsp.status", self.state)
-        if self._server is not None and not self.state["stoppable"]:  # a stock sampler has no panel of ours
+        has_panel = self.state["stoppable"] or self.state["workflow"]  # a stock sampler has none of ours
+        if self._server is not None and not has_panel:
             self._server.send_progress_text(self.state["text"], self._address["node"], self._server.client_id)
 
     def say(self, text: str) -> None:
@@ -81,13 +115,22 @@ class Live:
         self.previews[block] = image
         self._send("sparsp.preview", {**self._address, "block": block, "image": image})
 
+    def _file(self, segment: Segment) -> dict[str, Any]:
+        where = {name: value for name, value in vars(segment).items() if name != "path"}
+        return {**self._address, **where, "file": entry(segment.path, "temp")}
+
     def segment(self, segment: Segment) -> None:
-        where = {name: getattr(segment, name) for name in ("batch", "index", "first_frame", "frames")}
-        self.blocks.append({**self._address, **where, "file": entry(segment.path, "temp")})
+        self.blocks.append(self._file(segment))
+        self.drafts.pop((segment.batch, segment.index), None)
         self._send("sparsp.block", self.blocks[-1])
 
-    def report(self, report: dict[str, Any], phase: str = "done") -> None:
+    def draft(self, draft: Draft) -> None:
+        body = self.drafts[draft.batch, draft.index] = self._file(draft)
+        self._send("sparsp.draft", body)
+
+    def report(self, report: dict[str, Any], phase: str = "done", more: str = "") -> None:
         layout = report["layout"]
         text = f"{phase.capitalize()} in {report['seconds']:.1f} s on {layout['stages']} x {layout['ranks']} workers"
-        logging.info("SparSP: %s (stages x ranks). %s", text, " ".join(report["notes"]))
+        logging.info("SparSP: %s (stages x ranks). %s", text, " ".join([more, *report["notes"]]).strip())
+        text = f"{text}. {more}" if more else text
         self.update(phase=phase, text=text, workers=report["workers"], seconds_left=0, report=report)

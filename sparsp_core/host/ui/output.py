@@ -3,8 +3,8 @@
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import folder_paths
 from sparsp_core import limits
 from sparsp_core.errors import InputError
 from sparsp_core.video import mp4
+from sparsp_core.video.drafts import Draft
 from sparsp_core.video.stream import Segment
 
 _KEPT_RUNS = 8  # whose segments a client may still be fetching
@@ -27,6 +28,7 @@ class OutputSettings:
     save_output: bool = True
     crf: int = 19
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    workflow_id: str | None = None
 
     def __post_init__(self) -> None:
         if self.fps and not 1 <= self.fps <= 240:
@@ -36,21 +38,17 @@ class OutputSettings:
         limits.at_most(
             "The length of filename_prefix", len(self.filename_prefix.encode(errors="replace")), 200, "Shorten it."
         )
-        parts = self.prefix.split("/")
-        if (
-            not parts[0]
-            or any(part.strip(". ") == "" and part not in ("", ".") for part in parts)
-            or _NOT_IN_A_NAME.search(self.prefix)
-        ):
+        parts, said = self.prefix.split("/"), f"filename_prefix is {self.filename_prefix!r}."
+        if "%date:" in self.prefix:
             raise InputError(
-                f"filename_prefix is {self.filename_prefix!r}. It must stay inside the output folder and have none "
-                'of < > : " | ? * in it. Write something like video/clip.'
+                f"{said} Only the editor fills in %date:...%, and only when it is typed into this widget. "
+                "Write %year%-%month%-%day% instead."
             )
-
-    @property
-    def workflow_id(self) -> str | None:
-        workflow = self.metadata.get("workflow")
-        return workflow.get("id") if isinstance(workflow, dict) else None
+        leaves = not parts[0] or any(part.strip(". ") == "" and part not in ("", ".") for part in parts)
+        if leaves or parts[0][1:] == ":":
+            raise InputError(f"{said} It must stay inside the output folder. Write something like video/clip.")
+        if found := _NOT_IN_A_NAME.search(self.prefix):
+            raise InputError(f"{said} A file's name cannot have {found[0]!r} in it. Write something like video/clip.")
 
     @property
     def prefix(self) -> str:
@@ -95,18 +93,28 @@ class Output:
                     f"Let ComfyUI write there, or start it with another --{what}-directory."
                 ) from error
 
-    def _next_path(self) -> Path:
+    def _next_path(self, suffix: str = "") -> Path:
         root = folder_paths.get_directory_by_type(self.kind)
-        folder, name, counter, *_ = folder_paths.get_save_image_path(self.settings.prefix, root, *self._size)
+        folder, name, counter, *_ = folder_paths.get_save_image_path(self.settings.prefix + suffix, root, *self._size)
         Path(folder).mkdir(parents=True, exist_ok=True)
         while (path := Path(folder, f"{name}_{counter:05}_.mp4")).exists():
             counter += 1
         return path
 
-    def save(self, segments: Sequence[Segment], fps: float) -> list[Path]:
+    def save(self, segments: Sequence[Segment], fps: float, suffix: str = "") -> list[Path]:
         """One video for each batch item."""
         paths = []
         for batch in sorted({segment.batch for segment in segments}):
-            paths.append(self._next_path())
+            paths.append(self._next_path(suffix))
             mp4.join([s.path for s in segments if s.batch == batch], paths[-1], fps, self.settings.metadata)
         return paths
+
+    def save_with_drafts(
+        self, segments: Sequence[Segment], drafts: Sequence[Draft], fps: float, check: Callable[[], None]
+    ) -> list[Path]:
+        """The final segments and the drafts after them, under a name that says so."""
+        size = mp4.size_of(segments[0].path) if segments else self._size
+        enlarged = [replace(draft, path=draft.path.with_stem(f"{draft.path.stem}_whole")) for draft in drafts]
+        for draft, whole in zip(drafts, enlarged, strict=True):
+            mp4.enlarge(draft.path, whole.path, draft.frames, size, fps, self.settings.crf, check)
+        return self.save([*segments, *enlarged], fps, "_draft")

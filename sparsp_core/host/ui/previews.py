@@ -7,7 +7,10 @@ from typing import Any
 
 import comfy.model_management as memory
 import latent_preview
+from PIL import Image
 from torch import Tensor
+
+from sparsp_core.host.ui.painters import colours
 
 _PIXELS = 160
 
@@ -16,9 +19,8 @@ class Previewer:
     """It uses the tiny decoder if ComfyUI is set to, and else the plain map from latents to colours, on the CPU."""
 
     def __init__(self, patcher: Any) -> None:
-        form, self._device = patcher.get_model_object("latent_format"), patcher.load_device
-        self._plain = latent_preview.Latent2RGBPreviewer(form.latent_rgb_factors, form.latent_rgb_factors_bias)
-        chosen = latent_preview.get_previewer(self._device, form)
+        self._form, self._device = patcher.get_model_object("latent_format"), patcher.load_device
+        chosen = latent_preview.get_previewer(self._device, self._form)
         self._decoder = None if isinstance(chosen, latent_preview.Latent2RGBPreviewer) else chosen
 
     def _picture(self, latent: Tensor) -> Any:
@@ -30,7 +32,7 @@ class Previewer:
             except Exception as error:  # a worker may have left no room on this card, which must not end the run
                 logging.warning("SparSP: the tiny decoder failed, so previews go on without it. %r", error)
                 self._decoder = None
-        return self._plain.decode_latent_to_preview(latent.cpu())
+        return Image.fromarray(colours(self._form, latent)[0, 0].numpy())
 
     def data_url(self, latent: Tensor) -> str:
         picture, data = self._picture(latent), io.BytesIO()

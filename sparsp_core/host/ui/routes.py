@@ -5,28 +5,25 @@ from typing import Any
 from aiohttp import web
 
 from sparsp_core.host.ui.live import runs
-
-
-async def _list_runs(request: web.Request) -> web.Response:
-    return web.json_response(
-        [
-            {"status": run.state, "blocks": list(run.blocks), "previews": dict(run.previews)}
-            for run in list(runs.values())
-        ]
-    )
+from sparsp_core.host.ui.outcomes import latest_runs
 
 
 async def _stop(request: web.Request) -> web.Response:
     try:
         body = await request.json()
-        run, prompt_id = runs.get(body["node"]), body["prompt_id"]
+        wanted = (body["prompt_id"], body["node"])
     except (ValueError, KeyError, TypeError):
         return web.json_response({"error": "Send JSON with prompt_id and node."}, status=400)
-    if not run or run.state["prompt_id"] != prompt_id or not run.stop():
-        return web.json_response({"error": "That node is not sampling."}, status=404)
+    if not any((run.prompt_id, run.state["node"]) == wanted and run.stop() for run in list(runs.values())):
+        return web.json_response({"error": "That node is not sampling or decoding."}, status=404)
     return web.json_response({})
 
 
 def add_routes(server: Any) -> None:
-    server.routes.get("/sparsp/runs")(_list_runs)
+    async def list_runs(request: web.Request) -> web.Response:
+        workflow = request.query.get("workflow")
+        found = latest_runs(server.prompt_queue)
+        return web.json_response([run for run in found if workflow in (None, run["status"]["workflow"])])
+
+    server.routes.get("/sparsp/runs")(list_runs)
     server.routes.post("/sparsp/stop")(_stop)

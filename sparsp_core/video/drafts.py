@@ -1,0 +1,147 @@
+"""Stand-ins for the segments that do not exist yet, drawn from the model's predictions in a small share of the time."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+from torch import Tensor
+
+from sparsp_core.video import mp4
+from sparsp_core.video.stream import Segment
+
+SHARE = 0.01  # of the time so far
+_WORTH_A_TRIAL = 30  # seconds of a run, whose share pays for loading the fine painter
+
+# From latents to any number of pictures that span them, as [batch, pictures, height, width, 3] in bytes.
+Painter = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Draft(Segment):
+    steps: int
+
+
+@dataclass(frozen=True)
+class _Prediction:
+    steps: int
+    latents: Callable[[], Tensor]
+
+
+class Drafts:
+    """`spans` are the segments' frames. The `fine` painter is used whenever the share of the time pays for it.
+
+    A draft that cannot be made is left out, and never ends a run.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        fps: float,
+        spans: Sequence[range],
+        rough: Painter,
+        fine: Painter | None,
+        announce: Callable[[Draft], None],
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._folder, self._fps, self._spans, self._announce = folder, fps, spans, announce
+        self._rough, self._fine, self._clock = rough, fine, clock
+        self._began, self._spent = clock(), 0.0
+        self._fine_seconds: float | None = None  # for each frame
+        self._predictions: dict[int, _Prediction] = {}
+        self._latest: dict[int, list[Draft]] = {}  # one for each batch item
+        self._drawn_fine: set[int] = set()
+        self._files = 0
+        self._broken = self.has_beginning = False
+
+    def predict(self, index: int, steps: int, latents: Callable[[], Tensor]) -> None:
+        self._predictions[index] = _Prediction(steps, latents)
+        self.has_beginning |= index == 0
+
+    def _behind(self, index: int) -> float:
+        return self._predictions[index].steps - self._latest[index][0].steps if index in self._latest else math.inf
+
+    def _forget(self, final: int) -> None:
+        for index in [index for index in self._predictions if index < final or self._broken]:
+            del self._predictions[index]
+
+    def pump(self, final: int, expected_seconds: float) -> None:
+        """Draw the draft that is furthest behind, if there is time. The first `final` segments need none."""
+        began = self._clock()
+        credit = SHARE * (began - self._began) - self._spent
+        if credit < 0:
+            return
+        self._forget(final)
+        for index in sorted(self._predictions, key=lambda index: (-self._behind(index), index)):
+            cost = math.inf if self._fine_seconds is None else self._fine_seconds * len(self._spans[index])
+            if self._fine and cost <= credit and index not in self._drawn_fine:
+                self._draw(index, self._fine)
+            elif self._behind(index) > 0 and (cost <= credit or index not in self._drawn_fine):
+                self._draw(index, self._fine if self._fine and cost <= credit else self._rough)
+            elif self._fine and self._fine_seconds is None and expected_seconds >= _WORTH_A_TRIAL:
+                self._try_fine(index)
+            else:
+                continue
+            self._spent += self._clock() - began
+            return
+
+    def _give_up_fine(self, error: Exception) -> None:
+        if type(error).__name__ == "InterruptProcessingException":
+            raise error
+        logging.warning("SparSP: the tiny decoder failed, so drafts go on without it. %r", error)
+        self._fine, self._drawn_fine = None, set()
+
+    def _try_fine(self, index: int) -> None:
+        assert self._fine
+        latents = self._predictions[index].latents()
+        try:
+            for _ in range(2):  # the first loads it
+                began = self._clock()
+                self._fine(latents[:1, :, :1])
+        except Exception as error:  # a worker may have left no room on this card
+            self._give_up_fine(error)
+        else:
+            self._fine_seconds = (self._clock() - began) * len(latents) * latents.shape[2] / len(self._spans[index])
+
+    def _draw(self, index: int, painter: Painter) -> None:
+        prediction, span, began = self._predictions[index], self._spans[index], self._clock()
+        latents, drafts = prediction.latents(), []
+        try:
+            pictures = painter(latents)
+        except Exception as error:
+            if painter is self._rough:
+                raise
+            self._give_up_fine(error)
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for batch, item in enumerate(pictures):
+                self._files += 1
+                path = self._folder / f"draft_{batch}_{index:05}_{self._files}.mp4"
+                mp4.write_draft(path, item.numpy(), len(span) / self._fps)
+                drafts.append(Draft(batch, index, span.start, len(span), path, prediction.steps))
+        except (OSError, av.FFmpegError) as error:
+            logging.warning("SparSP: the run goes on without drafts. %r", error)
+            self._broken = True
+            return
+        if painter is not self._rough:
+            self._drawn_fine.add(index)
+            self._fine_seconds = (self._clock() - began) / len(span)
+        self._latest[index] = drafts
+        for draft in drafts:
+            self._announce(draft)
+
+    def finish(self, final: int) -> list[Draft]:
+        """The drafts that follow the first `final` segments without a gap. Rough ones are brought up to date."""
+        found: list[Draft] = []
+        for index in range(final, len(self._spans)):
+            self._forget(final)
+            if index in self._predictions and index not in self._drawn_fine and self._behind(index) > 0:
+                self._draw(index, self._rough)
+            if index not in self._latest:
+                break
+            found += self._latest[index]
+        return found
