@@ -12,6 +12,13 @@ from scripts import comfyui
 from scripts.server import Server
 
 
+def make_video(host: comfyui.ComfyUI, server: Server, *options: str) -> int:
+    """Its seed is not the template's, whose first Run would otherwise come from ComfyUI's cache."""
+    command = [host.python, comfyui.ROOT / "sparsp_core" / "__main__.py", "run", "--server", server.address]
+    command += [comfyui.ROOT / "workflows" / "api" / "toy_demo.json", "--output", server.base / "videos"]
+    return subprocess.run([*map(str, command), "--set", "Sampler.seed=0", *options], check=False).returncode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ui", action="store_true", help="leave ComfyUI running, and print its address")
@@ -19,9 +26,7 @@ def main() -> int:
     host, base = comfyui.find(), comfyui.cache() / "demo"
     print("Starting ComfyUI", file=sys.stderr)
     with Server(host, base, flags=["--cpu"]) as server:
-        command = [host.python, comfyui.ROOT / "sparsp_core" / "__main__.py", "run", "--server", server.address]
-        command += [comfyui.ROOT / "workflows" / "api" / "toy_demo.json", "--output", base / "videos"]
-        code = subprocess.run([str(part) for part in command], check=False).returncode
+        code = make_video(host, server)
         if args.ui and not code:
             print(
                 "Open Templates > comfyui-sparsp > toy_demo and press Run. Ctrl+C ends ComfyUI, which is at", flush=True

@@ -1,6 +1,7 @@
 """A ComfyUI server on loopback, with this pack and with its files in a folder of its own."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -59,10 +60,18 @@ class Server:
         command = [str(comfyui.python), *python_flags, "-c", start, str(comfyui.folder / "main.py"), *flags]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--base-directory", str(base)]
         command += ["--database-url", "sqlite:///:memory:", "--use-pytorch-cross-attention", "--disable-auto-launch"]
+        self._launch = functools.partial(
+            subprocess.Popen, command, cwd=comfyui.folder, env={**os.environ, **environment}, stderr=subprocess.STDOUT
+        )
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                command, cwd=comfyui.folder, env={**os.environ, **environment}, stdout=log, stderr=subprocess.STDOUT
-            )
+            self.process = self._launch(stdout=log)
+
+    def restart(self) -> None:
+        """Kill it, if it runs, and start it again at the same address."""
+        self.__exit__()
+        with self.log.open("ab") as log:
+            self.process = self._launch(stdout=log)
+        self.__enter__()
 
     def __enter__(self) -> "Server":
         deadline = time.monotonic() + _START_SECONDS

@@ -37,7 +37,6 @@ DOWNLOADS = {
 }
 _PROMPT = "A small sailing boat crosses a calm lake at dawn. Mist drifts over the water as the camera follows the boat."
 _NEGATIVE = "blurry, overexposed, still picture, subtitles, watermark, distorted"
-_RESUME = "The seed is fixed, so a stopped run resumes when you press Run again."
 
 
 def _loader(s: Sheet, kind: str, widget: str, file: str, title: str = "", **more: Any) -> Output:
@@ -76,10 +75,7 @@ def _sampler(s: Sheet, devices: str = "auto", /, **inputs: Any) -> None:
 
 
 def toy_demo(s: Sheet) -> None:
-    s.note = (
-        "**A toy that needs no download.** It draws one moving shape, 64 pixels wide, on two CPU workers.\n\n"
-        f"Press Run and watch the blocks arrive. {_RESUME}"
-    )
+    s.note = "**A toy that needs no download.** It draws one moving shape, 64 pixels wide, on two CPU workers."
     s.group("Models")
     model, vae = (
         _loader(s, "UNETLoader", "unet_name", "sparsp_toy_wan"),
@@ -93,9 +89,8 @@ def toy_demo(s: Sheet) -> None:
 
 def wan21_one_minute(s: Sheet) -> None:
     s.note = (
-        "**A minute from Wan 2.1 1.3B**, with DualParal's published recipe and radial attention.\n\nThe recipe "
-        "needs its "
-        f"50 steps, and its first block comes late; until then the blocks show rough previews. {_RESUME}"
+        "**A minute from Wan 2.1 1.3B**, with DualParal's published recipe and radial attention.\n\n"
+        "The recipe needs its 50 steps, and its first final block comes late."
     )
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=3.0)
     made = _length(s, _prompts(s, clip), vae, seconds=60)
@@ -108,7 +103,7 @@ def wan21_one_minute(s: Sheet) -> None:
 
 
 def _wan22_i2v(s: Sheet, seconds: int) -> None:
-    s.group("Experts")
+    s.group("Models")
     experts = []
     for noise in ("high", "low"):
         model = _loader(
@@ -119,6 +114,7 @@ def _wan22_i2v(s: Sheet, seconds: int) -> None:
         )
         experts.append(s.add("ModelSamplingSD3", model=model, shift=5.0))
     _, clip, vae = _wan_files(s, None, 0)
+    s.group("What to make")
     image = s.add("LoadImage", "Start image", image="example.png")
     prompts = _prompts(s, clip, "The subject moves naturally while the camera circles slowly.")
     made = _length(s, prompts, vae, width=640, height=640, seconds=seconds, start_image=image)
@@ -135,15 +131,15 @@ def wan22_i2v_five_seconds(s: Sheet) -> None:
 
 def wan22_i2v_one_minute(s: Sheet) -> None:
     s.note = (
-        "**Wan 2.2 14B, a minute from one image, 4 steps.** Every window sees the start image, so it keeps the "
-        f"subject.\n\n{_RESUME}"
+        "**Wan 2.2 14B, a minute from one image, 4 steps.** Every window sees the start image, so it keeps the subject."
     )
     _wan22_i2v(s, 60)
 
 
 def wan22_5b(s: Sheet) -> None:
-    s.note = "**Wan 2.2 5B, ten seconds from an image.** Disconnect the image for text to video."
+    s.note = "**Wan 2.2 5B, ten seconds from an image.**\n\nDisconnect the image for text to video."
     model, clip, vae = _wan_files(s, "wan2.2_ti2v_5B_fp16", shift=8.0, vae="wan2.2_vae")
+    s.group("What to make")
     image = s.add("LoadImage", "Start image", image="example.png")
     made = _length(s, _prompts(s, clip), vae, width=1280, height=704, seconds=10, fps=24, start_image=image)
     _sampler(s, model=model, **made, steps=20, cfg=5.0, sampler_name="uni_pc")
@@ -169,10 +165,7 @@ def prompt_timeline(s: Sheet) -> None:
 
 
 def video_to_video(s: Sheet) -> None:
-    s.note = (
-        "**Restyle a video.** Choose yours in the loader, and set the sampler's fps to match it.\n\nA lower "
-        "denoise keeps more of it."
-    )
+    s.note = "**Restyle a video.**\n\nSet the sampler's `fps` to match your video. A lower `denoise` keeps more of it."
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=8.0)
     prompts = _prompts(s, clip, "A watercolour painting, with soft edges and visible paper.")
     s.group("Your video")

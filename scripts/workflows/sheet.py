@@ -1,18 +1,18 @@
-"""A workflow laid out for the editor: a note, then one column for each group of nodes."""
+"""A workflow for the editor: its nodes in groups, and a note that says what to do."""
 
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from scripts.graph import Graph, Output, inputs_of
+from scripts.workflows import layout
 
-_GAP, _TITLE, _ROW = 20, 30, 27
-_WIDTH, _SAMPLER_WIDTH, _NOTE_HEIGHT = 360, 460, 200
-_EXTRA_HEIGHT = {"SparSPSampler": 400, "LoadImage": 260, "LoadVideo": 260, "SaveVideo": 240}
+_SAMPLER_WIDTH, _NOTE_SIZE = 440, [310, 640]
+_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 200, "LoadVideo": 200, "SaveVideo": 200}
+_UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video"}
 
 
 class Sheet(Graph):
-    """`downloads` maps a model's file name to its folder and address."""
+    """`downloads` maps a model's file name to its folder and address. `note` opens the note, whose steps follow."""
 
     def __init__(self, info: Mapping[str, Any], name: str, downloads: Mapping[str, tuple[str, str]]) -> None:
         super().__init__(info)
@@ -27,7 +27,7 @@ class Sheet(Graph):
         self._current.append(output.node)
         return output
 
-    def _node(self, key: str) -> dict[str, Any]:
+    def _box(self, key: str) -> layout.Box:
         kind, given = self.nodes[key]["class_type"], self.nodes[key]["inputs"]
         info, values, sockets, height = self.info[kind], [], [], _EXTRA_HEIGHT.get(kind, 0)
         for entry in inputs_of(info):
@@ -45,12 +45,12 @@ class Sheet(Graph):
         models = [
             {"name": file, "directory": self._downloads[file][0], "url": self._downloads[file][1]} for file in files
         ]
-        height += 14 + 20 * max(len(sockets), len(outputs)) + _ROW * len(values)
-        return {
+        height += 14 + 20 * max(len(sockets), len(outputs)) + 24 * len(values)
+        node = {
             "id": int(key),
             "type": kind,
             "title": self.nodes[key]["_meta"]["title"],
-            "size": [_SAMPLER_WIDTH if kind == "SparSPSampler" else _WIDTH, height],
+            "size": [_SAMPLER_WIDTH if kind == "SparSPSampler" else layout.WIDTH, height],
             "flags": {},
             "order": int(key),
             "mode": 0,
@@ -59,6 +59,8 @@ class Sheet(Graph):
             "properties": {"Node name for S&R": kind, **({"models": models} if models else {})},
             "widgets_values": values,
         }
+        has_badge = kind.startswith("SparSP") or "Loader" in kind
+        return layout.Box(node, layout.TITLE + height + 4 * len(values) + (36 if has_badge else 8))
 
     def _link(self, nodes: dict[str, dict[str, Any]]) -> list[list[Any]]:
         links: list[list[Any]] = []
@@ -70,35 +72,43 @@ class Sheet(Graph):
                     links.append([socket["link"], int(source[0]), source[1], int(key), slot, socket["type"]])
         return links
 
+    def _steps(self, nodes: list[dict[str, Any]]) -> list[str]:
+        def titles(wanted: Any) -> str:
+            return ", ".join(f"**{node['title']}**" for node in nodes if wanted(node))
+
+        def takes_a_prompt(node: dict[str, Any]) -> bool:
+            return bool({"text", "prompt"} & self.nodes[str(node["id"])]["inputs"].keys())
+
+        models = {model["name"]: model for node in nodes for model in node["properties"].get("models", ())}
+        links = "".join(f"\n   - `{m['directory']}`: [{name}]({m['url']})" for name, m in models.items())
+        steps = [f"Get the models, put each into its folder in `ComfyUI/models`, and press R.{links}"] if models else []
+        steps += [f"Choose {_UPLOADS[n['type']]} in **{n['title']}**." for n in nodes if n["type"] in _UPLOADS]
+        if written := titles(lambda node: takes_a_prompt(node) and "Negative" not in node["title"]):
+            steps.append(f"Write your prompt in {written}.")
+        if chosen := titles(lambda node: node["type"] == "SparSPToyPrompt"):
+            steps.append(f"Choose what to draw in {chosen}.")
+        if sampler := titles(lambda node: node["type"] == "SparSPSampler"):
+            watch = f"A draft plays in {sampler} first, and then the video. After **Stop and keep**, Run goes on."
+            return [*steps, f"Press **Run**. {watch}", "For another video, change the `seed`."]
+        return [*steps, f"Press **Run**. The video appears in {titles(lambda node: node['type'] == 'SaveVideo')}."]
+
     def for_editor(self) -> dict[str, Any]:
-        nodes, left = {key: self._node(key) for key in self.nodes}, _WIDTH + 3 * _GAP
-        groups: list[dict[str, Any]] = []
-        for title, keys in self._groups.items():
-            x, y = (0, _NOTE_HEIGHT + 2 * _TITLE) if title == "Devices" else (left, 0)  # that one goes under the note
-            top, width = y + 2 * _TITLE + _GAP, max(nodes[key]["size"][0] for key in keys) + 2 * _GAP
-            for key in keys:
-                nodes[key]["pos"] = [x + _GAP, top]
-                top += nodes[key]["size"][1] + _TITLE + _GAP
-            groups.append(
-                {"id": len(groups) + 1, "title": title, "bounding": [x, y, width, top - y - _TITLE], "color": "#3f789e"}
-            )
-            left = max(left, x + width + _GAP)
+        """It has no id, so that the editor gives each copy its own."""
+        boxes = {key: self._box(key) for key in self.nodes}
+        nodes = {key: box.node for key, box in boxes.items()}
         links = self._link(nodes)
-        note = {
-            "id": len(nodes) + 1,
-            "type": "MarkdownNote",
-            "title": "Read me",
-            "pos": [0, _TITLE],
-            "size": [_WIDTH + 2 * _GAP, _NOTE_HEIGHT],
-        }
-        note |= {"flags": {}, "order": 0, "mode": 0, "properties": {}, "widgets_values": [self.note]}
+        steps = "\n".join(f"{number}. {step}" for number, step in enumerate(self._steps(list(nodes.values())), 1))
+        summary, _, more = self.note.partition("\n\n")
+        note = {"id": len(nodes) + 1, "type": "MarkdownNote", "title": "Start here", "size": _NOTE_SIZE, "flags": {}}
+        note |= {"order": 0, "mode": 0, "properties": {}, "color": "#432", "bgcolor": "#653"}
+        note["widgets_values"] = [f"{summary}\n\n{steps}\n\n{more}".strip()]
+        groups = layout.place({title: [boxes[key] for key in keys] for title, keys in self._groups.items()}, note)
         return {
-            "id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"sparsp:{self.name}")),
             "version": 0.4,
             "last_node_id": len(nodes) + 1,
             "last_link_id": len(links),
             "nodes": [*nodes.values(), note],
             "links": links,
             "groups": groups,
-            "extra": {"ds": {"scale": round(min(0.8, 1200 / left), 2), "offset": [130, 220]}},
+            "extra": {"ds": {"scale": 0.6, "offset": [150, 160]}},
         }
