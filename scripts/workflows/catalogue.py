@@ -75,7 +75,10 @@ def _sampler(s: Sheet, devices: str = "auto", /, **inputs: Any) -> None:
 
 
 def toy_demo(s: Sheet) -> None:
-    s.note = "**A toy that needs no download.** It draws one moving shape, 64 pixels wide, on two CPU workers."
+    s.note = (
+        "**A toy that needs no download.** It draws one moving shape, 64 pixels wide, on two CPU workers.\n\n"
+        "The toy has a VAE of its own, so its draft has the right motion but the wrong colours."
+    )
     s.group("Models")
     model, vae = (
         _loader(s, "UNETLoader", "unet_name", "sparsp_toy_wan"),

@@ -11,6 +11,7 @@ from typing import Any
 TITLE, WIDTH = 30, 290
 _MOST_WIDTH, _MOST_HEIGHT = 1770, 930
 _GAP, _MARGIN, _HEADER = 10, 10, 44
+_UNDER_NOTICES = 290  # the editor puts them at the top right
 _BETWEEN = 2 * _MARGIN + 14
 
 
@@ -54,7 +55,7 @@ def _columns(groups: Mapping[str, Sequence[Box]], whole_groups: bool) -> list[Co
 
 
 def place(groups: Mapping[str, Sequence[Box]], note: dict[str, Any]) -> list[dict[str, Any]]:
-    """Give each node its `pos`, and return the groups' frames. The note goes last, where the minimap leaves room."""
+    """Give each node its `pos`, and return the groups' frames. The note keeps the player clear of the minimap."""
     columns = _columns(groups, whole_groups=True)
     if sum(_width(column) + _BETWEEN for column in columns) + note["size"][0] > _MOST_WIDTH:
         columns = _columns(groups, whole_groups=False)
@@ -70,5 +71,5 @@ def place(groups: Mapping[str, Sequence[Box]], note: dict[str, Any]) -> list[dic
                 box.node["pos"] = [left + _MARGIN, top + _HEADER + TITLE + sum(b.room + _GAP for b in boxes[:index])]
             top += height
         left += _width(column) + _BETWEEN
-    note["pos"] = [left + _MARGIN, _HEADER + TITLE]
+    note["pos"] = [left + _MARGIN, _UNDER_NOTICES]
     return frames

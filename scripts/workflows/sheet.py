@@ -6,7 +6,7 @@ from typing import Any
 from scripts.graph import Graph, Output, inputs_of
 from scripts.workflows import layout
 
-_SAMPLER_WIDTH, _NOTE_SIZE = 440, [310, 640]
+_SAMPLER_WIDTH, _NOTE_SIZE = 440, [310, 420]
 _EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 200, "LoadVideo": 200, "SaveVideo": 200}
 _UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video"}
 

@@ -49,7 +49,7 @@ class Drafts:
     ) -> None:
         self._folder, self._fps, self._spans, self._announce = folder, fps, spans, announce
         self._rough, self._fine, self._clock = rough, fine, clock
-        self._began, self._spent = clock(), 0.0
+        self._began, self._spent, self._spent_rough = clock(), 0.0, 0.0
         self._fine_seconds: float | None = None  # for each frame
         self._predictions: dict[int, _Prediction] = {}
         self._latest: dict[int, list[Draft]] = {}  # one for each batch item
@@ -68,25 +68,33 @@ class Drafts:
         for index in [index for index in self._predictions if index < final or self._broken]:
             del self._predictions[index]
 
+    def _choose(self, seconds: float, expected_seconds: float) -> tuple[int, Painter] | None:
+        """A block with no draft goes first. Rough drafts leave most of the share to fine ones, if those can be had."""
+        credit, order = SHARE * seconds - self._spent, sorted(self._predictions, key=lambda i: (-self._behind(i), i))
+        stale = [index for index in order if self._behind(index) > 0 and index not in self._drawn_fine]
+        if stale and stale[0] not in self._latest and self._spent_rough <= SHARE * seconds:
+            return stale[0], self._rough
+        saving = False
+        if self._fine and self._fine_seconds is not None:
+            saving = self._fine_seconds * max(map(len, self._spans)) <= SHARE * expected_seconds / 2
+            wanted = [i for i in order if i not in self._drawn_fine] or [i for i in order if self._behind(i) > 0]
+            if wanted and self._fine_seconds * len(self._spans[wanted[0]]) <= credit:
+                return wanted[0], self._fine
+        return (
+            (stale[0], self._rough) if stale and self._spent_rough <= SHARE * seconds / (4 if saving else 1) else None
+        )
+
     def pump(self, final: int, expected_seconds: float) -> None:
-        """Draw the draft that is furthest behind, if there is time. The first `final` segments need none."""
+        """Draw one draft, if there is time. The first `final` segments need none."""
         began = self._clock()
-        credit = SHARE * (began - self._began) - self._spent
-        if credit < 0:
-            return
         self._forget(final)
-        for index in sorted(self._predictions, key=lambda index: (-self._behind(index), index)):
-            cost = math.inf if self._fine_seconds is None else self._fine_seconds * len(self._spans[index])
-            if self._fine and cost <= credit and index not in self._drawn_fine:
-                self._draw(index, self._fine)
-            elif self._behind(index) > 0 and (cost <= credit or index not in self._drawn_fine):
-                self._draw(index, self._fine if self._fine and cost <= credit else self._rough)
-            elif self._fine and self._fine_seconds is None and expected_seconds >= _WORTH_A_TRIAL:
-                self._try_fine(index)
-            else:
-                continue
-            self._spent += self._clock() - began
-            return
+        untried = self._fine and self._fine_seconds is None and expected_seconds >= _WORTH_A_TRIAL
+        if untried and self._latest and self._predictions:
+            self._try_fine(min(self._predictions), SHARE * expected_seconds / 4)
+        elif chosen := self._choose(began - self._began, expected_seconds):
+            self._draw(*chosen)
+            self._spent_rough += (self._clock() - began) * (chosen[1] is self._rough)
+        self._spent += self._clock() - began
 
     def _give_up_fine(self, error: Exception) -> None:
         if type(error).__name__ == "InterruptProcessingException":
@@ -94,17 +102,22 @@ class Drafts:
         logging.warning("SparSP: the tiny decoder failed, so drafts go on without it. %r", error)
         self._fine, self._drawn_fine = None, set()
 
-    def _try_fine(self, index: int) -> None:
+    def _try_fine(self, index: int, most_seconds: float) -> None:
+        """Time it on ever larger corners of one latent, so that a slow one is found out cheaply."""
         assert self._fine
-        latents = self._predictions[index].latents()
+        latents, side = self._predictions[index].latents(), 8
         try:
-            for _ in range(2):  # the first loads it
-                began = self._clock()
-                self._fine(latents[:1, :, :1])
+            self._fine(latents[:1, :, :1, :side, :side])  # which loads it
+            while True:
+                corner, began = latents[:1, :, :1, :side, :side], self._clock()
+                self._fine(corner)
+                seconds, side = self._clock() - began, 2 * side
+                if corner.shape[3:] == latents.shape[3:] or 4 * seconds > most_seconds:
+                    break
         except Exception as error:  # a worker may have left no room on this card
             self._give_up_fine(error)
         else:
-            self._fine_seconds = (self._clock() - began) * len(latents) * latents.shape[2] / len(self._spans[index])
+            self._fine_seconds = seconds * latents.numel() / corner.numel() / len(self._spans[index])
 
     def _draw(self, index: int, painter: Painter) -> None:
         prediction, span, began = self._predictions[index], self._spans[index], self._clock()

@@ -29,7 +29,7 @@ def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, s
     page.locator(".sparsp .blocks .active[style*='data:image/jpeg']").first.wait_for()
     editor.wait_for_video("video.currentTime > 0.5 && video.videoWidth === 64")
     if strict:
-        editor.wait_for_video("video.src.includes('0_00001.mp4') && video.currentTime > 0")
+        editor.wait_for_video("video.src.includes('=0_00001.mp4') && video.currentTime > 0")
     assert server.request("/queue")["queue_running"]
     assert page.locator(".sparsp .workers > div").count() == 2
     assert "left" in page.locator(".sparsp .numbers").inner_text()
@@ -55,8 +55,8 @@ def test_a_reload_in_mid_run_picks_the_video_up(open_editor, server):
     editor.page.reload()
     editor.wait_until_ready()
     editor.wait_for_video("video.currentTime > 0.2")
-    length = editor.page.evaluate("document.querySelector('.sparsp video').duration")
-    editor.wait_for_video(f"video.duration > {length}")
+    final = editor.page.locator(".sparsp .blocks .finished")
+    final.nth(final.count()).wait_for()
     assert server.request("/queue")["queue_running"]
 
 
@@ -96,10 +96,11 @@ def test_two_samplers_inside_a_subgraph_each_show_their_own_video(open_editor):
     assert not editor.errors, "\n".join(editor.errors)
 
 
-def test_an_errors_text_stays_text(open_editor):
-    editor = demo(open_editor, pause=0)
+def test_an_errors_text_stays_text(editor):
+    editor.open(shipped("toy_demo"))
     markup = "<img src=x onerror='window.broken = true'>"
-    status = {"node": "6", "prompt_id": "p", "phase": "failed", "text": markup}
+    status = {"node": "6", "prompt_id": "p", "phase": "failed", "text": markup, "notes": [markup]}
+    status["workflow"] = editor.page.evaluate("app.graph.id")
     editor.page.evaluate("status => app.api.dispatchCustomEvent('sparsp.status', status)", status)
     assert editor.page.locator(".sparsp .text").inner_text() == markup
     assert editor.page.locator(".sparsp img").count() == 0
@@ -115,8 +116,7 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
             player.clear();
             document.body.prepend((window.video = player.video));
             const url = "/view?filename=three.mp4&type=input";
-            for (let i = 0; i < 200; i++) player.add({ url, start: 3 * i, stop: 3 * i + 3 });
-            player.finish();
+            player.play(Array.from({ length: 200 }, (_, i) => ({ url, start: 3 * i, stop: 3 * i + 3 })), null);
             window.held = () => {
                 const ranges = video.buffered;
                 return Array.from({ length: ranges.length }, (_, i) => ranges.end(i) - ranges.start(i));
@@ -138,18 +138,13 @@ def test_ten_minutes_play_across_segments_seek_and_loop_in_bounded_memory(open_e
     assert page.evaluate("window.failure") is None
 
 
-@pytest.fixture(scope="module")
-def exported(browser, server, tmp_path_factory):
-    from tests.browser.editor import Editor
-
-    editor = Editor(browser.new_page(), server, tmp_path_factory.mktemp("workflows"))
-
+@pytest.fixture
+def exported(editor):
     def export(name):
         editor.open(shipped(name))
         return editor.page.evaluate("async () => (await app.graphToPrompt()).output")
 
-    yield export
-    editor.page.close()
+    return export
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -28,7 +28,26 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     assert error(resumed.samples, whole.samples) < 1e-5
     assert resumed.report["resumed_blocks"] >= 2
     assert resumed.report["window_passes"] <= passes - done + 5 + passes // 10  # those in flight, and one round
+    assert {path.stem.partition("-")[0] for path in journals.glob("*/*")} == {"block", "choices", "undecoded"}
+
+
+def test_a_job_that_had_no_vae_is_only_decoded_when_it_gets_one(small, vae, journals):
+    inputs = job(small, empty(9, 4, 4), blocks=blocks("blend", 2, 1), steps=2)
+    first, again, decoded = ours(inputs), ours(inputs), ours(inputs, vae=vae)
+    assert [result.report["window_passes"] for result in (first, again, decoded)] == [8, 8, 0]
     assert not list(journals.iterdir())
+    assert torch.equal(decoded.samples, first.samples)
+    assert torch.equal(*(result.video.get_components().images for result in (decoded, ours(inputs, vae=vae))))
+
+
+def test_only_a_few_undecoded_jobs_are_kept_and_they_displace_no_unfinished_one(small, vae, journals):
+    inputs = job(small, empty(2, 4, 4), steps=6, cfg=1.0)
+    cancelled(inputs, "RunJob", 5)
+    for seed in range(10, 16):
+        ours(inputs, seed=seed, steps=1)
+    assert len(list(journals.iterdir())) == 5
+    assert ours(inputs, seed=15, steps=1, vae=vae).report["window_passes"] == 0
+    assert ours(inputs).report["window_passes"] == 2
 
 
 def test_a_job_with_patches_around_its_calls_resumes(small):

@@ -100,7 +100,7 @@ def test_blocks_stream_early_and_make_up_the_saved_video(server):
         )
     before_first = [data for _, kind, data in outcome.events[: kinds.index("sparsp.block")] if kind == "progress"]
     assert before_first[-1]["value"] < before_first[-1]["max"] / 2
-    assert outcome.of_kind("progress")[-1]["value"] == 19 * 4
+    assert outcome.of_kind("progress")[-1]["value"] == before_first[-1]["max"]
     videos = [path_of(server, outcome.outputs[node.node]["images"][0]) for node in (graph.sampler, copy)]
     assert packets(videos[1]) == packets(videos[0])  # so Save Video never held the frames
     for video in videos:

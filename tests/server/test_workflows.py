@@ -1,5 +1,9 @@
 """Each shipped workflow runs, with tiny models in place of the real ones."""
 
+import json
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -90,3 +94,25 @@ def test_a_workflow_runs(server, comfy_base, name):
         server.request("/free", {"unload_models": True, "free_memory": True})
     assert (ROOT / "workflows" / f"{name}.jpg").is_file()
     assert name in server.request("/workflow_templates")["comfyui-sparsp"]
+
+
+def downloads(value):
+    """Each model that a workflow names anywhere in it, with its folder and address."""
+    if isinstance(value, dict) and {"name", "directory", "url"} <= value.keys():
+        yield value["name"], (value["directory"], value["url"].partition("?")[0])
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from downloads(inner)
+
+
+def test_every_model_has_the_link_and_folder_of_the_stock_templates():
+    packages = [
+        file for folder in sys.path for file in Path(folder).glob("comfyui_workflow_templates*/templates/*.json")
+    ]
+    stock = {entry for file in packages for entry in downloads(json.loads(file.read_bytes()))}
+    known = {name for name, _ in stock}
+    for file in ROOT.glob("workflows/*.json"):
+        ours = dict(downloads(json.loads(file.read_bytes())))
+        loaded = {value for node in twin(file.stem).values() for value in map(str, node["inputs"].values())}
+        assert ours.keys() == {name for name in loaded if name.endswith(".safetensors") and "sparsp_toy" not in name}
+        for name, link in ours.items():
+            assert (name, link) in stock or (file.stem in NEWER and name not in known), name

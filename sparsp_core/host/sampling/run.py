@@ -33,6 +33,8 @@ from sparsp_core.plan.schedule import Schedule
 from sparsp_core.video.drafts import Draft, Drafts
 from sparsp_core.video.stream import Segments, Stream
 
+_DECODING = "Decoding the finished blocks"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -159,6 +161,8 @@ class _Run:
             nonlocal passed
             passed, self.done = block + 1, max(self.done, block + 1)
             progress.step(block, max(1, recipe.steps))
+            if stream and passed == blocks:  # now, since a decoder in this process keeps it waiting
+                self.live.update(phase="decoding", text=_DECODING)
             if shown := self._shown(block):
                 latents = self.latents[:, :, shown.start : shown.stop]
                 if recipe.ends_clean:
@@ -179,7 +183,7 @@ class _Run:
             self._sample(session, stepped, finished, wait)
             session.pool.void(spare=Decode)  # after a Stop, jobs are still on their way
         if stream and self.done > self.trimmed:
-            self.live.update(phase="decoding", text="Decoding the finished blocks")
+            self.live.update(phase="decoding", text=_DECODING)
         for block in range(passed, self.done):  # those that an earlier session finished
             self.live.check()
             finished(block)

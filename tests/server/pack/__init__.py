@@ -1,8 +1,10 @@
 """Nodes for the tests: they stand in for the text encoders and the large VAEs."""
 
+import contextlib
 import logging
 import time
 import zlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -88,6 +90,25 @@ def _slowed(model, seconds):
     return (slowed,)
 
 
+def _wait_at_the_gate(args):
+    import comfy.model_management
+    import folder_paths
+
+    gate = Path(folder_paths.base_path, "gate")
+    with contextlib.suppress(FileNotFoundError):
+        while args["denoised"].shape[-1] > 2 and float(args["sigma"][0]) < float(gate.read_text() or 1):
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            time.sleep(0.02)
+    return args["denoised"]
+
+
+def _gated(model):
+    """No step ends whose sigma is below the number in the server's file `gate`, for as long as it is there."""
+    gated = model.clone()
+    gated.set_model_sampler_post_cfg_function(_wait_at_the_gate)
+    return (gated,)
+
+
 def _clogged(model):
     """Send the client more than its socket can hold."""
     from server import PromptServer
@@ -130,6 +151,7 @@ NODE_CLASS_MAPPINGS = {
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
     "TestWan22Vae": _node(("VAE",), _wan22_vae),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
+    "TestGate": _node(("MODEL",), _gated, model="MODEL"),
     "TestMixTokens": TestMixTokens,
     "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
 }
