@@ -7,7 +7,7 @@ from scripts.graph import Graph, Output, inputs_of
 from scripts.workflows import layout
 
 _SAMPLER_WIDTH, _NOTE_SIZE = 440, [310, 420]
-_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 200, "LoadVideo": 200, "SaveVideo": 200}
+_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 270, "LoadVideo": 290, "SaveVideo": 200}
 _UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video"}
 
 

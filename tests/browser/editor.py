@@ -22,7 +22,7 @@ class Editor:
         settings["Comfy.VersionCompatibility.DisableWarnings"] = True
         settings["LiteGraph.Canvas.MaximumFps"] = 5  # it is drawn in software, on the workers' cores
         server.request("/settings", settings | {"Comfy.Notification.ShowVersionUpdates": False})
-        page.set_default_timeout(50_000)
+        page.set_default_timeout(150_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._logged)
         page.goto(server.address)

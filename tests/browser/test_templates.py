@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from PIL import Image
 
 from tests.browser.editor import shipped
 from tests.server.test_workflows import NAMES
@@ -66,7 +67,8 @@ def test_a_template_opens_readable_and_says_what_to_do(editor, name):
 
 
 @pytest.mark.newer
-def test_in_nodes_2_no_node_overlaps_another_or_leaves_its_group(open_editor):
+def test_in_nodes_2_no_node_overlaps_another_or_leaves_its_group(open_editor, server):
+    Image.new("RGB", (64, 64), "teal").save(server.base / "input" / "example.png")  # which every ComfyUI has
     editor = open_editor(vue=True, size=(1366, 768), minimap=True)
     for (name,) in (parameter.values for parameter in NAMES):
         editor.open_template(name)

@@ -97,13 +97,14 @@ def _wait_at_the_gate(args):
     gate = Path(folder_paths.base_path, "gate")
     with contextlib.suppress(FileNotFoundError):
         while args["denoised"].shape[-1] > 2 and float(args["sigma"][0]) < float(gate.read_text() or 1):
+            gate.with_name("held").touch()
             comfy.model_management.throw_exception_if_processing_interrupted()
             time.sleep(0.02)
     return args["denoised"]
 
 
 def _gated(model):
-    """No step ends whose sigma is below the number in the server's file `gate`, for as long as it is there."""
+    """No step ends whose sigma is below the number in the server's file `gate`, and `held` appears as one waits."""
     gated = model.clone()
     gated.set_model_sampler_post_cfg_function(_wait_at_the_gate)
     return (gated,)
