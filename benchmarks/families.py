@@ -4,6 +4,8 @@ import argparse
 import functools
 import json
 import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +24,52 @@ def _with_audio(video: torch.Tensor, audio: torch.Tensor) -> Any:
     return NestedTensor((video, audio))
 
 
-def cases() -> dict[str, tuple[Any, Any, int, Any]]:
-    """Weights, config, the prompt's width and a latent of about 2,500 tokens."""
-    zeros = torch.zeros
+@dataclass(frozen=True)
+class Case:
+    """A latent of about 2,500 tokens, the prompt's width, and the model's own conditioning."""
+
+    make: Callable[[], tuple[random_models.Weights, dict[str, Any] | None]]
+    width: int
+    latent: Any
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+def _wan_variants(video: torch.Tensor) -> dict[str, Case]:
+    def case(name: str, latent: torch.Tensor = video, **values: Any) -> Case:
+        return Case(functools.partial(random_models.wan_variant, name, 2, LAYERS, ffn_dim=704), 4096, latent, values)
+
+    picture, shorter = torch.randn(1, 16, 1, 28, 28), video[:, :, :12]
+    pose = torch.randn(1, 16, 12, 28, 28)
     return {
-        "Wan": (random_models.wan(2, LAYERS, ffn_dim=704), None, 4096, zeros(1, 16, 13, 28, 28)),
-        "LTX-Video": (*random_models.ltx(layers=LAYERS), 64, zeros(1, 128, 13, 14, 14)),
-        "HunyuanVideo": (
-            random_models.hunyuan(2, (LAYERS // 3, LAYERS - LAYERS // 3)),
-            None,
-            64,
-            zeros(1, 16, 13, 28, 28),
-        ),
-        "LTX-2": (
-            *random_models.ltx(audio=True, layers=LAYERS),
+        "Wan camera": case("camera", camera_conditions=torch.randn(1, 24, 13, 224, 224)),
+        "S2V": case("s2v", shorter, audio_embed=torch.randn(1, 25, 1024, 48), reference_latents=[picture]),
+        "HuMo": case("humo", shorter, audio_embed=torch.randn(1, 13, 8, 5, 1280), reference_latents=[picture]),
+        "Animate": case("animate", pose_video_latent=pose),
+        "Animate 2": case("animate2", pose_video_latent=pose),
+        "SCAIL-2": case("scail2", shorter, pose_video_latent=pose[..., ::2, ::2], reference_latents=[picture]),
+        "Dancer": case("dancer", audio_embed=torch.randn(1, 49, 35), fps=7.5),
+    }
+
+
+def cases() -> dict[str, Case]:
+    zeros, video, double = torch.zeros, torch.zeros(1, 16, 13, 28, 28), LAYERS // 3
+    return {
+        "Wan": Case(lambda: (random_models.wan(2, LAYERS, ffn_dim=704), None), 4096, video),
+        "LTX-Video": Case(lambda: random_models.ltx(layers=LAYERS), 64, zeros(1, 128, 13, 14, 14)),
+        "HunyuanVideo": Case(lambda: (random_models.hunyuan(2, (double, LAYERS - double)), None), 64, video),
+        "HunyuanVideo 1.5": Case(lambda: (random_models.hunyuan15(2, LAYERS), None), 64, zeros(1, 32, 13, 14, 14)),
+        "Kandinsky 5": Case(lambda: (random_models.kandinsky(4, LAYERS), None), 3584, video),
+        "LTX-2": Case(
+            lambda: random_models.ltx(audio=True, layers=LAYERS),
             128,
             _with_audio(zeros(1, 128, 13, 14, 14), zeros(1, 8, 24, 16)),
         ),
-        "MiniMax H3": (
-            random_models.minimax(2, LAYERS),
-            None,
+        "MiniMax H3": Case(
+            lambda: (random_models.minimax(2, LAYERS), None),
             64,
             _with_audio(zeros(1, 24, 13, 28, 28), zeros(1, 32, 2, 12)),
         ),
+        **_wan_variants(video),
     }
 
 
@@ -68,17 +93,17 @@ def ltx_stream(base: Path, results: Results) -> None:
     results.add("LTX stream", relative_error=round(float(miss.norm() / whole.norm()), 4), psnr=round(decibels, 1))
 
 
-def speed(base: Path, results: Results) -> None:
-    for name, (weights, config, width, latent) in cases().items():
+def speed(base: Path, results: Results, names: Sequence[str]) -> None:
+    for name, case in cases().items():
+        if names and name not in names:
+            continue
+        weights, config = case.make()
         random_models.save(weights, base / "models" / "diffusion_models" / f"{name}.safetensors", config)
         model = node("UNETLoader", unet_name=f"{name}.safetensors")
-        prompt = [
-            [
-                torch.randn(1, 24, width),
-                {"pooled_output": torch.randn(1, 768), "attention_mask": torch.ones(1, 24).long()},
-            ]
-        ]
-        inputs = {"positive": prompt, "negative": prompt, "latent_image": {"samples": latent}, "steps": 2, "cfg": 1.0}
+        pooled = None if name == "HunyuanVideo 1.5" else torch.randn(1, 768)
+        values = {"pooled_output": pooled, "attention_mask": torch.ones(1, 24).long(), **case.values}
+        prompt, latent = [[torch.randn(1, 24, case.width), values]], {"samples": case.latent}
+        inputs = {"positive": prompt, "negative": prompt, "latent_image": latent, "steps": 2, "cfg": 1.0}
         models = {"stock": model, "pool": node("SparSPModel", model=model, pool=node("SparSPPool", devices="cpu,cpu"))}
         node("KSampler", **inputs | {"steps": 1}, model=models["pool"])
         runs = {
@@ -90,11 +115,13 @@ def speed(base: Path, results: Results) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, ltx_stream)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=parts, default=list(parts))
-    rows = parser.parse_args().rows
+    parser.add_argument("--rows", nargs="+", choices=("speed", "ltx_stream"), default=["speed", "ltx_stream"])
+    parser.add_argument("--families", nargs="+", default=(), help="as the table names them (default: all)")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         in_process.start(Path(folder))
-        for row in rows:
-            parts[row](Path(folder), Results("families"))
+        if "speed" in args.rows:
+            speed(Path(folder), Results("families"), args.families)
+        if "ltx_stream" in args.rows:
+            ltx_stream(Path(folder), Results("families"))

@@ -28,7 +28,9 @@ class Frames:
         columns = torch.arange(self.size)
         rows = order[starts_of(counts)[:, None] + columns.minimum(counts[:, None] - 1)].flatten()
         real = (columns < counts[:, None]).flatten().nonzero()[:, 0]
-        self._frames, self._order, self._rows, self._real = (x.to(rank.link.device) for x in (frames, order, rows, real))
+        self._frames, self._order, self._rows, self._real = (
+            x.to(rank.link.device) for x in (frames, order, rows, real)
+        )
 
     def of(self, by_frame: Tensor) -> Tensor:
         """The entries for these frames, from [batch, all frames, ...]."""

@@ -88,7 +88,12 @@ def test_a_sampler_that_keeps_its_state_in_the_network_runs_as_stock():
     assert type(model.model).__name__ == "WAN21_CausalAR"
 
     def sample(model):
-        given = {"positive": text(1), "negative": text(2), "latent_image": empty(3), "sigmas": torch.tensor([1, 0.5, 0])}
+        given = {
+            "positive": text(1),
+            "negative": text(2),
+            "latent_image": empty(3),
+            "sigmas": torch.tensor([1, 0.5, 0]),
+        }
         return node("SamplerCustom", model=model, cfg=1.0, sampler=node("SamplerARVideo"), **given)[0]["samples"]
 
     assert error(sample(node("SparSPModel", model=model, pool=two_cards())), sample(model)) < 1e-6
@@ -112,11 +117,15 @@ def built(name, **shape):
 @functools.cache
 def mochi():
     shape = {"depth": 2, "patch_size": 2, "num_heads": 2, "hidden_size_x": 48, "hidden_size_y": 32, "in_channels": 12}
-    return built("GenmoMochi", **shape, mlp_ratio_x=4.0, mlp_ratio_y=4.0, t5_feat_dim=16, learn_sigma=False, attend_to_padding=False)
+    shape |= {"mlp_ratio_x": 256, "mlp_ratio_y": 4.0, "t5_feat_dim": 16, "learn_sigma": False, "qk_norm": True}
+    return built("GenmoMochi", **shape, attend_to_padding=False, use_t5=True, timestep_scale=1000.0, qkv_bias=False)
 
 
 def mochi_job(batch=1, cfg=2.0):
-    prompts = {side: text(seed, 16, attention_mask=torch.ones(1, 7)) for seed, side in enumerate(("positive", "negative"))}
+    prompts = {
+        side: text(seed, 16, attention_mask=torch.ones(1, 7).long())
+        for seed, side in enumerate(("positive", "negative"))
+    }
     return job(mochi(), empty(3, batch=batch, channels=12), **prompts, cfg=cfg)
 
 
@@ -147,9 +156,22 @@ def test_an_override_that_mixes_the_branches_keeps_them_together():
 
 
 def test_a_batch_of_frames_is_not_cut():
-    shape = {"model_channels": 32, "num_res_blocks": [1], "channel_mult": [1], "transformer_depth": [1], "out_channels": 4}
-    shape |= {"transformer_depth_output": [1, 1], "transformer_depth_middle": 1, "num_head_channels": 16, "image_size": 32}
+    shape = {
+        "model_channels": 32,
+        "num_res_blocks": [1],
+        "channel_mult": [1],
+        "transformer_depth": [1],
+        "out_channels": 4,
+    }
+    shape |= {
+        "transformer_depth_output": [1, 1],
+        "transformer_depth_middle": 1,
+        "num_head_channels": 16,
+        "image_size": 32,
+    }
     shape |= {"use_spatial_transformer": True, "num_classes": "sequential", "legacy": False}
+    shape |= {"extra_ff_mix_layer": True, "use_spatial_context": True, "video_kernel_size": [3, 1, 1]}
+    shape |= {"merge_strategy": "learned_with_images", "merge_factor": 0.0}
     values = {"pooled_output": randn(1, 1024), "concat_latent_image": randn(1, 4, 8, 8)}
     prompts = {side: text(seed, 1024, 1, **values) for seed, side in enumerate(("positive", "negative"))}
     inputs = job(built("SVD_img2vid", **shape), {"samples": torch.zeros(4, 4, 8, 8)}, **prompts)

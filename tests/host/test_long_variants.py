@@ -51,7 +51,11 @@ def test_animates_faces_are_cut_as_stock_cuts_them(monkeypatch):
     from sparsp_core.host.engine.courier import Courier
 
     faces = torch.arange(49.0).view(1, 1, -1, 1, 1).expand(1, 3, -1, 1, 1)
-    inputs, given, items = with_values(case("animate", length=49), face_video_pixels=faces) | {"steps": 1}, [], Courier.items
+    inputs, given, items = (
+        with_values(case("animate", length=49), face_video_pixels=faces) | {"steps": 1},
+        [],
+        Courier.items,
+    )
 
     def without_faces(call):
         given.append(call.pop("face_pixel_values").flatten().unique().tolist())
@@ -116,7 +120,10 @@ def test_scail_2_in_chain_equals_the_stock_nodes_extension():
 def test_a_pose_that_ends_early_leaves_the_rest_free_and_the_reference_is_not_in_the_video(vae, encoded):
     inputs = case("animate", length=49)
     pose = inputs["positive"][0][1]["pose_video_latent"]
-    short, whole = (ours(with_values(inputs, pose_video_latent=p), blocks=blocks("chain"), vae=v) for p, v in ((pose[:, :, :5], vae), (pose, None)))
+    short, whole = (
+        ours(with_values(inputs, pose_video_latent=p), blocks=blocks("chain"), vae=v)
+        for p, v in ((pose[:, :, :5], vae), (pose, None))
+    )
     assert error(short.samples[:, :, :6], whole.samples[:, :, :6]) < 1e-6 < 1e-3 < error(short.samples, whole.samples)
     assert sum(map(len, encoded[0])) == 49
 

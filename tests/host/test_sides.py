@@ -21,7 +21,7 @@ def model_patch(build):
     import comfy.model_patcher
     import comfy.ops
 
-    network = build(operations=comfy.ops.manual_cast, device="cpu", dtype=torch.float32)
+    network = build(operations=comfy.ops.manual_cast, device="cpu", dtype=torch.float32).requires_grad_(False)
     network.load_state_dict(random_models.randomised(build, seed=4))
     return comfy.model_patcher.ModelPatcher(network, torch.device("cpu"), torch.device("cpu"))
 
@@ -45,7 +45,13 @@ def talk(speakers=1, length=17, seed=1, **more):
         left = (torch.arange(WIDTH) < WIDTH // 3).float().expand(1, HEIGHT, WIDTH)
         mode = {"mode": "two_speakers", "mask_1": left, "mask_2": 1 - left}
         mode["audio_encoder_output_2"] = speech(2, 13, 768, seed + 1)
-    given = {"mode": mode, "model": wan(), "model_patch": talk_network(), "start_image": frames(1, 1), "audio_scale": 1.5}
+    given = {
+        "mode": mode,
+        "model": wan(),
+        "model_patch": talk_network(),
+        "start_image": frames(1, 1),
+        "audio_scale": 1.5,
+    }
     given |= {"audio_encoder_output_1": speech(0.3 if speakers == 2 else 3, 13, 768, seed), "vae": Encoder()}
     given |= {"positive": text(1), "negative": text(2), "width": WIDTH, "height": HEIGHT, "length": length}
     model, positive, negative, latent, _ = node("WanInfiniteTalkToVideo", **given | more)

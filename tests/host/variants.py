@@ -91,7 +91,9 @@ def animate(length, seed, faces=0):
 
 def animate2(length, seed, **more):
     given = {"reference_image": frames(1, 1), "pose_video": frames(length, seed), "clip_vision_output": vision(1)}
-    return made_by("WanAnimate2ToVideo", length, **given | {"pose_strength": 1.5, "reference_image_strength": 0.7} | more)
+    return made_by(
+        "WanAnimate2ToVideo", length, **given | {"pose_strength": 1.5, "reference_image_strength": 0.7} | more
+    )
 
 
 def scail2(length, seed, **more):
@@ -116,12 +118,16 @@ def hunyuan15(length, seed):
 def hunyuan15_upscaler(length, seed):
     small = {"samples": randn(1, 32, (length + 3) // 4, 6, 8, seed=seed)}
     given = {"positive": text(1, 64, pooled_output=None), "negative": text(2, 64, pooled_output=None), "latent": small}
-    return dict(zip(("positive", "negative", "latent_image"), node("HunyuanVideo15SuperResolution", **given), strict=True))
+    return dict(
+        zip(("positive", "negative", "latent_image"), node("HunyuanVideo15SuperResolution", **given), strict=True)
+    )
 
 
 def kandinsky(length, seed):
     extra("kandinsky5")
-    return with_values(made_by("Kandinsky5ImageToVideo", length, 3584, start_image=frames(1, seed)), pooled_output=randn(1, 768))
+    return with_values(
+        made_by("Kandinsky5ImageToVideo", length, 3584, start_image=frames(1, seed)), pooled_output=randn(1, 768)
+    )
 
 
 _OTHERS = {

@@ -140,18 +140,14 @@ def test_a_node_wired_to_a_video_that_was_not_made_is_blocked_with_the_reason(se
     [
         ("SparSPPool", {"devices": "0,7"}, r"devices names cuda:., which does not exist.*Set devices to auto"),
         ("SparSPBlocks", {"context_latents": 5}, r"context_latents is 5, longer than block_latents \(4\). Set it to 4"),
-        (
-            "UNETLoader",
-            {"unet_name": "camera.safetensors"},
-            r"model is a WAN21_Camera, which SparSP does not support.*WAN21, ",
-        ),
+        ("UNETLoader", {"unet_name": "humo.safetensors"}, r"model is a WAN21_HuMo.*no long video.*SparSP Model"),
         ("SparSPWanLongVideo", {"seconds": 99999}, "length in latents.*over the limit"),
     ],
 )
 def test_a_mistake_is_named_before_any_weights_move(server, comfy_base, kind, inputs, message):
-    camera = random_models.wan(heads=1, layers=1, in_dim=32, model_type="i2v")
-    camera["control_adapter.conv.weight"] = camera["patch_embedding.bias"].new_zeros(128, 1536, 2, 2)
-    random_models.save(camera, server.base / "models" / "diffusion_models" / "camera.safetensors")
+    if kind == "UNETLoader":
+        humo, _ = random_models.wan_variant("humo", heads=1, layers=1)
+        random_models.save(humo, server.base / "models" / "diffusion_models" / inputs["unet_name"])
     graph, said = toy_job(server, seed=77), []
     next(node for node in graph.nodes.values() if node["class_type"] == kind)["inputs"] |= inputs
     with pytest.raises(ServerError, match=message):

@@ -35,7 +35,9 @@ class Grafts:
 
         if not self._patches:
             return {}
-        return {"sides": {name: (sides.kind_of(name).shape(side), quantised_as(side)) for name, side in whole.sides.items()}}
+        return {
+            "sides": {name: (sides.kind_of(name).shape(side), quantised_as(side)) for name, side in whole.sides.items()}
+        }
 
     def options(self, inputs: Args) -> Args:
         """For a model call, in the place of their patches."""

@@ -46,7 +46,9 @@ def guider(patcher: Any, recipe: Recipe, cfg: float) -> Any:
     """Its conditioning is only the prompts, since each window brings its own."""
     made = comfy.samplers.CFGGuider(patcher)
     sides = (recipe.positive, recipe.negative)
-    made.set_conds(*([[text, {"pooled_output": values.get("pooled_output")}] for text, values in side] for side in sides))
+    made.set_conds(
+        *([[text, {"pooled_output": values.get("pooled_output")}] for text, values in side] for side in sides)
+    )
     made.set_cfg(cfg)
     return made
 

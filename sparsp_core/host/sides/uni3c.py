@@ -38,7 +38,9 @@ class Uni3cForward(SideForward):
         x, render = self.forward.inputs["x"], self.values["render"]
         x = importlib.import_module("comfy.ldm.common_dit").pad_to_patch_size(x[:, :_SEEN_CHANNELS], (1, 2, 2))
         x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 0, 0, _SEEN_CHANNELS - x.shape[1]))
-        return self._placed(self.network.process_input(torch.cat([x, render.to(x).expand(len(x), -1, -1, -1, -1)], 1))[0])
+        return self._placed(
+            self.network.process_input(torch.cat([x, render.to(x).expand(len(x), -1, -1, -1, -1)], 1))[0]
+        )
 
     def _attend(self, stock: Any, *qkv: Tensor, heads: int, **kw: Any) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
