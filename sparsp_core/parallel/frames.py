@@ -1,4 +1,4 @@
-"""A rank's tokens, arranged for a module that takes a sequence frame by frame, each frame with its own sound or face."""
+"""A rank's tokens, arranged for a module that takes a sequence frame by frame, each with its own sound or face."""
 
 from collections.abc import Callable
 

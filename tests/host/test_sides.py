@@ -148,8 +148,8 @@ def test_what_cannot_be_long_is_refused():
 
 
 def test_a_jobs_identity_follows_the_side_networks_input_and_not_its_memory():
-    from sparsp_core.host.model.grafts import Grafts
     from sparsp_core.denoise.fingerprint import fingerprint
+    from sparsp_core.host.model.grafts import Grafts
 
     def identity(model):
         return fingerprint(Grafts(model).decisive_options())

@@ -21,7 +21,7 @@ class Layer:
     """`hook` is the layer's key in patches_replace, and `modules` names what holds its weights.
 
     Attention inside the modules named in `self_attention` spans the ranks. Inside those in `from_shared`,
-    shared queries attend to the video's keys. `methods` are those by which the former are run, beside their forward.
+    shared queries attend to the video's keys. `methods` run the former too, beside their forward.
     """
 
     hook: tuple[str, int]
@@ -39,7 +39,7 @@ class Forward:
     """One job on one worker. `args` is what the model hands to a layer's hook, always for the whole sequence.
 
     The state that passes from layer to layer, and on to the next stage, is `hidden`: this rank's tokens only.
-    An adapter that `attends` may set `attention`, which then does self-attention, given q, k, v and the host's function.
+    An adapter that `attends` may set `attention`, which does self-attention, given q, k, v and the host's function.
     """
 
     state = "img"  # the hook's name for the tokens

@@ -103,7 +103,7 @@ class InjectedForward(BetweenForward):
 
 class Dancer(Between):
     classes: tuple[str, ...] = ("WAN22_WanDancer",)
-    forward = InjectedForward
+    forward: type[InjectedForward] = InjectedForward
     prompt_side = r"cross_attn\.[kv]|^[kv]$"
     injector = "music_injector"
 
@@ -119,10 +119,21 @@ class Dancer(Between):
         mute(network, modules, self.injector, lambda given: given["x"])
 
 
+class SoundForward(InjectedForward):
+    def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
+        """On ComfyUI 0.3.75 this model does not hand its layers the options, which hold the attention override."""
+        self.network.options = args["transformer_options"]
+        try:
+            return super().layer(index, hidden, args, block)
+        finally:
+            del self.network.options
+
+
 class SoundToVideo(Dancer):
     """The sequence is [video, reference, earlier motion]."""
 
     classes = ("WAN22_S2V",)
+    forward = SoundForward
     prompt_side = r"cross_attn\.[kv]|^([kv]|linear)$"
     injector = "audio_injector"
 
@@ -135,6 +146,14 @@ class SoundToVideo(Dancer):
         sound = Timed(axis=3, each=4, fits="any", fill=0)
         video = with_timed(Wan().long_video(name), audio_embed=sound, control_video=Timed())
         return dataclasses.replace(video, mode="chain", chain_latents=1, goes_on_from="motion", can_cache=False)
+
+    def adopt(self, network: Any, modules: Mapping[str, Any]) -> None:
+        def with_options(_: Any, args: tuple[Any, ...], kwargs: Args) -> tuple[tuple[Any, ...], Args]:
+            return args, {"transformer_options": network.options} | kwargs
+
+        super().adopt(network, modules)
+        for block in network.blocks:
+            block.register_forward_pre_hook(with_options, with_kwargs=True)
 
 
 class AnimateForward(BetweenForward):

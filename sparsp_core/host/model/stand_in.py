@@ -30,7 +30,7 @@ class _Elsewhere:
 class Remote:
     """It looks like the network, but its forward is the given function.
 
-    `call` runs the `weighted` methods, given their name. If the network is `strange`, any of its parts may need weights.
+    `call` runs the `weighted` methods, given their name. If the network is `strange`, any part may need weights.
     """
 
     def __init__(

@@ -67,6 +67,7 @@ class Stage:
         heard = self.network.heard
 
         def informed(index: int, args: Args, extra: Args) -> Args:
+            args = {"transformer_options": options} | args
             return hook(index, args | {HEARD: dict(heard)} if heard else args, extra)
 
         hooks = {layer.hook: functools.partial(informed, index) for index, layer in enumerate(self.layers)}

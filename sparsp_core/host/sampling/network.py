@@ -39,7 +39,8 @@ class Sampling:
     ) -> None:
         self.models, self.model, patcher = models, models[0], models[0].patcher
         self._settings, self._steps = pool, max(1, len(sigmas) - 1)
-        self._asked, self.attention = attention, [model.attention(attention, 1) for model in models][0]
+        self._asked = attention
+        self.attention, *_ = (model.attention(attention, 1) for model in models)
         patches.check_one_pattern(patcher, self.attention.pattern.name)
         self.left: Exception | None = None  # why the pool was left, if it was
         self._settled: dict[str, str] = {}

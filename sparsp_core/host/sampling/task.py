@@ -48,10 +48,8 @@ class Task:
         self.recipe, self.vae, self.models = recipe, vae, [expert.model for expert in recipe.experts]
         first, video, shape = self.models[0], recipe.video, recipe.samples.shape
         choice = pooled_model.chosen(first.patcher, pool, attention)
-        self.pool, self.attention = (
-            choice.pool,
-            [m.attention(choice.attention, len(self.models)) for m in self.models][0],
-        )
+        self.pool = choice.pool
+        self.attention, *_ = (model.attention(choice.attention, len(self.models)) for model in self.models)
         references = max(first.family.references(values) for _, values in recipe.positive)
         blocks, trimmed = blocks or BlockSettings(), output.trim_latents > 0
         settings = self._blocks(blocks, 0 if cut_as_video else references, trimmed)

@@ -19,7 +19,7 @@ def kind_of(name: str) -> Side:
 
 def taken_from(options: Mapping[str, Any]) -> tuple[Args, dict[str, Any]]:
     """Transformer options without the side networks' patches, and those patches by name."""
-    rest, found = dict(options), {}
+    rest, found = dict(options), dict[str, Any]()
     for kind in _KINDS.values():
         rest, patches = kind.take(rest)
         found |= {f"{kind.name}_{turn}": patch for turn, patch in enumerate(patches)}

@@ -102,7 +102,7 @@ class Talk(Side):
         return patch.values
 
     def long_video(self, video: LongVideo, patch: Any, patcher: Any) -> LongVideo:
-        """As its node extends a clip: by nine frames that the model sees clean, under the start image's conditioning."""
+        """As its node extends a clip: nine frames that the model sees clean, under the start image's conditioning."""
         wrappers = patcher.get_wrappers("outer_sample", WRAPPER)
         if any(wrapper.is_extend for wrapper in wrappers):
             raise InputError(
