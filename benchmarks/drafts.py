@@ -63,14 +63,14 @@ def _job(mode: str, seconds: int, steps: int, pixels: int) -> Callable[..., Any]
 
 
 def _compare(job: Callable[..., Any], repeats: int) -> dict[str, Any]:
-    from sparsp_core.host.sampling.run import _Run
+    from sparsp_core.host.sampling.footage import Footage
     from sparsp_core.host.ui.live import Live
 
     shares: dict[str, list[float]] = {"first_draft_at": [], "first_block_at": [], "drawing": [], "drafts": []}
 
     def with_drafts() -> float:
         with contextlib.ExitStack() as stack:
-            methods = (Live, "draft"), (Live, "segment"), (Drafts, "pump"), (Drafts, "finish"), (_Run, "_predicted")
+            methods = (Live, "draft"), (Live, "segment"), (Drafts, "pump"), (Drafts, "finish"), (Footage, "predicted")
             drafts, blocks, *costs = (stack.enter_context(_watched(*method)) for method in methods)
             began, seconds = time.perf_counter(), timed(job)
         shares["first_draft_at"].append((drafts[0][0] - began) / seconds)
@@ -80,7 +80,10 @@ def _compare(job: Callable[..., Any], repeats: int) -> dict[str, Any]:
         return seconds
 
     def without() -> float:
-        with mock.patch.object(_Run, "_predicted", lambda *_: None), mock.patch.object(Drafts, "pump", lambda *_: None):
+        with (
+            mock.patch.object(Footage, "predicted", lambda *_: None),
+            mock.patch.object(Drafts, "pump", lambda *_: None),
+        ):
             return timed(job)
 
     job(steps=1)

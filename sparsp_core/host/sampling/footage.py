@@ -1,0 +1,88 @@
+"""What a run has made so far: its latents, the final segments, and drafts of the rest."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import av
+import torch
+
+from sparsp_core.host.sampling.task import Task
+from sparsp_core.host.ui import painters
+from sparsp_core.host.ui.live import Live
+from sparsp_core.host.ui.output import entry
+from sparsp_core.video.drafts import Draft, Drafts
+from sparsp_core.video.stream import Segments
+
+
+class Footage:
+    """The first `done` blocks of `latents` are finished. `spans` are each block's frames, and `trimmed` have none."""
+
+    def __init__(self, task: Task, live: Live) -> None:
+        self._task, self._live, self.done = task, live, 0
+        recipe, output = task.recipe, task.output
+        self.latents = torch.empty(recipe.samples.shape) if recipe.steps else recipe.samples.float().cpu().clone()
+        if recipe.beginning is not None:
+            self.latents[:, :, : recipe.beginning.shape[2]] = recipe.beginning
+        self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, live.segment)
+        self.spans = [self._frames(block) for block in range(len(task.plan.blocks))]
+        shown = [span for span in self.spans if span]
+        self.trimmed = len(self.spans) - len(shown)
+        self._form = task.models[0].patcher.get_model_object("latent_format")
+        rough, fine = functools.partial(painters.colours, self._form), painters.tiny_decoder(self._form)
+        self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft)
+
+    def _shown(self, block: int) -> range:
+        """A block's latents that are in the video."""
+        span = self._task.plan.blocks[block]
+        return range(max(span.start, self._task.output.settings.trim_latents), span.stop)
+
+    def _frames(self, block: int) -> range:
+        frames, trim = self._task.recipe.video.frames, self._task.output.settings.trim_latents
+        shown = self._shown(block)
+        return range(frames(shown.start - trim), frames(shown.stop - trim))
+
+    @property
+    def final(self) -> int:
+        """The blocks whose segments are written."""
+        return len(self.segments.written) // len(self.latents)
+
+    @property
+    def sampled(self) -> bool:
+        return self.done == len(self.spans)
+
+    @property
+    def whole(self) -> bool:
+        return self.sampled and (bool(self._task.no_video) or self.trimmed + self.final == self.done)
+
+    def predicted(self, block: int, steps: int, estimate: torch.Tensor | None) -> None:
+        if estimate is not None and (shown := self._shown(block)):
+            own = estimate[:, :, -len(shown) :].to("cpu", copy=True)  # the sampler may write to it again
+            self.drafts.predict(block - self.trimmed, steps, lambda: own)
+
+    def finished(self, block: int) -> torch.Tensor | None:
+        """The latents to decode, unless all of the block is trimmed."""
+        self.done, recipe = max(self.done, block + 1), self._task.recipe
+        if not (shown := self._shown(block)):
+            return None
+        latents = self.latents[:, :, shown.start : shown.stop]
+        if recipe.ends_clean:
+            self.drafts.predict(block - self.trimmed, recipe.steps, lambda: self._form.process_in(latents))
+        return latents
+
+    def save(self) -> list[Path]:
+        self.segments.close()
+        videos = self._task.output.save(self.segments.written, self._task.fps)
+        self._live.update(videos=[entry(path, self._task.output.kind) for path in videos])
+        return videos
+
+    def save_with_drafts(self, drafts: Sequence[Draft], note: Callable[[str], None]) -> list[dict[str, str]]:
+        """What is final must be kept even if this fails."""
+        output, paths = self._task.output, []
+        try:
+            if drafts:
+                self._live.update(text="Saving the draft")
+                paths = output.save_with_drafts(self.segments.written, drafts, self._task.fps, self._live.check)
+        except (OSError, av.FFmpegError) as error:
+            note(f"The draft could not be saved: {error}")
+        return [entry(path, output.kind) for path in paths]
