@@ -7,6 +7,7 @@ from pathlib import Path
 from scripts import comfyui
 from scripts.server import Server
 from scripts.workflows import catalogue
+from scripts.workflows.downloads import DOWNLOADS
 from scripts.workflows.sheet import Sheet
 from scripts.workflows.thumbnail import draw_thumbnail
 
@@ -15,7 +16,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as base, Server(comfyui.find(), Path(base)) as server:
         info = server.request("/object_info")
     for build in catalogue.WORKFLOWS:
-        sheet = Sheet(info, build.__name__, catalogue.DOWNLOADS)
+        sheet = Sheet(info, build.__name__, DOWNLOADS)
         build(sheet)
         draw_thumbnail(sheet.name, comfyui.ROOT / "workflows" / f"{sheet.name}.jpg")
         for folder, content, indent in (("workflows", sheet.for_editor(), None), ("workflows/api", sheet.nodes, 1)):

@@ -4,6 +4,7 @@ The editor fits a template into three quarters of its canvas, and draws no text 
 the room that it takes in Nodes 2.0, which draws it taller than it is saved.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ TITLE, WIDTH = 30, 290
 _MOST_WIDTH, _MOST_HEIGHT = 1770, 930
 _GAP, _MARGIN, _HEADER = 10, 10, 44
 _UNDER_NOTICES = 290  # the editor puts them at the top right
-_BETWEEN = 2 * _MARGIN + 14
+_BETWEEN = 2 * _MARGIN + 4
+_LEAST_WIDTH = 225  # in Nodes 2.0
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,25 @@ def _columns(groups: Mapping[str, Sequence[Box]], whole_groups: bool) -> list[Co
     return columns
 
 
+def _excess(columns: Sequence[Column], note: Mapping[str, Any]) -> int:
+    return sum(_width(column) + _BETWEEN for column in columns) + _MARGIN + note["size"][0] - _MOST_WIDTH
+
+
+def _narrow(columns: Sequence[Column], excess: int) -> None:
+    plain = [column for column in columns if _width(column) == WIDTH]
+    if (width := WIDTH - math.ceil(excess / len(plain))) < _LEAST_WIDTH:
+        raise ValueError(f"{len(columns)} columns of nodes would open too small to read.")
+    for box in (box for column in plain for _, boxes in column for box in boxes):
+        box.node["size"][0] = width
+
+
 def place(groups: Mapping[str, Sequence[Box]], note: dict[str, Any]) -> list[dict[str, Any]]:
     """Give each node its `pos`, and return the groups' frames. The note keeps the player clear of the minimap."""
     columns = _columns(groups, whole_groups=True)
-    if sum(_width(column) + _BETWEEN for column in columns) + note["size"][0] > _MOST_WIDTH:
+    if _excess(columns, note) > 0:
         columns = _columns(groups, whole_groups=False)
+    if (excess := _excess(columns, note)) > 0:
+        _narrow(columns, excess)
     frames: list[dict[str, Any]] = []
     left = 0
     for column in columns:

@@ -6,9 +6,10 @@ from typing import Any
 from scripts.graph import Graph, Output, inputs_of
 from scripts.workflows import layout
 
-_SAMPLER_WIDTH, _NOTE_SIZE = 440, [310, 420]
-_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 270, "LoadVideo": 290, "SaveVideo": 200}
-_UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video"}
+_SAMPLER_WIDTH, _NOTE_SIZE = 440, [296, 420]
+_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 270, "LoadVideo": 290, "LoadAudio": 90, "SaveVideo": 200}
+_SHORT_LABELS = {"AUDIO_ENCODER_OUTPUT": "speech"}  # by type; the editor widens a node to fit its sockets' names
+_UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video", "LoadAudio": "a recording"}
 
 
 class Sheet(Graph):
@@ -41,6 +42,8 @@ class Sheet(Graph):
             {"name": name, "type": type_, "links": []}
             for name, type_ in zip(info["output_name"], info["output"], strict=True)
         ]
+        for socket in (*sockets, *outputs):
+            socket |= {"label": _SHORT_LABELS[socket["type"]]} if socket["type"] in _SHORT_LABELS else {}
         files = [value for value in values if value in self._downloads]
         models = [
             {"name": file, "directory": self._downloads[file][0], "url": self._downloads[file][1]} for file in files
@@ -60,7 +63,8 @@ class Sheet(Graph):
             "widgets_values": values,
         }
         has_badge = kind.startswith("SparSP") or "Loader" in kind
-        return layout.Box(node, layout.TITLE + height + 4 * len(values) + (36 if has_badge else 8))
+        badges = (36 if has_badge else 8) + 12 * bool(info.get("experimental"))
+        return layout.Box(node, layout.TITLE + height + 4 * len(values) + badges)
 
     def _link(self, nodes: dict[str, dict[str, Any]]) -> list[list[Any]]:
         links: list[list[Any]] = []
@@ -87,10 +91,12 @@ class Sheet(Graph):
             steps.append(f"Write your prompt in {written}.")
         if chosen := titles(lambda node: node["type"] == "SparSPToyPrompt"):
             steps.append(f"Choose what to draw in {chosen}.")
+        saver = titles(lambda node: node["type"] == "SaveVideo")
         if sampler := titles(lambda node: node["type"] == "SparSPSampler"):
             watch = f"A draft plays in {sampler} first, and then the video. After **Stop and keep**, Run goes on."
-            return [*steps, f"Press **Run**. {watch}", "For another video, change the `seed`."]
-        return [*steps, f"Press **Run**. The video appears in {titles(lambda node: node['type'] == 'SaveVideo')}."]
+            sound = f" The video with its sound appears in {saver}." * bool(saver)
+            return [*steps, f"Press **Run**. {watch}{sound}", "For another video, change the `seed`."]
+        return [*steps, f"Press **Run**. The video appears in {saver}."]
 
     def for_editor(self) -> dict[str, Any]:
         """It has no id, so that the editor gives each copy its own."""

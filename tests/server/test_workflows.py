@@ -1,11 +1,14 @@
 """Each shipped workflow runs, with tiny models in place of the real ones."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
+import scipy.io.wavfile
 from PIL import Image
 
 from scripts import random_models
@@ -14,7 +17,7 @@ from scripts.submit import submit
 from sparsp_core.video import mp4
 from tests.server.kit import path_of, twin
 
-NEWER = ("ltx2_with_audio", "minimax_h3")
+NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3")
 NAMES = [
     pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
 ]
@@ -29,13 +32,28 @@ FRAMES = {
 FRAMES |= {
     "wan21_one_minute": 113,
     "wan22_i2v_one_minute": 113,
-    "hunyuan_video": 73,
+    "infinite_talk": 501,
+    "hunyuan_video": 9,
+    "hunyuan_video_15": 9,
     "ltx2_with_audio": 97,
-    "minimax_h3": 37,
+    "minimax_h3": 124,
 }
 
 
+NARROW_VAES = {
+    "hunyuan_video_vae": ("hunyuan", 32),
+    "hunyuanvideo15": ("hunyuan15", 4),
+    "minimax_h3_video": ("minimax", 64),
+}
+RATE = 16000
+SPEECH = 0.5 * np.sin(2 * np.pi * 10 * (np.arange(21 * RATE) / RATE + 10) ** 2)  # a rising tone, so a delay would show
+
+
 def tiny_weights(file):
+    if file.startswith(("Wan2_1-I2V", "lightx2v_I2V")):  # InfiniteTalk has forty heads, and Wan's are 128 wide
+        return random_models.wan(5, 2, in_dim=36), None
+    if file.startswith("hunyuanvideo1.5"):
+        return random_models.hunyuan15(1, 2), None
     if "ltx" in file:
         return random_models.ltx(audio="ltx-2" in file, layers=2)
     if file.startswith(("hunyuan", "minimax")):
@@ -57,25 +75,41 @@ def shrink(node, name, models):
         node.update(
             class_type="TestClip", inputs={"width": 4096 if "umt5" in file else 64, "masked": "CLIPLoader" in kind}
         )
-    elif file == "wan_2.1_vae.safetensors":
+    elif file in ("wan_2.1_vae.safetensors", "Wan2_1_VAE_bf16.safetensors"):
         inputs["vae_name"] = "sparsp_toy_vae.safetensors"
     elif file == "wan2.2_vae.safetensors":
         node.update(class_type="TestWan22Vae", inputs={})
+    elif narrow := next((vae for start, vae in NARROW_VAES.items() if file.startswith(start)), None):
+        node.update(class_type="TestNarrowVae", inputs={"kind": narrow[0], "width": narrow[1]})
     elif kind.endswith("VAELoader"):
-        sizes = (16, 4, 8) if "hunyuan" in file else (8, 1, 16)
-        node.update(class_type="TestVae", inputs=dict(zip(("channels", "stride", "cell"), sizes, strict=True)))
-    elif kind == "VAEDecodeTiled":
-        node.update(class_type="VAEDecode", inputs={key: inputs[key] for key in ("samples", "vae")})
+        node.update(class_type="TestVae", inputs={"channels": 8, "stride": 1, "cell": 16})
+    elif stand_in := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):
+        node.update(class_type=stand_in, inputs={})
     inputs |= {key: 64 for key in ("width", "height") if key in inputs}
     inputs |= {key: value for key, value in (("steps", 2), ("devices", "cpu,cpu")) if key in inputs}
+    if kind.startswith("EmptyHunyuan"):
+        inputs["length"] = 9
+    if name == "ltx2_with_audio" and "height" in inputs:  # enough rows for two bands
+        inputs["height"] = 128
     if inputs.get("seconds") in (10, 60):
         inputs["seconds"] = 7
     if name == "wan22_5b" and "seconds" in inputs:  # its VAE is large
         inputs |= {"seconds": 0.3, "width": 32, "height": 32}
 
 
+def assert_streamed_and_spoken(outcome, path):
+    assert outcome.report["settings"]["context_mode"] == "chain"
+    assert len(outcome.of_kind("sparsp.block")) == outcome.report["blocks"] > 5
+    with av.open(str(path)) as file:
+        assert file.streams.video[0].average_rate == outcome.report["settings"]["fps"] == 25
+        heard = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+    assert len(heard) / RATE == pytest.approx(501 / 25, abs=0.1)
+    assert np.corrcoef(heard[: 20 * RATE], SPEECH[: 20 * RATE])[0, 1] > 0.99
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_workflow_runs(server, comfy_base, name):
+    scipy.io.wavfile.write(server.base / "input" / "your_speech.wav", RATE, SPEECH.astype(np.float32))
     Image.new("RGB", (80, 60), "teal").save(server.base / "input" / "example.png")
     mp4.write_segment(
         server.base / "input" / "your_video.mp4", np.zeros((93, 32, 32, 3), np.uint8), 16, 20, lambda: None
@@ -84,12 +118,17 @@ def test_a_workflow_runs(server, comfy_base, name):
     for node in graph.values() if name != "toy_demo" else ():
         shrink(node, name, server.base / "models")
     outcome = submit(server, graph)
-    assert len(outcome.report["workers"]) == 2
-    (video,) = (output["images"][0] for output in outcome.outputs.values() if "images" in output)
+    statuses = {status["node"]: status for status in outcome.of_kind("sparsp.status")}
+    spread = [key for key, node in graph.items() if node["class_type"].startswith(("SparSPSampler", "SparSPVAEDecode"))]
+    assert (len(spread), {len(statuses[key]["workers"]) for key in [*spread, *statuses]}) == (1, {2})
+    files = [file for output in outcome.outputs.values() for file in output.get("images", ())]
+    (video,) = (file for file in files if file["type"] == "output")
     first, *_, last = frames = mp4.read_planes(path_of(server, video))
     assert len(frames) == FRAMES[name]
     assert first.std() > 1
     assert (first != last).any()
+    if name == "infinite_talk":
+        assert_streamed_and_spoken(outcome, path_of(server, video))
     if name == "wan22_5b":
         server.request("/free", {"unload_models": True, "free_memory": True})
     assert (ROOT / "workflows" / f"{name}.jpg").is_file()
@@ -100,6 +139,9 @@ def downloads(value):
     """Each model that a workflow names anywhere in it, with its folder and address."""
     if isinstance(value, dict) and {"name", "directory", "url"} <= value.keys():
         yield value["name"], (value["directory"], value["url"].partition("?")[0])
+    if isinstance(value, str):  # a note's link, into a repository that has ComfyUI's folders
+        for link in re.finditer(r"https://[^\s()]+/split_files/(\w+)/([^\s()/]+\.safetensors)", value):
+            yield link[2], (link[1], link[0])
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from downloads(inner)
 
@@ -111,7 +153,7 @@ def test_every_model_has_the_link_and_folder_of_the_stock_templates():
     stock = {entry for file in packages for entry in downloads(json.loads(file.read_bytes()))}
     known = {name for name, _ in stock}
     for file in ROOT.glob("workflows/*.json"):
-        ours = dict(downloads(json.loads(file.read_bytes())))
+        ours = dict(downloads([node["properties"] for node in json.loads(file.read_bytes())["nodes"]]))
         loaded = {value for node in twin(file.stem).values() for value in map(str, node["inputs"].values())}
         assert ours.keys() == {name for name in loaded if name.endswith(".safetensors") and "sparsp_toy" not in name}
         for name, link in ours.items():

@@ -1,6 +1,7 @@
 """Nodes for the tests: they stand in for the text encoders and the large VAEs."""
 
 import contextlib
+import functools
 import logging
 import time
 import zlib
@@ -65,6 +66,34 @@ def _wan22_vae():
     return (comfy.sd.VAE(weights),)
 
 
+def _narrow_vae(kind, width):
+    from scripts import random_vaes
+
+    return (random_vaes.make(kind, width),)
+
+
+class AudioEncoder:
+    """Thirteen layers of fifty states a second, as wav2vec2 gives."""
+
+    def encode_audio(self, waveform, rate):
+        loudness = torch.nn.functional.avg_pool1d(waveform.abs().mean(1, keepdim=True), rate // 50).mT
+        mixes = torch.randn(13, 1, 768, generator=torch.Generator().manual_seed(0))
+        return {"encoded_audio_all_layers": [loudness @ mix for mix in mixes]}
+
+
+def _talk_patch():
+    import comfy.model_patcher
+    import comfy.ops
+    from comfy_extras.nodes_model_patch import MultiTalkModelPatch
+
+    from scripts import random_models
+
+    build = functools.partial(MultiTalkModelPatch, in_dim=640, out_dim=16, intermediate_dim=8, num_layers=2)
+    network = build(operations=comfy.ops.manual_cast, device="cpu", dtype=torch.float32)
+    network.load_state_dict(random_models.randomised(build))
+    return (comfy.model_patcher.ModelPatcher(network, torch.device("cpu"), torch.device("cpu")),)
+
+
 def _node(outputs, run, **widgets):
     inputs = {"required": {name: (kind, {}) for name, kind in widgets.items()}}
     members = {"RETURN_TYPES": outputs, "FUNCTION": "run", "CATEGORY": "tests", "run": staticmethod(run)}
@@ -74,7 +103,11 @@ def _node(outputs, run, **widgets):
 def _checkpoint(unet_name):
     import nodes
 
-    return nodes.UNETLoader().load_unet(unet_name, "default")[0], None, Vae(128, 8, 32)
+    return (
+        nodes.UNETLoader().load_unet(unet_name, "default")[0],
+        None,
+        _narrow_vae("ltx", 8)[0] if "ltx-2" in unet_name else Vae(128, 8, 32),
+    )
 
 
 def _slowed(model, seconds):
@@ -150,6 +183,9 @@ NODE_CLASS_MAPPINGS = {
     "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
     "TestClip": _node(("CLIP",), lambda **form: (Clip(**form),), width="INT", masked="BOOLEAN"),
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
+    "TestNarrowVae": _node(("VAE",), _narrow_vae, kind="STRING", width="INT"),
+    "TestAudioEncoder": _node(("AUDIO_ENCODER",), lambda: (AudioEncoder(),)),
+    "TestTalkPatch": _node(("MODEL_PATCH",), _talk_patch),
     "TestWan22Vae": _node(("VAE",), _wan22_vae),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
     "TestGate": _node(("MODEL",), _gated, model="MODEL"),
