@@ -131,7 +131,8 @@ def test_any_damaged_file_costs_time_but_never_the_result(small, journals, tmp_p
     shutil.copytree(folder, tmp_path / "intact")
     newest = max(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns).name
     for index, name in enumerate(sorted(path.name for path in folder.iterdir())):
-        shutil.copytree(tmp_path / "intact", folder, dirs_exist_ok=True)
+        shutil.rmtree(folder)  # a finished job with no vae leaves its blocks, marked to be decoded only
+        shutil.copytree(tmp_path / "intact", folder)
         data = (folder / name).read_bytes()
         (folder / name).write_bytes(data[: len(data) // 2] if index % 2 else data[:-4] + bytes(4))
         resumed = ours(inputs)
