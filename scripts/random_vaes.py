@@ -50,6 +50,15 @@ def ltx_config(width: int, layers: int = 1, noise: bool = False, **more: Any) ->
     return config | {"timestep_conditioning": noise, "decoder_base_channels": width, **more}
 
 
+@contextlib.contextmanager
+def minimax_sizes(width: int, **more: Any) -> Iterator[None]:
+    with (
+        _resized("minimax.vae", "EncoderFCN3D", ch=32, ch_mult=[1] * 6),
+        _resized("minimax.vae", "ViT3DDecoder", **{"heads": width // 64, "num_layers": 4, **more}),
+    ):
+        yield
+
+
 def make(kind: str, width: int, **more: Any) -> Any:
     """`width` is the channels of its last layers. HunyuanVideo 1.0's is a multiple of 32, and MiniMax H3's of 64."""
     import comfy.sd
@@ -71,8 +80,5 @@ def make(kind: str, width: int, **more: Any) -> Any:
         with _resized("hunyuan_video.vae_refiner", "Encoder Decoder", block_out_channels=widths):
             return _load({"decoder.conv_in.conv.weight": (1, 32)})
     telltales = ("decoder.transformer_blocks.0.scale1", "encoder.down.5.block.0.conv1.weight")
-    with (
-        _resized("minimax.vae", "EncoderFCN3D", ch=32, ch_mult=[1] * 6),
-        _resized("minimax.vae", "ViT3DDecoder", **{"heads": width // 64, "num_layers": 4, **more}),
-    ):
+    with minimax_sizes(width, **more):
         return _load(dict.fromkeys(telltales, (1,)))

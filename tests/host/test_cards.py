@@ -8,10 +8,10 @@ import torch
 from benchmarks import emulation, experts
 from benchmarks.emulation import GIGABYTE, Card
 from sparsp_core.errors import WorkerError
-from sparsp_core.plan import planner
+from sparsp_core.plan import planner, shares
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.worker.service import MeasureMemory
-from tests.host import test_families, test_weights
+from tests.host import test_families, test_vae_decode, test_weights
 from tests.host.kit import empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text, with_lora
 
 
@@ -205,6 +205,33 @@ def test_the_workers_pin_within_one_budget(template, cards, monkeypatch, share):
     monkeypatch.setattr(memory, "MAX_PINNED_MEMORY", 1000 + ring_bytes(2) + budget, raising=False)
     template.by_our_sampler()
     assert 0.8 * budget <= sum(each(template.by_our_sampler(), "pinned_bytes")) <= budget
+
+
+@pytest.fixture
+def decode(cards, monkeypatch):
+    """Call it with the cards. It gives the node's status, once its frames are found to be stock's."""
+    monkeypatch.setattr(shares, "relative", lambda *_: [1, 1])
+
+    def on(*each):
+        cards(*each)
+        assert test_vae_decode.miss(test_vae_decode.tiny("wan21"), test_vae_decode.latents("wan21", 2, 8, 16), 2) < 1e-4
+        return test_vae_decode.state()
+
+    return on
+
+
+def test_two_cards_halve_a_decodes_memory_and_one_with_no_room_is_left_out(decode):
+    (alone,), pair = decode(100, 1.7)["workers"], decode(100, 100)["workers"]
+    assert [worker["card_peak_bytes"] < 0.65 * alone["card_peak_bytes"] for worker in pair] == [True, True]
+
+
+def test_a_decode_that_runs_out_drops_the_models_weights_and_then_goes_to_the_host(template, cards, decode, caplog):
+    cards(24, 24)
+    template.by_our_sampler(pool=pool(2))
+    assert "on 2 workers" in decode(24, Card(24, unseen=9))["text"]
+    assert caplog.text.count("ran out of memory") == 1
+    assert "ran out of memory on the workers" in decode(24, Card(24, unseen=22.3))["text"]
+    assert "on 2 workers" in decode(24, 24)["text"]
 
 
 @pytest.fixture

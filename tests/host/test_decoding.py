@@ -1,18 +1,39 @@
 """Streamed frames against ComfyUI's whole decode."""
 
-import json
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 from scripts import random_models
 from sparsp_core.host.families.wan_vae import CausalSteps
-from tests.host.kit import blocks, empty, error, job, load, node, ours, randn, text
+from sparsp_core.plan import shares
+from tests.host import test_families, test_vae_decode
+from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, text
+
+
+@contextlib.contextmanager
+def on_workers(together=True):
+    """Two equal workers are timed as faster `together` or alone, and ComfyUI's process may not decode."""
+    import comfy.sd
+
+    from sparsp_core.host.decode.spread import Spread
+
+    with (
+        mock.patch.object(Spread, "seconds", return_value=(0, 100) if together else (100, 0)),
+        mock.patch.object(shares, "relative", return_value=[1, 1]),
+        mock.patch.object(comfy.sd.VAE, "decode", lambda *_: pytest.fail("sampling waited for the host's VAE")),
+    ):
+        yield
 
 
 @pytest.mark.parametrize(("latents", "block", "context"), [(1, 4, 2), (2, 1, 0), (7, 1, 1), (8, 3, 2), (12, 5, 1)])
 def test_n_latents_give_the_4n_minus_3_frames_of_a_whole_decode(small, vae, encoded, latents, block, context):
-    got = ours(job(small, empty(latents, 4, 6, batch=2), steps=1), vae=vae, blocks=blocks("matched", block, context))
+    inputs, together = job(small, empty(latents, 4, 6, batch=2), steps=1), latents != 8
+    with on_workers(together):
+        got = ours(inputs, vae=vae, blocks=blocks("matched", block, context), pool=pool(1, 2) if latents == 2 else pool(2))
+    assert len(got.report["layout"]["decoders"]) == 1 + together
     frames = torch.cat([torch.cat(encoded[item]) for item in (0, 1)])
     assert len(frames) == 2 * (4 * latents - 3)
     assert (frames - 255 * node("VAEDecode", vae=vae, samples=got.latent)).abs().max() < 0.51
@@ -34,19 +55,42 @@ def test_the_22_vae_decodes_piece_by_piece():
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_ltx_streams_with_overlap(encoded, causal):
-    import comfy.sd
-
-    weights, config = random_models.ltx_vae(causal)
-    vae = comfy.sd.VAE(weights, metadata={"config": json.dumps(config)})
+def test_ltx_streams_with_its_cache_or_else_with_overlap(encoded, causal):
+    vae = test_vae_decode.tiny("ltx", causal_decoder=causal)
     prompt = text(1, 64, attention_mask=torch.ones(1, 7, dtype=torch.long))
     inputs = job(
         load("ltx_small", *random_models.ltx(layers=2)),
-        empty(22, 2, 2, channels=128),
+        empty(22, 4, 2, channels=128),
         positive=prompt,
         cfg=1.0,
         steps=1,
     )
-    got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 5, 1))
+    with on_workers():
+        got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 5, 1))
+    assert len(got.report["layout"]["decoders"]) == 2
     assert [len(frames) for frames in encoded[0]] == [41, 40, 40, 40, 8]
-    assert error(torch.cat(encoded[0]) / 255, node("VAEDecode", vae=vae, samples=got.latent)) < 0.003
+    frames, whole = torch.cat(encoded[0]), node("VAEDecode", vae=vae, samples=got.latent)
+    assert error(frames / 255, whole) < 0.003
+    if causal or hasattr(vae.first_stage_model.decoder, "run_up"):
+        assert (frames - 255 * whole).abs().max() < 0.53
+
+
+@pytest.mark.parametrize(("latents", "first", "frames"), [(4, 0, 13), (13, 2, 20)])
+def test_hunyuan_streams_one_block_whole_and_later_ones_after_six_latents(encoded, latents, first, frames):
+    """The last `frames` are those of a stock decode that begins at the `first` latent."""
+    vae, (prompt, _) = test_vae_decode.tiny("hunyuan"), test_families.hunyuan_case("text", 1, 1)
+    inputs = job(test_families.model_of("hunyuan"), empty(latents, 4, 2), positive=prompt, cfg=1.0, steps=1)
+    with on_workers():
+        got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 4, 1))
+    assert len(got.report["layout"]["decoders"]) == 2
+    streamed, piece = torch.cat(encoded[0]), node("VAEDecode", vae=vae, samples={"samples": got.samples[:, :, first:]})
+    assert len(streamed) == 4 * latents - 3
+    assert (streamed[-frames:] - 255 * piece[-frames:]).abs().max() < 0.53
+
+
+def test_a_vae_that_workers_cannot_run_streams_from_the_host_with_a_note(small, encoded):
+    vae = test_vae_decode.hooked()
+    got = ours(job(small, empty(5, 4, 2), steps=1), vae=vae, blocks=blocks("matched", 2, 1))
+    assert got.report["layout"]["decoders"] == []
+    assert any("changed by another node" in note and "sampling waits" in note for note in got.report["notes"])
+    assert (torch.cat(encoded[0]) - 255 * node("VAEDecode", vae=vae, samples=got.latent)).abs().max() < 0.53

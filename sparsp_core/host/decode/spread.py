@@ -13,7 +13,7 @@ from sparsp_core.host.decode.blueprint import UnfitError
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.families import vaes
 from sparsp_core.host.runner.bands import LEAST_ROWS
-from sparsp_core.host.runner.requests import Decode, LoadDecoder, Split, TimeDecoder, TryDecoder
+from sparsp_core.host.runner.requests import Arrange, Decode, LoadDecoder, Split, TimeDecoder, TryDecoder
 from sparsp_core.plan import shares
 from sparsp_core.plan.work import Card, Decoding
 from sparsp_core.pool import ram
@@ -39,11 +39,22 @@ class _Copy:
         Master(self.contents, self._region.memory).write(0, states.items(), State.FINAL)
 
 
+def _problem(pool: Pool, trial: TryDecoder) -> str:
+    """The first that a worker finds. The other may be waiting for that one's edges, and is told to give up."""
+    pending = pool.submit(trial.split.workers, trial)
+    while not pending.done and not any(pending.replies.values()):
+        pool.pump()
+    if not pending.done:
+        pool.void(spare=Arrange)
+    return max(pending.replies.values())
+
+
 class Spread:
     """For latents of this `shape`. Making one raises UnfitError for a VAE that workers cannot run."""
 
     def __init__(self, vae: Any, shape: Sequence[int]) -> None:
-        self._vae, self._network, self._shape = vae, vae.first_stage_model, tuple(shape)
+        self._vae, self._shape = vae, tuple(shape)
+        self._network: Any = getattr(vae, "first_stage_model", None)  # another pack's VAE need only have `decode`
         if not (family := vaes.family_of(self._network)):
             raise UnfitError("is not of a kind that SparSP can divide")
         if len(shape) != 5 or not all(shape):
@@ -86,7 +97,7 @@ class Spread:
         if len(trying) not in warm.decoder.problems:
             parts = {worker: range(n * self._least, (n + 1) * self._least) for n, worker in enumerate(trying)}
             shape = (1, self._shape[1], self.family.shortest, len(trying) * LEAST_ROWS, LEAST_ROWS)
-            warm.decoder.problems[len(trying)] = max(pool.call(trying, TryDecoder(self.split(parts, warm), shape)))
+            warm.decoder.problems[len(trying)] = _problem(pool, TryDecoder(self.split(parts, warm), shape))
         if problem := warm.decoder.problems[len(trying)]:
             raise UnfitError(problem)
 

@@ -60,7 +60,7 @@ def _attempt(vae: Any, spread: Spread, latents: Tensor, warm: pools.Warm, live: 
         pool.submit([worker], Arrange(models=[], room=room, pin_budget=pin_budget(len(cards))))
     spread.load(warm, list(parts))
     pool.call(pool.everyone, Begin(trace=False, link_precision="exact"))
-    live.update(phase="decoding", text=f"Decoding on {len(parts)} of {len(cards)} workers", decoders=list(parts))
+    live.update(text=f"Decoding on {len(parts)} of {len(cards)} workers", decoders=list(parts))
     requests, picture = Requests(pool, spread.split(parts, warm), raw=True), _Picture(vae, latents.shape)
 
     def wait(open_requests: int) -> None:
@@ -109,7 +109,10 @@ def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, live: Live) -> Te
 
 
 def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
-    """With no `settings`, it uses the workers that are running, so that no others are started in their place."""
+    """With no `settings`, it uses the workers that are running, so that no others are started in their place.
+
+    Its phase goes from "starting" to "done", since clients expect a sampler's progress with "decoding".
+    """
     latents, began = latents.unbind()[0] if latents.is_nested else latents, time.monotonic()
     settings = settings or next((warm.settings for warm in reversed(pools.warm_pools())), PoolSettings())
     with Live(memory.throw_exception_if_processing_interrupted) as live:
@@ -123,7 +126,7 @@ def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
             live.update(phase="done", text=f"Done in {time.monotonic() - began:.1f} s on {workers} workers")
             return frames
         logging.warning("SparSP: %s", note)
-        live.update(phase="decoding", text=note)
+        live.update(text=note)
         frames = vae.decode(latents)
         live.update(phase="done")
         return frames.flatten(0, 1) if frames.ndim == 5 else frames

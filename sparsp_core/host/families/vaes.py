@@ -4,18 +4,14 @@ from typing import Any
 
 from sparsp_core.host.families.base_vae import VaeFamily
 from sparsp_core.host.families.hunyuan_vae import HunyuanVae
-from sparsp_core.host.families.ltx_vae import LtxVae, causal_reach
+from sparsp_core.host.families.ltx_vae import LtxVae
 from sparsp_core.host.families.minimax_vae import MiniMaxVae
-from sparsp_core.host.families.wan_vae import CausalSteps, WanVae, carries_cache, colour_channels
+from sparsp_core.host.families.wan_vae import WanVae, carries_cache, colour_channels
 
-__all__ = ["CausalSteps", "carries_cache", "causal_reach", "colour_channels", "family_of", "narrowness"]
+__all__ = ["carries_cache", "colour_channels", "family_of"]
 
 _FAMILIES = (WanVae(), LtxVae(), HunyuanVae(), MiniMaxVae())
 
 
 def family_of(network: Any) -> VaeFamily | None:
     return next((family for family in _FAMILIES if family.owns(network)), None)
-
-
-def narrowness(network: Any) -> float:
-    return (family_of(network) or VaeFamily()).narrowness(network)

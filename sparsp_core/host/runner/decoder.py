@@ -143,11 +143,10 @@ class Decoder:
 
     def _frames(self, pixels: Tensor, raw: bool) -> Tensor:
         frames = pixels[0].movedim(0, -1)
-        if not raw:
-            frames = to_bytes((frames.float() + 1) / 2 if self._family.signed else frames)
-        return frames.contiguous().cpu()
+        return frames if raw else to_bytes((frames.float() + 1) / 2 if self._family.signed else frames)
 
     def decode(self, request: Decode) -> Tensor | None:
+        """The frames stay on the card, and the link takes them from there into its pinned rings."""
         if self._broken:  # an earlier piece failed, and the host is about to withdraw this one
             raise Aborted
         self._broken, split = True, request.split
@@ -156,7 +155,8 @@ class Decoder:
         found = []
         for steps, latents in zip(items, request.latents.split(1), strict=True):
             pieces = self._feed(steps, split, latents, request.last, noise)
-            if frames := [self._frames(pixels, request.raw) for pixels in pieces if pixels.shape[2]]:
-                found.append(torch.cat(frames)[slice(*request.keep or (None,))])
+            found += [self._frames(pixels, request.raw) for pixels in pieces if pixels.shape[2]]
         self._broken, self._items = False, [] if request.last else items
-        return torch.stack(found) if found and self._shows(split) else None
+        if not found or not self._shows(split):
+            return None
+        return torch.cat(found).unflatten(0, (len(items), -1))[:, slice(*request.keep or (None,))]
