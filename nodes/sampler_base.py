@@ -102,6 +102,7 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
                 ),
             ),
             attention_input(),
+            io.Vae.Input("audio_vae", optional=True, tooltip="For LTX-2 and MiniMax H3. Unconnected: a silent video."),
         ],
         outputs=[
             io.Latent.Output(tooltip="The whole video's latents."),
@@ -138,7 +139,7 @@ def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
     metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
     widgets = taken("trim_latents", "fps", "filename_prefix", "save_output", "crf")
     output = OutputSettings(**widgets, metadata=metadata, workflow_id=workflow_id(hidden and hidden.extra_pnginfo))
-    sockets = taken("vae", "pool", "blocks", "attention")
+    sockets = taken("vae", "pool", "blocks", "attention", "audio_vae")
     result = run(Task(make_recipe(sampling, **inputs), output, **sockets))
     # A blocker with no message skips the later nodes without an error, as a Stop with nothing final should.
     video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)

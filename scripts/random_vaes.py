@@ -59,6 +59,29 @@ def minimax_sizes(width: int, **more: Any) -> Iterator[None]:
         yield
 
 
+def for_sound(kind: str) -> Any:
+    """LTX-2's or MiniMax H3's audio VAE. Its convolutions reach as far as the released ones'."""
+    import comfy.sd
+
+    if kind == "minimax":
+        with _resized("minimax.audio_vae", "MiniMaxH3AudioVAE", encoder_dim=2, latent_dim=64, decoder_dim=128):
+            vae = _load({"pre_block.attn.zero_k_bias": (1,)})
+    else:
+        module = importlib.import_module("comfy.ldm.lightricks.vae.causal_audio_autoencoder")
+        config = module.CausalAudioAutoencoder.get_default_config(None)
+        config["model"]["params"]["ddconfig"]["ch"] = 32
+        vocoder = {"upsample_initial_channel": 64, "upsample_rates": [6, 5, 2, 2, 2], "stereo": True, "resblock": "1"}
+        vocoder |= {"upsample_kernel_sizes": [16, 15, 8, 4, 4], "resblock_kernel_sizes": [3, 7, 11]}
+        metadata = {"config": json.dumps({"audio_vae": config, "vocoder": vocoder})}
+        with mock.patch.object(torch.nn.Module, "load_state_dict", return_value=([], [])):
+            vae = comfy.sd.VAE({"vocoder.resblocks.0.convs1.0.weight": torch.empty(1)}, metadata=metadata)
+    weights = random_models.randomised(lambda **_: vae.first_stage_model)
+    weights = {name: 1 + w if "std" in name else 0.3 * w if "conv_post" in name else w for name, w in weights.items()}
+    filters = {name: w.abs() / w.abs().sum() for name, w in weights.items() if name.endswith("filter")}
+    vae.first_stage_model.load_state_dict(weights | filters)
+    return vae
+
+
 def make(kind: str, width: int, **more: Any) -> Any:
     """`width` is the channels of its last layers. HunyuanVideo 1.0's is a multiple of 32, and MiniMax H3's of 64."""
     import comfy.sd

@@ -49,10 +49,12 @@ export class Panel {
       this.stopped = phase;
     });
     this.resume = this.button("Resume", "Queue the same job again, to go on where it ended", (run) => run.resume());
+    this.mute = element("button", { hidden: true, title: "Drafts are silent" }, "Unmute");
+    this.mute.onclick = () => (this.player.video.muted = !this.player.video.muted);
     this.looping = element("input", { type: "checkbox", checked: true });
     this.looping.onchange = () => saveLoop((this.loop = this.looping.checked));
     const loop = element("label", {}, this.looping, "loop");
-    const row = element("div", { className: "row" }, this.stop, this.resume, this.item, loop, this.numbers);
+    const row = element("div", { className: "row" }, this.stop, this.resume, this.item, this.mute, loop, this.numbers);
     const screen = element("div", { className: "screen" }, this.player.video, this.badge);
     this.root = element("div", { className: "sparsp" }, screen, this.strip.root, row, this.text, this.notes, this.workers);
     this.root.onpointerdown = (event) => event.stopPropagation(); // or the Vue renderer starts to drag the node
@@ -92,6 +94,7 @@ export class Panel {
     this.stop.disabled = this.busy || this.stopped === status.phase;
     this.resume.hidden = run.queued || !["stopped", "cancelled", "failed"].includes(status.phase);
     this.resume.disabled = this.busy;
+    this.mute.hidden = !status.sound;
     const left = !this.stop.hidden && `${clock(status.seconds_left)} left`;
     const rate = status.frames_per_second && `${status.frames_per_second.toFixed(1)} frames/s`;
     this.numbers.textContent = running || status.phase === "done" ? [left, rate].filter(Boolean).join(", ") : "";
@@ -146,6 +149,8 @@ export class Panel {
   mark() {
     const playing = this.segments?.findLast(({ start }) => start <= this.player.time);
     this.badge.hidden = !playing?.draft;
+    const label = this.player.video.muted ? "Unmute" : "Mute";
+    if (label !== this.mute.textContent) this.mute.textContent = label;
   }
 
   seek(block) {

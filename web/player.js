@@ -5,12 +5,14 @@ import { Relay } from "./relay.js";
 const BEHIND = 10; // seconds
 const AHEAD = 20;
 const DECODED_AHEAD = 1;
+const ROUNDING = 1e-5; // less than a sample of sound, so that no packet of the segment before is removed
 const RETRY_MILLISECONDS = 3000;
 
 function mediaType(bytes) {
-  const at = new TextDecoder("latin1").decode(bytes.subarray(0, 4096)).indexOf("avcC") + 5;
+  const header = new TextDecoder("latin1").decode(bytes.subarray(0, 4096)).split("moof")[0];
+  const at = header.indexOf("avcC") + 5;
   const profile = [...bytes.subarray(at, at + 3)].map((byte) => byte.toString(16).padStart(2, "0"));
-  return `video/mp4; codecs="avc1.${profile.join("")}"`;
+  return `video/mp4; codecs="avc1.${profile.join("")}${header.includes("mp4a") ? ", mp4a.40.2" : ""}"`;
 }
 
 function updated(buffer, change) {
@@ -29,6 +31,7 @@ const mayUseMediaSource = fetch(import.meta.url, { method: "HEAD", cache: "no-st
 });
 
 export class Player {
+  // `onTime` is also called when the sound is turned on or off.
   constructor(onError, onTime = () => {}) {
     Object.assign(this, { onError, onTime, looping: true, segments: [] });
     this.video = this.makeVideo();
@@ -36,7 +39,7 @@ export class Player {
 
   makeVideo() {
     const video = element("video", { controls: true, muted: true, autoplay: true, playsInline: true });
-    for (const event of ["timeupdate", "seeking", "waiting"]) {
+    for (const event of ["timeupdate", "seeking", "waiting", "volumechange"]) {
       video.addEventListener(event, () => {
         this.onTime();
         this.feed();
@@ -125,7 +128,7 @@ export class Player {
     const looping = video.loop && now + AHEAD > last.stop;
     const near = ({ start, stop }) => stop > now - BEHIND && start < now + AHEAD;
     const wanted = (segment) => near(segment) || (looping && segment.start === segments[0].start);
-    const remove = ({ start, stop }) => updated(stream.buffer, () => stream.buffer.remove(Math.max(0, start - 1e-3), stop - 1e-3));
+    const remove = ({ start, stop }) => updated(stream.buffer, () => stream.buffer.remove(Math.max(0, start - ROUNDING), stop - ROUNDING));
     const stale = [...held.values()].find((segment) => !wanted(segment));
     if (stale) {
       held.delete(stale.start);

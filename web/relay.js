@@ -44,6 +44,7 @@ export class Relay {
     this.index = index;
     [this.player.video, this.spare] = [this.spare, this.player.video];
     this.spare.autoplay = false;
+    Object.assign(this.player.video, { muted: this.spare.muted, volume: this.spare.volume });
     this.spare.replaceWith(this.player.video);
     this.spare.pause();
     this.player.video.currentTime = 0;

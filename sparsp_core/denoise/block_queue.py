@@ -11,6 +11,7 @@ from sparsp_core.denoise.coroutine import Returned
 from sparsp_core.denoise.journal import Journal
 from sparsp_core.denoise.keeper import Keeper
 from sparsp_core.denoise.sampler import Question, Sampler
+from sparsp_core.denoise.streams import Streams
 from sparsp_core.denoise.underway import Underway
 from sparsp_core.plan.schedule import Pass, Schedule
 from sparsp_core.plan.windows import Plan, Source
@@ -28,7 +29,7 @@ class Flight(Protocol):
 
 
 class Denoiser(Protocol):
-    """The model's side of the queue. Latents are [batch, channels, latents, height, width]."""
+    """The model's side of the queue. Latents are rows, as in streams.py."""
 
     def sampler(self, block: int) -> Sampler:
         """It asks Questions and returns the block's finished latents."""
@@ -50,7 +51,9 @@ class BlockQueue:
         journal: Journal,
         latents: Tensor,
         finished: Callable[[int], None],
+        streams: Streams | None = None,
     ) -> None:
+        self._weigh = (streams or Streams()).weights
         self._plan, self._schedule, self._denoiser, self._journal = plan, schedule, denoiser, journal
         self._latents, self._finished = latents, finished
         self._underway: dict[int, Underway] = {}
@@ -220,5 +223,8 @@ class BlockQueue:
             self._begin(index)
             if (block := self._underway.get(index)) and block.sampler:
                 block.receive(window, call, prediction)
-                while block.sampler and (mean := block.take(asked := self._schedule.asked[index] - 1)) is not None:
+                while block.sampler:
+                    asked = self._schedule.asked[index] - 1
+                    if (mean := block.take(asked, self._weigh)) is None:
+                        break
                     self._advance(block, asked + 1, mean)

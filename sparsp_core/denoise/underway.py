@@ -1,11 +1,12 @@
 """A block from its sampler's first question until no window needs anything of it but its finished latents."""
 
 import dataclasses
+from collections.abc import Callable
 
 from torch import Tensor
 
 from sparsp_core.denoise.sampler import Question, Sampler
-from sparsp_core.plan.windows import Plan
+from sparsp_core.plan.windows import Plan, Window
 
 
 class Underway:
@@ -41,7 +42,7 @@ class Underway:
     def receive(self, window: int, call: int, prediction: Tensor) -> None:
         self.parts[call, window] = prediction[:, :, :, self._shared(window, self._plan.windows[window].kept.start)]
 
-    def take(self, call: int) -> Tensor | None:
+    def take(self, call: int, weigh: Callable[[Window], Tensor]) -> Tensor | None:
         """Once all have come, the weighted mean of the windows' predictions, added in window order."""
         feeders = self._plan.feeders[self.block]
         if any((call, window) not in self.parts for window in feeders):
@@ -50,10 +51,10 @@ class Underway:
         if len(parts) == 1:
             return parts[0]
         total = parts[0].new_zeros((*parts[0].shape[:3], len(self.span), *parts[0].shape[4:]))
-        mass = total.new_zeros(len(self.span), 1, 1)
+        mass = total.new_zeros(len(self.span), 1, total.shape[-1])
         for index, part in zip(feeders, parts, strict=True):
             window, ours = self._plan.windows[index], self._shared(index, self.span.start)
-            weights = total.new_tensor(window.weights[self._shared(index, window.kept.start)]).view(-1, 1, 1)
+            weights = weigh(window)[self._shared(index, window.kept.start)].to(total)
             total[:, :, :, ours].addcmul_(part, weights)
             mass[ours] += weights
         return total.div_(mass)

@@ -10,7 +10,7 @@ from pathlib import Path
 import av
 from torch import Tensor
 
-from sparsp_core.video import mp4
+from sparsp_core.video import aac, mp4
 from sparsp_core.video.stream import Segment
 
 SHARE = 0.01  # of the time so far
@@ -34,7 +34,7 @@ class _Prediction:
 class Drafts:
     """`spans` are the segments' frames. The `fine` painter is used whenever the share of the time pays for it.
 
-    A draft that cannot be made is left out, and never ends a run.
+    A draft that cannot be made is left out, and never ends a run. With a `sample_rate`, drafts have a silent track.
     """
 
     def __init__(
@@ -46,7 +46,9 @@ class Drafts:
         fine: Painter | None,
         announce: Callable[[Draft], None],
         clock: Callable[[], float] = time.perf_counter,
+        sample_rate: int = 0,
     ) -> None:
+        self._rate = sample_rate
         self._folder, self._fps, self._spans, self._announce = folder, fps, spans, announce
         self._rough, self._fine, self._clock = rough, fine, clock
         self._began, self._spent, self._spent_rough = clock(), 0.0, 0.0
@@ -134,7 +136,8 @@ class Drafts:
             for batch, item in enumerate(pictures):
                 self._files += 1
                 path = self._folder / f"draft_{batch}_{index:05}_{self._files}.mp4"
-                mp4.write_draft(path, item.numpy(), len(span) / self._fps)
+                sound = aac.silence(span, self._fps, self._rate) if self._rate else None
+                mp4.write_draft(path, item.numpy(), len(span) / self._fps, sound)
                 drafts.append(Draft(batch, index, span.start, len(span), path, prediction.steps))
         except (OSError, av.FFmpegError) as error:
             logging.warning("SparSP: the run goes on without drafts. %r", error)

@@ -1,5 +1,6 @@
 """H.264 segments that play by themselves, and the whole video made of them without encoding again."""
 
+import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -10,8 +11,12 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
+from sparsp_core.video.aac import PACKET, Track
+
 # Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
 _FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
+# Without frag_discont, the muxer moves the first packet of sound to the segment's beginning.
+_WITH_SOUND = {"movflags": f"{_FRAGMENTED['movflags']}+frag_discont"}
 # The preset gives the High profile, whose name PyAV 14.2 does not take.
 # Without cpu-independent, x264's AVX-512 rate control gives a file that depends on what the heap held before.
 _X264 = {"preset": "fast", "x264-params": "bframes=0:stitchable=1:cpu-independent=1"}
@@ -25,18 +30,40 @@ def frame_rate(fps: float) -> Fraction:
     return Fraction(fps).limit_denominator(1001)
 
 
-def _encode(path: Path, frames: Iterable[av.VideoFrame], fps: float, options: Mapping[str, str]) -> None:
-    with av.open(str(path), "w", format="mp4", options=_FRAGMENTED) as file:
+def _in_time_order(*streams: Iterable[Any]) -> Iterator[Any]:
+    return heapq.merge(*streams, key=lambda packet: packet.pts * packet.time_base)
+
+
+def _retimed(packets: Iterable[Any], stream: Any, first: int, each: int, unit: Fraction) -> Iterator[Any]:
+    for index, packet in enumerate(packet for packet in packets if packet.size):
+        packet.stream, packet.time_base, packet.duration = stream, unit, each
+        packet.pts = packet.dts = first + index * each
+        yield packet
+
+
+def _encode(
+    path: Path, frames: Iterable[av.VideoFrame], fps: float, options: Mapping[str, str], sound: Track | None
+) -> None:
+    with av.open(str(path), "w", format="mp4", options=_WITH_SOUND if sound else _FRAGMENTED) as file:
         stream = file.add_stream("libx264", rate=frame_rate(fps), options=dict(options))
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range, codec.pix_fmt = ColorRange.MPEG, "yuv420p"
-        for index, frame in enumerate(frames):
-            if not index:
-                codec.height, codec.width = frame.height, frame.width
-            frame.pts = index
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+
+        def pictures() -> Iterator[Any]:
+            for index, frame in enumerate(frames):
+                if not index:
+                    codec.height, codec.width = frame.height, frame.width
+                frame.pts = index
+                yield from stream.encode(frame)
+            yield from stream.encode()
+
+        heard: Iterable[Any] = ()
+        if sound:
+            audio = file.add_stream("aac", rate=sound.rate, layout="stereo")
+            heard = _retimed(map(av.Packet, sound.packets), audio, sound.offset, PACKET, Fraction(1, sound.rate))
+        for packet in _in_time_order(pictures(), heard):
+            file.mux(packet)
 
 
 def _at(crf: int) -> dict[str, str]:
@@ -54,21 +81,30 @@ def _converted(frames: Iterable[Any], check: Callable[[], None], scale: int = 1)
         )
 
 
-def write_segment(path: Path, frames: Iterable[Any], fps: float, crf: int, check: Callable[[], None]) -> None:
+def write_segment(
+    path: Path, frames: Iterable[Any], fps: float, crf: int, check: Callable[[], None], sound: Track | None = None
+) -> None:
     """`frames` are RGB arrays of bytes."""
-    _encode(path, _converted(frames, check), fps, _at(crf))
+    _encode(path, _converted(frames, check), fps, _at(crf), sound)
 
 
-def write_draft(path: Path, pictures: Any, seconds: float) -> None:
+def write_draft(path: Path, pictures: Any, seconds: float, sound: Track | None = None) -> None:
     """A few small `pictures`, spread evenly over that time."""
     count, height, width, _ = pictures.shape
     scale = -(-_LEAST_PIXELS // min(height, width))
     scale += scale * height % 2 or scale * width % 2
-    _encode(path, _converted(pictures, lambda: None, scale), count / seconds, _X264_DRAFT)
+    _encode(path, _converted(pictures, lambda: None, scale), count / seconds, _X264_DRAFT, sound)
 
 
 def enlarge(
-    draft: Path, path: Path, frames: int, size: tuple[int, int], fps: float, crf: int, check: Callable[[], None]
+    draft: Path,
+    path: Path,
+    frames: int,
+    size: tuple[int, int],
+    fps: float,
+    crf: int,
+    check: Callable[[], None],
+    sound: Track | None = None,
 ) -> None:
     """A draft as a segment that can be joined to the final ones, whose width and height are `size`."""
 
@@ -81,7 +117,7 @@ def enlarge(
                 yield av.VideoFrame.from_ndarray(planes, format="yuv420p")
 
     with av.open(str(draft)) as file:
-        _encode(path, repeated(list(file.decode(video=0))), fps, _at(crf))
+        _encode(path, repeated(list(file.decode(video=0))), fps, _at(crf), sound)
 
 
 def size_of(path: Path) -> tuple[int, int]:
@@ -89,26 +125,28 @@ def size_of(path: Path) -> tuple[int, int]:
         return file.streams.video[0].width, file.streams.video[0].height
 
 
+def _packets(segments: Sequence[Path], kind: str) -> Iterator[Any]:
+    for segment in segments:
+        with av.open(str(segment)) as piece:
+            yield from piece.demux(getattr(piece.streams, kind)[0])
+
+
 def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
-    partial, frame = path.with_name(f"{path.name}.partial"), 0
+    partial = path.with_name(f"{path.name}.partial")
     ticks = frame_rate(fps).numerator  # in a second, so that every frame's time is exact
     options = {"movflags": "use_metadata_tags+faststart", "video_track_timescale": str(ticks * -(-10_000 // ticks))}
     try:
         with av.open(str(partial), "w", format="mp4", options=options) as whole:
             whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
-            stream = None
-            for segment in segments:
-                with av.open(str(segment)) as piece:
-                    if stream is None:
-                        # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
-                        stream = whole.add_stream_from_template(piece.streams.video[0], opaque=True)
-                    for packet in piece.demux(video=0):
-                        if packet.size:
-                            packet.stream, packet.time_base = stream, 1 / frame_rate(fps)
-                            packet.pts = packet.dts = frame
-                            packet.duration = 1
-                            whole.mux(packet)
-                            frame += 1
+            with av.open(str(segments[0])) as first:
+                # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
+                video, *audio = (whole.add_stream_from_template(stream, opaque=True) for stream in first.streams)
+                rates = [stream.rate for stream in first.streams.audio]
+            streams = [_retimed(_packets(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
+            for stream, rate in zip(audio, rates, strict=True):
+                streams.append(_retimed(_packets(segments, "audio"), stream, 0, PACKET, Fraction(1, rate)))
+            for packet in _in_time_order(*streams):
+                whole.mux(packet)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -11,7 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sparsp_core.video import mp4
+from sparsp_core.video import aac, mp4
+from sparsp_core.video.sound import Soundtrack
 
 _IN_HAND = 2  # blocks that exist as frames at one time
 
@@ -40,7 +41,10 @@ class Segment:
 class Segments:
     """A run's segments: one for each block and batch item. They outlast a restart of its workers."""
 
-    def __init__(self, folder: Path, fps: float, crf: int, announce: Callable[[Segment], None]) -> None:
+    def __init__(
+        self, folder: Path, fps: float, crf: int, announce: Callable[[Segment], None], sound: Soundtrack | None = None
+    ) -> None:
+        self.sound, self._sound_encoders = sound, dict[int, aac.Encoder]()  # by batch item
         self._folder, self._fps, self._crf, self._announce = folder, fps, crf, announce
         self.written: list[Segment] = []
         self.begun = 0  # blocks given to the encoder
@@ -49,7 +53,8 @@ class Segments:
         self._closed = threading.Event()
 
     def add(self, span: range, frames: Tensor, wake: Callable[[], None]) -> None:
-        self._encoding.append(self._encoder.submit(self._encode, self.begun, span, frames))
+        samples = self.sound.take(span) if self.sound else None
+        self._encoding.append(self._encoder.submit(self._encode, self.begun, span, frames, samples))
         self._encoding[-1].add_done_callback(lambda _: wake())
         self.begun += 1
 
@@ -67,12 +72,21 @@ class Segments:
         if self._closed.is_set():
             raise CancelledError
 
-    def _encode(self, index: int, span: range, frames: Tensor) -> None:
+    def _track(self, batch: int, span: range, samples: Tensor | None) -> aac.Track | None:
+        if not self.sound or samples is None:
+            return None
+        if batch not in self._sound_encoders:
+            self._sound_encoders[batch] = aac.Encoder(self.sound.rate)
+        self._sound_encoders[batch].hear(samples[batch].numpy())
+        return self._sound_encoders[batch].track(span, self._fps)
+
+    def _encode(self, index: int, span: range, frames: Tensor, samples: Tensor | None) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         for batch, item in enumerate(frames):
             segment = Segment(batch, index, span.start, len(span), self._folder / f"{batch}_{index:05}.mp4")
             try:
-                mp4.write_segment(segment.path, item.numpy(), self._fps, self._crf, self._check)
+                track = self._track(batch, span, samples)
+                mp4.write_segment(segment.path, item.numpy(), self._fps, self._crf, self._check, track)
             except BaseException:
                 self._closed.set()  # a later segment must not follow a gap
                 raise
@@ -136,6 +150,8 @@ class Stream:
     def _pass_on(self) -> None:
         self._decoded += self._decoder.take()
         while self._spans and sum(part.shape[1] for part in self._decoded) >= len(self._spans[0][1]):
+            if self._segments.sound and not (self._last or self._segments.sound.reaches(self._spans[0][1])):
+                break
             index, span = self._spans.popleft()
             frames, rest = torch.cat(self._decoded, 1).tensor_split([len(span)], 1)
             self._decoded = [rest.clone()]

@@ -12,8 +12,8 @@ from sparsp_core.host.decode.spread import Requests, Spread
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
-from sparsp_core.host.families.base import LongVideo
 from sparsp_core.host.families.base_vae import Overlap
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding
 from sparsp_core.video.frames import to_bytes

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsp_core.attention.settings import Published
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.parallel.rank import Rank
 
 Args = dict[str, Any]
@@ -76,55 +77,6 @@ class Forward:
             return out
 
         return self.in_order(qkv, inside)
-
-
-@dataclass(frozen=True)
-class Timed:
-    """A conditioning value with `each` entries for a latent along this `axis`.
-
-    It must have the latent's "size", or its "length", or may have "any". Where it ends early, a window gets the
-    `fill` value, or fewer entries if there is none. With `after_first`, the model lays it over a window from the second
-    latent on. With `leading`, its entries beyond the video's come first, and go to every window.
-    """
-
-    axis: int = 2
-    each: int = 1
-    fits: Literal["size", "length", "any"] = "size"
-    fill: float | None = None
-    after_first: bool = False
-    leading: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class LongVideo:
-    """What DualParal and streaming need to know.
-
-    `timed` has the conditioning values and `timed_options` the transformer options with a time axis, and `refused`
-    names values that cannot be cut into windows. With `pins`, the model takes clean latents as they are, marked by a
-    zero in the denoise mask. `mode` is what `auto` means, and `chain_latents` the usual context in `chain`.
-
-    `goes_on_from` says how a window is shown the finished latents that it starts with: as an image-to-video model's
-    "pictures" (with `infinity`, an anchor means Stable Video Infinity's layout), "clean" in the place of the noisy
-    ones, or as "motion" beside the window. `first` takes the place of the video's first latents in every call.
-    """
-
-    trained_latents: int
-    frames_per_latent: int
-    pixels_per_cell: int
-    fps: float
-    timed: Mapping[str, Timed]
-    timed_options: Mapping[str, Timed] = field(default_factory=dict)
-    refused: Sequence[str] = ()
-    pins: bool = False
-    can_cache: bool = False
-    mode: str = "blend"
-    chain_latents: int = -1
-    goes_on_from: Literal["pictures", "clean", "motion"] = "pictures"
-    infinity: bool = False
-    first: Tensor | None = None
-
-    def frames(self, latents: int) -> int:
-        return max(0, 1 + self.frames_per_latent * (latents - 1))
 
 
 class Family:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.settings import Published
-from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo, Timed
+from sparsp_core.host.families.base import Args, Family, Forward, Layer
+from sparsp_core.host.families.long_video import LongVideo, Timed
 
 _TIMED = {"concat_latent_image": Timed(fits="any", fill=0), "concat_mask": Timed(fits="any", fill=1)}
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo
+from sparsp_core.host.families.base import Args, Family, Forward, Layer
+from sparsp_core.host.families.long_video import LongVideo, SoundStream
 
 
 class LtxForward(Forward):
@@ -44,14 +45,14 @@ class Ltx(Family):
         attention = network.transformer_blocks[0].attn1
         return attention.heads, attention.dim_head
 
-    def long_video(self, name: str) -> LongVideo | None:
+    def long_video(self, name: str) -> LongVideo:
         return LongVideo(
             trained_latents=16,
             frames_per_latent=8,
             pixels_per_cell=32,
             fps=25,
             timed={},
-            refused=("keyframe_idxs", "generated_keyframes"),
+            refused=("generated_keyframes",),
             pins=True,
         )
 
@@ -101,5 +102,7 @@ class LtxWithAudio(Ltx):
             for layer in super().layers(network)
         ]
 
-    def long_video(self, name: str) -> None:
-        return None
+    def long_video(self, name: str) -> LongVideo:
+        """It makes up to 20 s in one piece. The windows are those of ComfyUI's LTXV Context Windows."""
+        sound = SoundStream(axis=2, per_second=25, frame=(8, 16), picture_channels=128)
+        return dataclasses.replace(super().long_video(name), trained_latents=64, window_latents=19, sound=sound)

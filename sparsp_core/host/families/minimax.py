@@ -1,23 +1,36 @@
 """MiniMax H3. Attention is joint, with no batch axis: [text, references, audio, video]."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsp_core.host.families.base import Args, Family, Forward, Layer
+from sparsp_core.host.families.long_video import LongVideo, SoundStream
 
 
 class MiniMaxForward(Forward):
+    def _segments(self, segments: list[Any], length: int) -> list[Any]:
+        """Runs of tokens that share a timestep or have one each, for this rank's tokens."""
+        positions = self.rank.positions(length, self.before, on_cpu=True)
+        stops = torch.tensor([stop for _, stop, _ in segments])
+        which, counts = torch.bucketize(positions, stops, right=True).unique_consecutive(return_counts=True)
+        found, at = [], 0
+        for index, count in zip(which.tolist(), counts.tolist(), strict=True):
+            start, _, row = segments[index]
+            if isinstance(row, Tensor):
+                row = row[self.rank.positions(length, self.before)[at : at + count] - start]
+            found.append((at, at + count, row))
+            at += count
+        return found
+
     def enter(self, args: Args) -> list[Tensor]:
         rank, x = self.rank, args["img"]
         self.before = len(x) - rank.grid.tokens
-        *shared, (start, _, row) = args["mod_segments"]
-        if isinstance(row, Tensor):  # a timestep for each token
-            row = rank.cut(row, 0)
-        self.own = {
-            "rope_freqs": rank.cut(args["rope_freqs"], 1, self.before),
-            "mod_segments": [*shared, (start, start + rank.carried, row)],
-        }
+        self.own["rope_freqs"] = rank.cut(args["rope_freqs"], 1, self.before)
+        if not rank.uncut:
+            self.own["mod_segments"] = self._segments(args["mod_segments"], len(x))
         return [rank.cut(x, 0, self.before)]
 
     def leave(self, hidden: list[Tensor]) -> Any:
@@ -36,6 +49,28 @@ class MiniMax(Family):
 
     def attention_shape(self, network: Any) -> tuple[int, int]:
         return network.blocks[0].attn.heads, network.blocks[0].attn.head_dim
+
+    def further_tokens(self, inputs: Args) -> int:
+        payload = inputs.get("minimax_payload") or {}
+        pictures = sum(math.prod(each.shape[2:]) // self.patch**2 for each in payload.get("cond_video_latents", ()))
+        sounds = sum(math.prod(each.shape[2:]) for each in (inputs["x"][1], *payload.get("cond_audio_latents", ())))
+        return inputs["context"].shape[1] + pictures + sounds
+
+    def long_video(self, name: str) -> LongVideo:
+        """It makes up to 15 s in one piece. Windows are 10 s, and go on from 22 frames."""
+        return LongVideo(
+            trained_latents=107,
+            window_latents=72,
+            frames_per_latent=4,
+            rhythm=(1, 4, 4, 4, 4),
+            pixels_per_cell=16,
+            fps=24,
+            timed={},
+            mode="chain",
+            chain_latents=7,
+            goes_on_from="guide",
+            sound=SoundStream(axis=3, per_second=40, frame=(32, 2), picture_channels=24),
+        )
 
     def sendable(self, inputs: Args) -> Args:
         payload = inputs.get("minimax_payload") or {}  # the model builds its layout again when it has none

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sparsp_core.attention.settings import Published
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.host.families.base import Args, Family, Forward, Layer, LongVideo, Timed
+from sparsp_core.host.families.base import Args, Family, Forward, Layer
+from sparsp_core.host.families.long_video import LongVideo, Timed
 from sparsp_core.parallel.frames import Frames
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsp_core.host.families.base import Args, Attend, Layer, LongVideo
+from sparsp_core.host.families.base import Args, Attend, Layer
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.families.muted import HEARD
 from sparsp_core.host.families.pose_memo import CACHE, PoseMemo, memo_settings
 from sparsp_core.host.families.wan import Wan, WanForward

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsp_core.host.families.base import Args, Layer, LongVideo, Timed
+from sparsp_core.host.families.base import Args, Layer
+from sparsp_core.host.families.long_video import LongVideo, Timed
 from sparsp_core.host.families.muted import HEARD, mute
 from sparsp_core.host.families.wan import Wan, WanForward, tokens_in, with_timed
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from sparsp_core.host import sides
-from sparsp_core.host.families.base import Args, Family, LongVideo
+from sparsp_core.host.families.base import Args, Family
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.model import patches, twins, weights
 
 

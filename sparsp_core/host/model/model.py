@@ -13,7 +13,8 @@ from sparsp_core.attention.settings import Attention, AttentionSettings
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.host import sides
 from sparsp_core.host.families import family_of
-from sparsp_core.host.families.base import Args, LongVideo
+from sparsp_core.host.families.base import Args
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.model import adapters, grafts, loras, patches, twins, weights
 from sparsp_core.host.model.stand_in import Remote
 from sparsp_core.parallel.dispatch import Item

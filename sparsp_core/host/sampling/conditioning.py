@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.utils
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from sparsp_core.denoise import timeline
+from sparsp_core.denoise.streams import Streams
 from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
-from sparsp_core.host.families.base import Timed
+from sparsp_core.host.families.long_video import Timed
 from sparsp_core.host.model import patches
+from sparsp_core.host.sampling import guides
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.plan.windows import Plan, Window
 
@@ -86,25 +88,40 @@ def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
     return cut if len(index) else None
 
 
-class Cutter:
-    """`latents` is the video being made. Its finished part conditions the windows that continue from it."""
+def _noise_masks(recipe: Recipe) -> list[Tensor]:
+    """One for each stream, with one channel. A stream that has none is all free."""
+    given = [noise_mask(recipe) if "noise_mask" in recipe.latent else None, recipe.sound.mask if recipe.sound else None]
+    free = (torch.ones(()).expand(len(part), 1, *part.shape[2:]) for part in recipe.parts)
+    return [ones if mask is None else mask for mask, ones in zip(given, free, strict=False)]
 
-    def __init__(self, recipe: Recipe, plan: Plan, fps: float, latents: Tensor) -> None:
-        self._recipe, self._plan, self._latents = recipe, plan, latents
-        self._seconds_per_latent = recipe.video.frames_per_latent / fps
-        self.mask = noise_mask(recipe) if "noise_mask" in recipe.latent else None
+
+class Cutter:
+    """`rows` is the video being made. Its finished part conditions the windows that continue from it."""
+
+    def __init__(
+        self, recipe: Recipe, plan: Plan, fps: float, streams: Streams, rows: Tensor, own: guides.AppendedGuides | None
+    ) -> None:
+        self._recipe, self._plan, self._fps, self._guides = recipe, plan, fps, own
+        self._streams, self._rows, self._latents = streams, rows, streams.video(rows)
+        self._masks, self._masked = _noise_masks(recipe), "noise_mask" in recipe.latent
+
+    def masks(self, latents: Sequence[int]) -> list[Tensor] | None:
+        return self._streams.cut(self._masks, latents) if self._masked else None
 
     @staticmethod
     def _settled(window: Window) -> Tensor:
         return torch.tensor([source.lead is None for source in window.sources for _ in source.latents])
 
-    def denoise_mask(self, window: Window) -> Tensor | None:
+    def denoise_masks(self, window: Window) -> list[Tensor] | None:
         window = self.seen(window)
-        mask, settled = None if self.mask is None else self.mask[:, :, window.latents], self._settled(window)
-        if self._recipe.video.pins and settled.any():
-            batch, _, _, *cells = self._latents.shape
-            mask = (torch.ones(batch, 1, len(settled), *cells) if mask is None else mask) * ~settled[:, None, None]
-        return mask
+        if not (self._recipe.video.pins and self._settled(window).any()):
+            return self.masks(window.latents)
+        pieces = [
+            [mask * (source.lead is not None) for mask in self._streams.cut(self._masks, source.latents)]
+            for source in window.sources
+        ]
+        axes = (2, self._recipe.video.sound.axis) if self._recipe.video.sound else (2,)
+        return [torch.cat(masks, axis) for masks, axis in zip(zip(*pieces, strict=True), axes, strict=True)]
 
     def seen(self, window: Window) -> Window:
         """The part that the model is given. One that goes on from "motion" has the finished latents beside it."""
@@ -151,7 +168,19 @@ class Cutter:
                 values[_MOTION] = self._latents[:, :, max(0, start - _MOTION_LATENTS) : start].clone()
         if video.goes_on_from == "pictures" and _PICTURES in values and _UNKNOWN in values:
             self._continue_pictures(values, window)
+        if video.goes_on_from == "guide":
+            values[guides.KEYFRAMES] = self._keyframes(values.get(guides.KEYFRAMES, ()), window) or None
         return values
+
+    def _keyframes(self, given: Sequence[dict[str, Any]], window: Window) -> list[dict[str, Any]]:
+        """The finished end with its sound, and the workflow's guides for the frames after it."""
+        video, start = self._recipe.video, window.latents[0]
+        finished = range(start, start + int(self._settled(window).sum()))
+        frames = range(video.frames(finished.stop), video.frames(window.kept.stop))
+        found = guides.keyframes_in(given, frames, video.frames(start), video)
+        if not finished:
+            return found
+        return [guides.going_on_from(*self._streams.parts(self._rows[:, :, start : finished.stop], finished)), *found]
 
     def _continue_pictures(self, values: dict[str, Any], window: Window) -> None:
         """Show an image-to-video model the finished latents that the window starts with."""
@@ -181,10 +210,11 @@ class Cutter:
         mask = mask[:, window.latents] if mask.shape[1] == self._latents.shape[2] else mask[:, :1]
         return comfy.utils.common_upscale(mask, width, height, "bilinear", "none") * shares.view(1, -1, 1, 1)
 
-    def conditioning(self, conditioning: Conditioning, whole: Window) -> Conditioning:
+    def conditioning(self, conditioning: Conditioning, whole: Window, over: Callable[[Tensor], Tensor]) -> Conditioning:
+        """`over` lays a prompt's mask for the window's picture over all that the model is given."""
         cues, window = [timeline.cue(values) for _, values in conditioning], self.seen(whole)
         moments = [
-            timeline.shares(cues, max(latent, window.kept.start) * self._seconds_per_latent)
+            timeline.shares(cues, self._recipe.video.last_frame(max(latent, window.kept.start)) / self._fps)
             for latent in window.latents
         ]
         found = []
@@ -195,6 +225,6 @@ class Cutter:
             if not self._plan.whole:
                 values = self._values(values, whole)
             if (shares < 1).any() or ("mask" in values and not self._plan.whole):
-                values["mask"] = self._region(values.get("mask"), window, shares)
-            found.append([text, values])
+                values["mask"] = over(self._region(values.get("mask"), window, shares))
+            found.append([text, values | (self._guides.values(window) if self._guides else {})])
         return found

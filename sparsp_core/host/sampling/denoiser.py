@@ -19,14 +19,15 @@ from sparsp_core.denoise.sampler import Question, Sampler
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model.model import Model, joined
-from sparsp_core.host.sampling import samplers, stock
+from sparsp_core.host.sampling import forms, samplers, stock
 from sparsp_core.host.sampling.conditioning import Cutter
+from sparsp_core.host.sampling.framing import Framing
 from sparsp_core.host.sampling.guiders import Call, HeldOpen, WindowGuider
 from sparsp_core.host.sampling.task import Task
+from sparsp_core.host.sampling.texts import PreparedTexts
 from sparsp_core.parallel.dispatch import Caching, Dispatcher, Item
 from sparsp_core.parallel.job import Outcome
 from sparsp_core.plan.schedule import Pass
-from sparsp_core.plan.windows import Window
 from sparsp_core.pool.pool import Pending
 
 _CPU = torch.device("cpu")
@@ -43,18 +44,16 @@ class _Flight:
 
 
 @dataclass(frozen=True)
-class _Padded:
-    """The flight of a window whose first latents the model was not given. The queue drops their place."""
-
+class _Framed:
     flight: Flight
-    latents: int
+    framing: Framing
 
     @property
     def done(self) -> bool:
         return self.flight.done
 
     def prediction(self) -> Tensor:
-        return torch.nn.functional.pad(self.flight.prediction(), (0, 0, 0, 0, self.latents, 0))
+        return self.framing.rows(self.flight.prediction())
 
 
 class _GuidedFlight:
@@ -84,12 +83,15 @@ class PoolDenoiser:
         self, task: Task, latents: Tensor, session: Session, stepped: Callable[[int, int, Tensor | None], None]
     ) -> None:
         self._task, self._recipe, self._plan = task, task.recipe, task.plan
-        self._cutter = Cutter(task.recipe, task.plan, task.fps, latents)
+        self._cutter = Cutter(task.recipe, task.plan, task.fps, task.streams, latents, task.guides)
         self._dispatcher, self._courier, self._stepped = session.dispatcher, session.courier, stepped
         self._sparse_from = task.sparse_from if session.sparse else -1.0
         self._network: Callable[[Args], Tensor] | None = None
         self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
-        self._patchers = [samplers.light_patcher(expert, _CPU, self._forward) for expert in self._recipe.experts]
+        self._patchers = [
+            samplers.light_patcher(expert, _CPU, self._forward, PreparedTexts(session, expert.model))
+            for expert in self._recipe.experts
+        ]
         for patcher in self._patchers:
             patcher.pre_run()
         self._held: dict[int, HeldOpen] = {}  # by expert
@@ -114,11 +116,13 @@ class PoolDenoiser:
     def sampler(self, block: int) -> Sampler:
         span, whole = self._plan.blocks[block], self._plan.whole
         seed = self._recipe.sampling.seed if whole else block_seed(self._recipe.sampling.seed, block)
-        mask = self._cutter.mask
+        streams, masks = self._task.streams, self._cutter.masks(span)
+        parts = streams.cut(self._recipe.parts, span)
         work = samplers.Block(
-            noise=self._task.noise.at(span),
-            latents=self._recipe.samples[:, :, span.start : span.stop],
-            mask=None if mask is None else mask[:, :, span.start : span.stop],
+            noise=forms.nested(self._task.noise_at(span)),
+            latents=forms.nested(parts),
+            mask=masks and forms.nested(masks),
+            packing=forms.Packing(streams, span, [part.shape for part in parts]),
             seed=seed,
             random_state=self._task.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
             device=self._recipe.experts[0].model.patcher.load_device if whole else _CPU,
@@ -127,32 +131,31 @@ class PoolDenoiser:
         return samplers.block_sampler(self._recipe, work)
 
     def settled(self, finished: Tensor, latents: range, at: Question | None) -> Tensor:
-        model = self._patchers[at.expert if at else -1].model
-        clean = model.process_latent_in(finished)
+        model, parts = self._patchers[at.expert if at else -1].model, self._task.streams.parts(finished, latents)
+        packing = forms.Packing(self._task.streams, latents, [part.shape for part in parts])
+        model.latent_shapes = packing.shapes
+        clean = model.process_latent_in(forms.flat(parts))
         if at is None:
-            return model.model_sampling.noise_scaling(self._recipe.experts[-1].sigmas[-1], 0 * clean, clean)
+            last = self._recipe.experts[-1].sigmas[-1]
+            return packing.rows(model.model_sampling.noise_scaling(last, 0 * clean, clean))
         # A model that does not pin may still keep masked latents clean, but is then not told that they are.
         kind = type(model) if self._recipe.video.pins else comfy.model_base.BaseModel
-        noise = self._task.noise.at(latents)
-        return kind.scale_latent_inpaint(model, x=clean, sigma=at.sigma, noise=noise, latent_image=clean)
+        noise = forms.flat(self._task.noise_at(latents))
+        return packing.rows(kind.scale_latent_inpaint(model, x=clean, sigma=at.sigma, noise=noise, latent_image=clean))
 
-    def _process_conds(self, window: Window, expert: int, x: Tensor) -> dict[str, Any]:
-        recipe, cutter = self._recipe, self._cutter
-        sides = {"positive": recipe.positive, "negative": recipe.negative}
-        conds = {
-            name: comfy.sampler_helpers.convert_cond(cutter.conditioning(side, window)) for name, side in sides.items()
-        }
+    def _process_conds(self, framing: Framing, expert: int) -> dict[str, Any]:
+        recipe, model = self._recipe, self._patchers[expert].model
+        sides = zip(("positive", "negative"), recipe.sides, strict=True)
+        conds = {name: comfy.sampler_helpers.convert_cond(framing.conditioning(side)) for name, side in sides}
         for number, entry in enumerate(conds["positive"] + conds["negative"]):
             entry["uuid"] = uuid.UUID(int=number)  # patches know a prompt by it from step to step
-        mask = cutter.denoise_mask(window)
-        mask = None if mask is None else mask.expand(x.shape)
-        return comfy.samplers.process_conds(
-            self._patchers[expert].model, x, conds, _CPU, None, mask, recipe.sampling.seed
-        )
+        model.latent_shapes, mask = framing.shapes, framing.denoise_mask()
+        shapes = {"latent_shapes": framing.shapes} if recipe.sound else {}
+        return comfy.samplers.process_conds(model, framing.x, conds, _CPU, None, mask, recipe.sampling.seed, **shapes)
 
-    def _conds(self, of: Pass, x: Tensor, question: Question) -> dict[str, Any]:
+    def _conds(self, of: Pass, framing: Framing, question: Question) -> dict[str, Any]:
         if (key := (of.window, question.expert)) not in self._latest_conds:
-            self._latest_conds = {key: self._process_conds(self._plan.windows[of.window], question.expert, x)}
+            self._latest_conds = {key: self._process_conds(framing, question.expert)}
         return self._latest_conds[key]
 
     def _submit(self, of: Pass, question: Question, items: list[Item]) -> list[Pending[Outcome]]:
@@ -168,20 +171,20 @@ class PoolDenoiser:
     def launch(self, of: Pass, x: Tensor, question: Question) -> Flight:
         self._guiders.pop((of.window, question.expert - 1), None)
         wrapped = self._recipe.experts[question.expert].model.wrapped
-        seen = self._cutter.input(self._plan.windows[of.window], x)
-        flight = (self._through_guider if wrapped else self._directly)(of, seen, question)
-        return _Padded(flight, x.shape[2] - seen.shape[2]) if seen.shape != x.shape else flight
+        window, model = self._plan.windows[of.window], self._patchers[question.expert].model
+        framing = Framing(self._task, self._cutter, window, x, question.sigma, model)
+        return _Framed((self._through_guider if wrapped else self._directly)(of, framing, question), framing)
 
     def _items(self, of: Pass, model: Model, inputs: Args, *rest: Any) -> list[Item]:
         options = self._cutter.options(inputs["transformer_options"], self._plan.windows[of.window])
         return self._courier.items(model, inputs | {"transformer_options": options}, *rest)
 
-    def _through_guider(self, of: Pass, x: Tensor, question: Question) -> Flight:
+    def _through_guider(self, of: Pass, framing: Framing, question: Question) -> Flight:
         expert, key = question.expert, (of.window, question.expert)
         model = self._recipe.experts[expert].model
         if expert not in self._held:
             self._held[expert] = HeldOpen(self._recipe, expert, self._task.first_window)
-        guider = self._guiders.pop(key, None) or WindowGuider(self._held[expert], of.window)
+        guider = self._guiders.pop(key, None) or WindowGuider(self._held[expert], of.window, framing.shapes)
         if self._plan.whole or of.call + 1 < self._task.calls:
             self._guiders[key] = guider
 
@@ -190,29 +193,33 @@ class PoolDenoiser:
             requests = self._submit(of, question, self._items(of, model, call.inputs, call.inner, call.objects))
             return _Flight(requests, lambda: joined(list(map(self._dispatcher.output, requests)), _CPU))
 
-        predict = functools.partial(guider.predict, x=x, question=question, conds=self._conds(of, x, question))
+        conds = self._conds(of, framing, question)
+        predict = functools.partial(guider.predict, x=framing.x, question=question, conds=conds)
         chance = torch.Generator().manual_seed(block_seed(block_seed(self._recipe.sampling.seed, of.window), of.call))
         self._at_work[of.window] = Coroutine(predict, chance.get_state())
         return _GuidedFlight(self._at_work[of.window], submit)
 
-    def _directly(self, of: Pass, x: Tensor, question: Question) -> Flight:
+    def _directly(self, of: Pass, framing: Framing, question: Question) -> Flight:
         """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""
         model, stand_in = self._recipe.experts[question.expert].model, self._patchers[question.expert].model
         sides = zip(("positive", "negative"), question.branches, strict=True)
-        conds = [self._conds(of, x, question)[name] for name, wanted in sides if wanted]
+        conds = [self._conds(of, framing, question)[name] for name, wanted in sides if wanted]
         calls: list[Args] = []
 
         def evaluate(network: Callable[[Args], Tensor]) -> list[Tensor]:
             self._network = network
             try:
                 options = {"transformer_options": question.options}
-                return comfy.samplers.calc_cond_batch(stand_in, conds, x, question.sigma, options)
+                return comfy.samplers.calc_cond_batch(stand_in, conds, framing.x, question.sigma, options)
             finally:
                 self._network = None
 
-        def record(inputs: Args) -> Tensor:
+        def record(inputs: Args) -> Any:
             calls.append(inputs)
-            return x.new_zeros(()).expand(len(inputs["x"]), x.shape[1], *inputs["x"].shape[2:])
+            given, zero = inputs["x"], framing.x.new_zeros(())
+            if isinstance(given, Tensor):
+                return zero.expand(len(given), framing.x.shape[1], *given.shape[2:])
+            return [zero.expand(part.shape) for part in given]
 
         evaluate(record)
         groups = [self._items(of, model, call) for call in calls]

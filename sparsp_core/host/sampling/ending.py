@@ -10,10 +10,12 @@ from typing import Any
 
 import av
 import comfy.model_management as memory
+import torch
 
 from sparsp_core.denoise.journal import Journal
+from sparsp_core.host.sampling import forms
 from sparsp_core.host.sampling.footage import Footage
-from sparsp_core.host.sampling.recipe import Latent
+from sparsp_core.host.sampling.latents import Latent
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui import live
 
@@ -94,7 +96,14 @@ class Ending:
         return f"Of {length:.1f} s, {final:.1f} s are final and {draft:.1f} s are a draft. Resume goes on from here."
 
     def _latent(self) -> Latent:
-        footage, given = self._footage, self._task.recipe.latent
-        latent = {key: value for key, value in given.items() if footage.sampled or key != "noise_mask"}
-        finished = footage.latents[:, :, : self._task.plan.blocks[footage.done - 1].stop]
-        return latent | {"samples": finished.to(memory.intermediate_device()).contiguous()}
+        """Guides are behind the video again, as LTXVCropGuides expects."""
+        task, footage, given = self._task, self._footage, self._task.asked
+        finished = range(task.plan.blocks[footage.done - 1].stop)
+        parts = task.streams.parts(footage.latents[:, :, : finished.stop], finished)
+        if task.guides:
+            parts[0] = torch.cat([parts[0], task.guides.latents.to(parts[0])], 2)
+        latent = {key: value for key, value in given.latent.items() if footage.sampled or key != "noise_mask"}
+        if "noise_mask" in latent and given.sound and given.sound.mask is not None:
+            latent["noise_mask"] = forms.nested([latent["noise_mask"], given.sound.mask])
+        device = memory.intermediate_device()
+        return latent | {"samples": forms.nested([part.to(device).contiguous() for part in parts])}

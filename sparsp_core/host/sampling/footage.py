@@ -7,6 +7,8 @@ from pathlib import Path
 import av
 import torch
 
+from sparsp_core.denoise.streams import WithSound
+from sparsp_core.host.decode.sound import soundtrack
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui import painters
 from sparsp_core.host.ui.live import Live
@@ -15,27 +17,41 @@ from sparsp_core.video.drafts import Draft, Drafts
 from sparsp_core.video.stream import Segments
 
 
+def _first_rows(task: Task) -> torch.Tensor:
+    """The video before it is sampled, with continue_from in place."""
+    recipe, streams = task.recipe, task.streams
+    rows = streams.rows(recipe.parts, range(recipe.samples.shape[2]))
+    rows = torch.empty(rows.shape) if recipe.steps else rows.float().cpu().clone()
+    if recipe.beginning is not None:
+        given = range(recipe.beginning.shape[2])
+        sound = [] if not recipe.sound or recipe.sound.beginning is None else [recipe.sound.beginning]
+        rows[:, :, : len(given)] = streams.rows([recipe.beginning, *streams.sound(sound, given)], given)
+    return rows
+
+
 class Footage:
     """The first `done` blocks of `latents` are finished. `spans` are each block's frames, and `trimmed` have none."""
 
     def __init__(self, task: Task, live: Live) -> None:
         self._task, self._live, self.done = task, live, 0
         recipe, output = task.recipe, task.output
-        self.latents = torch.empty(recipe.samples.shape) if recipe.steps else recipe.samples.float().cpu().clone()
-        if recipe.beginning is not None:
-            self.latents[:, :, : recipe.beginning.shape[2]] = recipe.beginning
-        self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, live.segment)
+        self.latents, self._sound = _first_rows(task), None
+        if task.audio_vae and isinstance(task.streams, WithSound):
+            rest = (task.streams, self.latents, task.fps, output.settings.trim_latents)
+            self._sound = soundtrack(task.audio_vae, recipe.video, *rest)
+        self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, live.segment, self._sound)
         self.spans = [self._frames(block) for block in range(len(task.plan.blocks))]
         shown = [span for span in self.spans if span]
         self.trimmed = len(self.spans) - len(shown)
         self._form = task.models[0].patcher.get_model_object("latent_format")
         rough, fine = functools.partial(painters.colours, self._form), painters.tiny_decoder(self._form)
-        self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft)
+        self._rate = self._sound.rate if self._sound else 0
+        self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft, sample_rate=self._rate)
 
     def _shown(self, block: int) -> range:
         """A block's latents that are in the video."""
         span = self._task.plan.blocks[block]
-        return range(max(span.start, self._task.output.settings.trim_latents), span.stop)
+        return range(max(span.start, self._task.output.settings.trim_latents), min(span.stop, self._task.length))
 
     def _frames(self, block: int) -> range:
         frames, trim = self._task.recipe.video.frames, self._task.output.settings.trim_latents
@@ -57,15 +73,18 @@ class Footage:
 
     def predicted(self, block: int, steps: int, estimate: torch.Tensor | None) -> None:
         if estimate is not None and (shown := self._shown(block)):
-            own = estimate[:, :, -len(shown) :].to("cpu", copy=True)  # the sampler may write to it again
+            own = estimate.narrow(2, shown.start - self._task.plan.blocks[block].start, len(shown))
+            own = own.to("cpu", copy=True)  # the sampler may write to it again
             self.drafts.predict(block - self.trimmed, steps, lambda: own)
 
     def finished(self, block: int) -> torch.Tensor | None:
         """The latents to decode, unless all of the block is trimmed."""
         self.done, recipe = max(self.done, block + 1), self._task.recipe
+        if self._sound and isinstance(streams := self._task.streams, WithSound):
+            self._sound.known = streams.borders[self._task.plan.blocks[self.done - 1].stop]
         if not (shown := self._shown(block)):
             return None
-        latents = self.latents[:, :, shown.start : shown.stop]
+        latents = self._task.streams.video(self.latents)[:, :, shown.start : shown.stop]
         if recipe.ends_clean:
             self.drafts.predict(block - self.trimmed, recipe.steps, lambda: self._form.process_in(latents))
         return latents
@@ -82,7 +101,9 @@ class Footage:
         try:
             if drafts:
                 self._live.update(text="Saving the draft")
-                paths = output.save_with_drafts(self.segments.written, drafts, self._task.fps, self._live.check)
+                paths = output.save_with_drafts(
+                    self.segments.written, drafts, self._task.fps, self._rate, self._live.check
+                )
         except (OSError, av.FFmpegError) as error:
             note(f"The draft could not be saved: {error}")
         return [entry(path, output.kind) for path in paths]

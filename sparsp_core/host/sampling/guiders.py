@@ -6,7 +6,7 @@ copy of the patches, which takes the window from its latents to a guided predict
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from sparsp_core.denoise.coroutine import Coroutine, Returned
 from sparsp_core.denoise.sampler import Question
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model import patches
-from sparsp_core.host.sampling import samplers
+from sparsp_core.host.sampling import forms, samplers
+from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Recipe
 
 _CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ class HeldOpen:
     It refuses a wrapper that changes what goes into the sampling or comes out of it, since the blocks would not follow.
     """
 
-    def __init__(self, recipe: Recipe, index: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, recipe: Recipe, index: int, shapes: Sequence[torch.Size]) -> None:
         self.recipe, self.expert = recipe, recipe.experts[index]
         self.first_step = recipe.first_step(index)
         source, patcher = self.expert.model.patcher, samplers.light_patcher(self.expert, _CPU)
@@ -53,7 +54,9 @@ class HeldOpen:
         patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, patches.KEY, samplers.skip_loading)
         patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, patches.KEY, self._innermost)
         self.guider = samplers.guider(patcher, recipe, self.expert.cfg)
-        self._given = (*torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)), self.expert.sigmas.cpu())
+        self.shapes, blank = shapes, forms.flat([torch.empty(shape) for shape in shapes])
+        made_up = torch.randn(2, *blank.shape, generator=torch.Generator().manual_seed(0))
+        self._given = (*made_up, self.expert.sigmas.cpu())
         self._result: Tensor | None = None
         self._coroutine = Coroutine(self._run, torch.get_rng_state())
         if isinstance(self._coroutine.send(), Returned):
@@ -66,7 +69,9 @@ class HeldOpen:
     def _run(self, pause: Callable[[None], None]) -> Tensor:
         self._pause = pause
         noise, latents, sigmas = (tensor.clone() for tensor in self._given)
-        return self.guider.sample(noise, latents, self, sigmas, None, lambda *_: None, True, self.recipe.sampling.seed)
+        given = [forms.nested(forms.apart(each, self.shapes)) for each in (noise, latents)]
+        result = self.guider.sample(*given, self, sigmas, None, lambda *_: None, True, self.recipe.sampling.seed)
+        return forms.flat(streams_of(result))
 
     def _innermost(
         self, executor: Any, noise: Any, latents: Any, sampler: Any, sigmas: Any, mask: Any, *rest: Any, **more: Any
@@ -104,11 +109,12 @@ class HeldOpen:
 
 
 class WindowGuider:
-    def __init__(self, sampling: HeldOpen, window: int) -> None:
-        self._sampling, self._shown = sampling, window == 0
+    def __init__(self, sampling: HeldOpen, window: int, shapes: Sequence[torch.Size]) -> None:
+        self._sampling, self._shown = sampling, window == 0 and list(shapes) == list(sampling.shapes)
         self._options, self._objects = sampling.patches_for(window)
         patcher = samplers.light_patcher(sampling.expert, _CPU, self._forward)
         patcher.callbacks = self._options["transformer_options"]["callbacks"]
+        patcher.model.latent_shapes = shapes
         patcher.pre_run()
         self._guider = copy.copy(sampling.guider)
         self._guider.model_patcher, self._guider.inner_model = patcher, patcher.model
@@ -135,6 +141,6 @@ class WindowGuider:
         return torch.stack([guided, guided if self._unguided is None else self._unguided][: sum(question.branches)])
 
 
-def rehearse(recipe: Recipe, index: int, shape: tuple[int, ...]) -> None:
-    with contextlib.closing(HeldOpen(recipe, index, shape)) as sampling:
+def rehearse(recipe: Recipe, index: int, shapes: Sequence[torch.Size]) -> None:
+    with contextlib.closing(HeldOpen(recipe, index, shapes)) as sampling:
         sampling.finish()

@@ -12,11 +12,11 @@ from torch import Tensor
 from sparsp_core import limits
 from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
-from sparsp_core.host.families.base import LongVideo
+from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.model.model import Model
+from sparsp_core.host.sampling import guides, latents
 from sparsp_core.host.sampling import sigmas as schedules
-
-Latent = dict[str, Any]
+from sparsp_core.host.sampling.latents import Latent, Sound
 
 
 def _check_number(name: str, value: float) -> None:
@@ -67,6 +67,8 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """`latent` and `beginning` are the picture's."""
+
     experts: list[Expert]
     sampling: Sampling
     positive: Conditioning
@@ -74,10 +76,24 @@ class Recipe:
     latent: Latent
     beginning: Tensor | None
     video: LongVideo
+    sound: Sound | None = None
 
     @property
     def samples(self) -> Tensor:
         return self.latent["samples"]
+
+    @property
+    def sides(self) -> tuple[Conditioning, Conditioning]:
+        return self.positive, self.negative
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [self.samples, *([self.sound.samples] if self.sound else [])]
+
+    @property
+    def appended(self) -> int:
+        """How many of the last latents are guides, and not the video."""
+        return guides.appended(self.positive, self.samples)
 
     @property
     def steps(self) -> int:
@@ -123,37 +139,6 @@ def _experts(
     return [Expert(model, sigmas[: switch + 1], cfg), Expert(low, later, cfg if low_noise_cfg < 0 else low_noise_cfg)]
 
 
-def _latent(latent: Latent, model: Model, video: LongVideo) -> Latent:
-    samples = latent["samples"]
-    if not isinstance(samples, Tensor) or samples.ndim not in (4, 5) or not samples.numel():
-        raise InputError("latent_image is not a video latent. Connect an empty video latent, or an encoded video.")
-    limits.check_latent(samples.shape if samples.ndim == 5 else samples[:, :, None].shape, video.pixels_per_cell)
-    ratios = {key: latent[key] for key in ("downscale_ratio_spacial", "downscale_ratio_temporal") if key in latent}
-    samples = comfy.sample.fix_empty_latent_channels(model.patcher, samples, **ratios)
-    if samples.shape[1] != (channels := model.patcher.get_model_object("latent_format").latent_channels):
-        raise InputError(
-            f"latent_image has {samples.shape[1]} channels, but the model takes {channels}. Use its own VAE."
-        )
-    return {**{key: value for key, value in latent.items() if key not in ratios}, "samples": samples}
-
-
-def _beginning(continue_from: Latent | None, samples: Tensor) -> Tensor | None:
-    if continue_from is None:
-        return None
-    given = continue_from["samples"]
-    if given.ndim != 5 or (given.shape[:2], given.shape[3:]) != (samples.shape[:2], samples.shape[3:]):
-        raise InputError(
-            f"continue_from has the shape {tuple(given.shape)} and latent_image {tuple(samples.shape)}. "
-            "Give both the same batch size, width and height."
-        )
-    if given.shape[2] >= samples.shape[2]:
-        raise InputError(
-            f"continue_from has {given.shape[2]} latents and latent_image {samples.shape[2]}. "
-            "Make latent_image longer: it is the length of the whole video."
-        )
-    return given
-
-
 def make_recipe(
     sampling: Sampling,
     *,
@@ -171,13 +156,16 @@ def make_recipe(
     _check_number("low_noise_cfg", low_noise_cfg)
     first = Model(model)
     video = long_video(first)
-    latent = _latent(latent_image, first, video)
+    latent = latents.picture(latent_image, first, video)
+    beginning = latents.beginning(continue_from, latent["samples"], first, video)
+    fps, appended = float(positive[0][1].get("frame_rate", video.fps)), guides.appended(positive, latent["samples"])
     return Recipe(
         experts=_experts(first, low_noise_model, sampling, cfg, switch_step, low_noise_cfg),
         sampling=sampling,
         positive=positive,
         negative=negative,
         latent=latent,
-        beginning=_beginning(continue_from, latent["samples"]),
+        beginning=beginning,
         video=video,
+        sound=latents.sound(latent_image, continue_from, video, fps, appended),
     )

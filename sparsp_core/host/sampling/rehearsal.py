@@ -6,8 +6,10 @@ from collections.abc import Generator
 import torch
 
 from sparsp_core.denoise.sampler import Question
+from sparsp_core.denoise.streams import Streams
 from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
+from sparsp_core.host.sampling.forms import Packing
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.host.sampling.samplers import Block, block_sampler
 
@@ -21,6 +23,7 @@ def _questions(recipe: Recipe, seed: int, guided: bool = False) -> Generator[Que
         noise=noise,
         latents=0 * noise,
         mask=None,
+        packing=Packing(Streams(), range(1), [noise.shape]),
         seed=seed,
         random_state=generator.get_state(),
         device=torch.device("cpu"),

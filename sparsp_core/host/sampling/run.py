@@ -73,9 +73,10 @@ class _Run:
         self.footage = Footage(task, status)
         self.ending = Ending(task, self.footage, journal, status)
         journal.trim_others()
-        self.vae = None if task.no_video else Vae(task.vae, recipe.video, recipe.samples.shape, task.grid.latents)
+        shape = recipe.samples[:, :, : task.length].shape
+        self.vae = None if task.no_video else Vae(task.vae, recipe.video, shape, task.grid.latents)
         self.passes = self.resumed = 0
-        seconds = (recipe.samples.shape[2] - 1) * recipe.video.frames_per_latent / task.fps
+        seconds = recipe.video.last_frame(task.length - 1) / task.fps
         unused = [note for side in (recipe.positive, recipe.negative) for note in timeline.unused(side, seconds)]
         for note in dict.fromkeys(unused):
             journal.note(note)
@@ -155,7 +156,8 @@ class _Run:
         if self.vae:
             schedule.hurry_first_block(self.task.calls)
         denoiser = PoolDenoiser(self.task, self.footage.latents, session, stepped)
-        queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, self.footage.latents, finished)
+        rows = self.footage.latents
+        queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, rows, finished, self.task.streams)
         try:
             queue.run(wait, self._stopping)
             denoiser.finish()

@@ -16,6 +16,8 @@ from sparsp_core.denoise.private import private_copy
 from sparsp_core.denoise.sampler import Ask, Question, Sampler, Stepped
 from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
+from sparsp_core.host.sampling.forms import Packing
+from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Expert, Recipe
 
 _SHARED = (comfy.sd.VAE, comfy.sd.CLIP, comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
@@ -33,9 +35,18 @@ def skip_loading(executor: Any, patcher: Any, shape: Any, conds: Any, **_: Any) 
     return patcher.model, conds, []
 
 
-def light_patcher(expert: Expert, device: torch.device, forward: Callable[..., Any] = _no_direct_calls) -> Any:
+def _unprepared(_: str, text: Tensor, **__: Any) -> Tensor:
+    return text
+
+
+def light_patcher(
+    expert: Expert,
+    device: torch.device,
+    forward: Callable[..., Any] = _no_direct_calls,
+    prepare_text: Callable[..., Tensor] = _unprepared,
+) -> Any:
     """A MODEL with the expert's options and no weights."""
-    stand_in = expert.model.stand_in(forward)
+    stand_in = expert.model.stand_in(forward, prepare_text)
     patcher = comfy.model_patcher.ModelPatcher(stand_in, device, device, size=1)
     patcher.model_options = comfy.model_patcher.create_model_options_clone(expert.model.patcher.model_options)
     patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, patches.KEY, skip_loading)
@@ -57,9 +68,10 @@ def guider(patcher: Any, recipe: Recipe, cfg: float) -> Any:
 class Block:
     """`guidance` says whether the experts' guidance functions apply. By default they do, unless the windows have."""
 
-    noise: Tensor
-    latents: Tensor
-    mask: Tensor | None
+    noise: Any  # these three are as in a LATENT
+    latents: Any
+    mask: Any
+    packing: Packing
     seed: int
     random_state: Tensor
     device: torch.device
@@ -81,20 +93,20 @@ class _Own:
         return own_copy(cls(recipe.sampling.sampler, guidance))
 
 
-def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, stepped: Stepped) -> Tensor:
+def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, stepped: Stepped) -> Any:
     expert = recipe.experts[index]
     step = first_step = recipe.first_step(index)
 
     def predict(args: dict[str, Any]) -> list[Tensor]:
         x, branches = args["input"], tuple(cond is not None for cond in args["conds"])
         options = args["model_options"]["transformer_options"]
-        answers = iter(ask(Question(x, args["sigma"].cpu(), index, step, branches, options)))
-        return [next(answers) if wanted else torch.zeros_like(x) for wanted in branches]
+        answers = iter(ask(Question(block.packing.rows(x), args["sigma"].cpu(), index, step, branches, options)))
+        return [block.packing.flat(next(answers)) if wanted else torch.zeros_like(x) for wanted in branches]
 
     def callback(done: int, estimate: Tensor, *_: Any) -> None:
         nonlocal step
         step = first_step + done + 1
-        stepped(step, estimate)
+        stepped(step, streams_of(estimate)[0])
 
     patcher = light_patcher(expert, block.device)
     options = {key: value for key, value in patcher.model_options.items() if key not in patches.GUIDANCE}
@@ -113,9 +125,9 @@ def block_sampler(recipe: Recipe, block: Block) -> Sampler:
     def body(ask: Ask, stepped: Stepped) -> Tensor:
         own = _Own.of(recipe)
         latents = _sample_with(recipe, 0, block, own, ask, stepped)
-        if len(recipe.experts) == 1:
-            return latents
-        later = dataclasses.replace(block, latents=latents, noise=0 * block.noise)
-        return _sample_with(recipe, 1, later, own, ask, stepped)
+        if len(recipe.experts) > 1:
+            later = dataclasses.replace(block, latents=latents, noise=block.noise * 0)
+            latents = _sample_with(recipe, 1, later, own, ask, stepped)
+        return block.packing.streams.rows(streams_of(latents), block.packing.latents)
 
     return Sampler(body, block.random_state, block.stepped)

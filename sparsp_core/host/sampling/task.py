@@ -15,13 +15,15 @@ from sparsp_core.denoise import timeline
 from sparsp_core.denoise.fingerprint import fingerprint
 from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
+from sparsp_core.host.decode import sound
 from sparsp_core.host.families import vaes
 from sparsp_core.host.model import packing, patches, weights
-from sparsp_core.host.sampling import conditioning, guiders, pooled_model, rehearsal
+from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, pooled_model, rehearsal
 from sparsp_core.host.sampling import sigmas as schedules
+from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Recipe
 from sparsp_core.host.ui.output import Output, OutputSettings
-from sparsp_core.plan.blocks import Blocks, BlockSettings
+from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Decoding, Work
 from sparsp_core.pool.settings import PoolSettings
@@ -31,7 +33,11 @@ _METHOD = 1
 
 
 class Task:
-    """Making one checks every input, and starts no worker. Its `notes` are for the report."""
+    """Making one checks every input, and starts no worker. Its `notes` are for the report.
+
+    The video is `length` latents long. LTX's guides stay behind it in one block. Otherwise they are in `guides`, and
+    `recipe` is the `asked` one without them.
+    """
 
     def __init__(
         self,
@@ -41,22 +47,30 @@ class Task:
         pool: PoolSettings | None = None,
         blocks: BlockSettings | None = None,
         attention: AttentionSettings | None = None,
+        audio_vae: Any = None,
         *,
         cut_as_video: bool = False,
     ) -> None:
         """`cut_as_video` takes a reference picture for part of the video, as journals of format 1 do."""
-        self.recipe, self.vae, self.models = recipe, vae, [expert.model for expert in recipe.experts]
-        first, video, shape = self.models[0], recipe.video, recipe.samples.shape
+        self.asked, self.vae, self.audio_vae = recipe, vae, audio_vae
+        self.models = [expert.model for expert in recipe.experts]
+        first, video = self.models[0], recipe.video
         choice = pooled_model.chosen(first.patcher, pool, attention)
         self.pool = choice.pool
         self.attention, *_ = (model.attention(choice.attention, len(self.models)) for model in self.models)
         references = max(first.family.references(values) for _, values in recipe.positive)
         blocks, trimmed = blocks or BlockSettings(), output.trim_latents > 0
-        settings = self._blocks(blocks, 0 if cut_as_video else references, trimmed)
         self._given = (recipe, output, vae, pool, blocks, attention)
-        self._recut = first.name == "WAN21_Vace" and settings != self._blocks(blocks, 0, trimmed)
+        given, self.guides = 0 if recipe.beginning is None else recipe.beginning.shape[2], None
+        settings = cutting.blocks(recipe, blocks, 0 if cut_as_video else references, trimmed)
+        if recipe.appended and not plan_windows(settings, recipe.samples.shape[2], given).whole:
+            recipe, self.guides = cutting.without_guides(recipe)
+            settings = cutting.blocks(recipe, blocks, references, trimmed)
+        self._recut = first.name == "WAN21_Vace" and settings != cutting.blocks(recipe, blocks, 0, trimmed)
         output = dataclasses.replace(output, trim_latents=output.trim_latents or references)
-        self.plan = plan_windows(settings, shape[2], 0 if recipe.beginning is None else recipe.beginning.shape[2])
+        self.recipe, shape = recipe, recipe.samples.shape
+        self.plan, self.length = plan_windows(settings, shape[2], given), shape[2] - recipe.appended
+        self.streams = cutting.streams_of(recipe, self.plan)
         longest = max(len(window.latents) for window in self.plan.windows)
         self.grid = first.family.grid({"x": torch.empty((*shape[:2], longest, *shape[3:]), device="meta")})
         asked_fps = output.fps or recipe.latent.get(timeline.FPS_KEY) or recipe.positive[0][1].get("frame_rate")
@@ -65,33 +79,17 @@ class Task:
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
         self.sparse_from = self.attention.sparse_from(sigmas)
         self._questions = rehearsal.rehearse(recipe, not self.plan.whole) if recipe.steps else []
-        self.first_window = (*shape[:2], len(self.plan.windows[0].latents), *shape[3:])
+        blank = [part.to("meta") for part in recipe.parts]
+        self.first_window = [part.shape for part in self.streams.cut(blank, self.plan.windows[0].latents)]
         for index in (index for index, model in enumerate(self.models) if model.wrapped and recipe.steps):
             guiders.rehearse(recipe, index, self.first_window)
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         if not self.no_video:
             self.output.check_writable()
         self.notes = self._notes(0 if cut_as_video else references)
+        self._sound_noise: list[torch.Tensor] = []
         self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)
         self.random_state = torch.get_rng_state()  # as a stock sampler would find it
-
-    def _blocks(self, asked: BlockSettings, references: int, trimmed: bool) -> Blocks:
-        """A reference picture does not count as part of the video's length, and is shown to every window."""
-        video, latents = self.recipe.video, self.recipe.samples.shape[2]
-        fits = latents - references <= video.trained_latents and asked.block_latents < 0 and asked.context_latents < 0
-        if references and not fits and asked.anchor == "auto":
-            asked = dataclasses.replace(asked, anchor="on")
-        if asked.context_mode == "auto" and video.mode != "blend" and asked.lookahead_latents <= 0:
-            asked = dataclasses.replace(asked, context_mode=video.mode)
-        if asked.context_mode == "chain" and not fits and asked.context_latents < 0 < video.chain_latents:
-            most = asked.block_latents if asked.block_latents > 0 else video.chain_latents
-            asked = dataclasses.replace(asked, context_latents=min(most, video.chain_latents))
-        return asked.resolve(
-            latents=latents,
-            trained=max(video.trained_latents, latents if fits else 0),
-            from_image=conditioning.starts_from_image(self.recipe) or trimmed,
-            can_cache=video.can_cache,
-        )
 
     def as_in_format_1(self) -> "Task | None":
         """The same job with the windows that a journal of format 1 would have, if those are others and can run."""
@@ -107,12 +105,14 @@ class Task:
                 if self.plan.settings.anchor
                 else "anchor is off, so later windows do not see the reference picture. Set it to auto."
             )
+        if self.recipe.sound and not self.audio_vae and not self.no_video:
+            notes.append("The video is silent, because no audio_vae is connected. The LATENT has the sound.")
         for note in notes:
             logging.warning("SparSP: %s", note)
         return notes
 
     def _check(self, output: OutputSettings) -> None:
-        recipe, (_, channels, latents, *_) = self.recipe, self.recipe.samples.shape
+        recipe, channels, latents = self.recipe, self.recipe.samples.shape[1], self.length
         limits.at_most(
             "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
         )
@@ -128,6 +128,15 @@ class Task:
         conditioning.check(recipe, self.plan)
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
+        if output.trim_latents % (step := len(recipe.video.rhythm) or 1):
+            raise InputError(f"trim_latents is {output.trim_latents}. For this model, use a multiple of {step}.")
+        if self.audio_vae is not None:
+            sound.check(self.audio_vae, recipe.video)
+        if self.audio_vae is not None and recipe.sound and abs(self.fps - recipe.sound.fps) > 1e-3:
+            raise InputError(
+                f"fps is {self.fps:g}, but the sound is made for {recipe.sound.fps:g}, and would drift. "
+                "Set fps to 0."
+            )
         if self.vae is not None and (self.vae.latent_channels, self.vae.latent_dim) != (channels, 3):
             raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load its own.")
         network = self.vae and self.vae.first_stage_model
@@ -141,7 +150,14 @@ class Task:
         pooled_model.check_layout(self.models[0], self.pool)
 
     def _draw(self, latents: int) -> torch.Tensor:
-        return self.recipe.sampling.noise({**self.recipe.latent, "samples": self.recipe.samples[:, :, :latents]})
+        """The sound's noise is drawn whole, so that none of it repeats."""
+        picture, *sounds = self.recipe.parts
+        samples = forms.nested([picture[:, :, :latents], *sounds])
+        noise, *self._sound_noise = streams_of(self.recipe.sampling.noise({**self.recipe.latent, "samples": samples}))
+        return noise
+
+    def noise_at(self, latents: range) -> list[torch.Tensor]:
+        return [self.noise.at(latents), *self.streams.sound(self._sound_noise, latents)]
 
     @property
     def calls(self) -> int:
@@ -157,7 +173,7 @@ class Task:
 
     def identity(self) -> str:
         """It covers everything that decides the latents, and nothing else."""
-        recipe = self.recipe
+        recipe = self.asked
         options = [model.grafts.decisive_options() for model in self.models]
         experts = [
             (weights.digest(m.patcher), m.blueprint, m.patcher.object_patches, own, e.sigmas, e.cfg)
@@ -165,7 +181,8 @@ class Task:
         ]
         sampling = (recipe.sampling.sampler, recipe.sampling.seed, self.noise.order, self.noise.pool)
         timed = self.fps if any(timeline.KEY in values for _, values in recipe.positive + recipe.negative) else None
-        content = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, timed)
+        content: tuple[Any, ...] = (recipe.positive, recipe.negative, recipe.latent, recipe.beginning, timed)
+        content += (recipe.sound, self._sound_noise) if recipe.sound else ()
         opaque = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
         link = () if self.pool.link_precision == "exact" else (self.pool.link_precision,)  # older journals have none
         patched = [(*packing.identity(m), *m.switches.items()) for m in self.models]

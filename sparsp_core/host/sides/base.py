@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsp_core.host.families.base import Args, Family, Forward, LongVideo
+from sparsp_core.host.families.base import Args, Family, Forward
+from sparsp_core.host.families.long_video import LongVideo
 
 Block = Callable[[Args], Args]
 

@@ -15,7 +15,9 @@ from sparsp_core.host.sides.base import Block, Side, SideForward, is_a
 class ControlForward(SideForward):
     def enter(self, args: Args) -> None:
         self._embedded = args["img"].clone() if self.forward.rank.stage == 0 else None  # layers work in place
-        self._sound = args["layout"].audio_pos.to(args["img"].device)  # ahead of the video, so alike on every rank
+        x = args["img"]
+        sound = x.new_zeros(len(x), 1).index_fill_(0, args["layout"].audio_pos.to(x.device), 1)
+        self._sound = self.forward.rank.cut(sound, 0, self.forward.before).bool()
 
     def layer(self, index: int, block: Block, args: Args) -> Args:
         out, network, forward = block(args), self.network, self.forward
@@ -27,7 +29,7 @@ class ControlForward(SideForward):
         given = [args[name] for name in ("t_emb", "mod_segments", "rope_freqs", "transformer_options")]
         stream, hint = network.step(network.injection_layers.index(index), self.stream, *given)
         self.stream = stream if index < network.injection_layers[-1] else None
-        return {"img": out["img"].add_(hint.index_fill_(0, self._sound, 0), alpha=self.values["strength"])}
+        return {"img": out["img"].add_(hint.masked_fill_(self._sound, 0), alpha=self.values["strength"])}
 
 
 class MiniMaxControl(Side):
@@ -73,6 +75,10 @@ class MiniMaxControl(Side):
     def modules(self, network: Any, layer: int) -> tuple[list[str], list[str]]:
         names = [f"control_blocks.{n}" for n, at in enumerate(network.injection_layers) if at == layer]
         return names, [f"{name}.attn" for name in names]
+
+    def decisive(self, patch: Any) -> Any:
+        given = ("control_video", "mask", "source_video", "strength", "sigma_start", "sigma_end")
+        return [getattr(patch, name, None) for name in given]
 
     def values(self, patch: Any, inputs: Args) -> Args | None:
         return {"latent": patch.control_latent, "strength": patch.strength} if patch.active else None

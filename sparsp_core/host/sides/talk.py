@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sparsp_core.errors import InputError
-from sparsp_core.host.families.base import Args, LongVideo, Timed
+from sparsp_core.host.families.base import Args
+from sparsp_core.host.families.long_video import LongVideo, Timed
 from sparsp_core.host.families.wan import Wan, WanForward
 from sparsp_core.host.sides.base import Block, Side, SideForward, is_a, with_patches
 

@@ -12,7 +12,7 @@ import folder_paths
 
 from sparsp_core import limits
 from sparsp_core.errors import InputError
-from sparsp_core.video import mp4
+from sparsp_core.video import aac, mp4
 from sparsp_core.video.drafts import Draft
 from sparsp_core.video.stream import Segment
 
@@ -110,11 +110,12 @@ class Output:
         return paths
 
     def save_with_drafts(
-        self, segments: Sequence[Segment], drafts: Sequence[Draft], fps: float, check: Callable[[], None]
+        self, segments: Sequence[Segment], drafts: Sequence[Draft], fps: float, rate: int, check: Callable[[], None]
     ) -> list[Path]:
-        """The final segments and the drafts after them, under a name that says so."""
+        """The final segments and the drafts after them, under a name that says so. `rate` is the sound's, if any."""
         size = mp4.size_of(segments[0].path) if segments else self._size
         enlarged = [replace(draft, path=draft.path.with_stem(f"{draft.path.stem}_whole")) for draft in drafts]
         for draft, whole in zip(drafts, enlarged, strict=True):
-            mp4.enlarge(draft.path, whole.path, draft.frames, size, fps, self.settings.crf, check)
+            sound = aac.silence(range(draft.first_frame, draft.first_frame + draft.frames), fps, rate) if rate else None
+            mp4.enlarge(draft.path, whole.path, draft.frames, size, fps, self.settings.crf, check, sound)
         return self.save([*segments, *enlarged], fps, "_draft")

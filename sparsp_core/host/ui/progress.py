@@ -40,6 +40,7 @@ class Progress:
             fps=task.fps,
             batch_size=len(task.recipe.samples),
             no_video=task.no_video,
+            sound=task.audio_vae is not None,
         )
 
     def step(self, block: int, steps: int, estimate: Tensor | None = None) -> None:

@@ -1,0 +1,98 @@
+"""A latent's streams on one time line.
+
+The queue and the journal know only *rows*: one tensor with an entry for each of the video's latents along axis 2. For a
+video alone, that is the video. With sound, a row is a latent's picture followed by the frames of sound that it lasts.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsp_core.plan.windows import Window
+
+
+def _along(tensor: Tensor, axis: int, places: Sequence[int]) -> Tensor:
+    return tensor.index_select(axis, torch.tensor(places, dtype=torch.long, device=tensor.device))
+
+
+class Streams:
+    """A video alone. *Parts* are a tensor for each stream, as the model has them."""
+
+    def cut(self, whole: Sequence[Tensor], latents: Sequence[int]) -> list[Tensor]:
+        """The parts for these latents."""
+        return [_along(whole[0], 2, latents), *self.sound(whole[1:], latents)]
+
+    def sound(self, whole: Sequence[Tensor], latents: Sequence[int]) -> list[Tensor]:
+        """The same for the parts after the picture."""
+        return []
+
+    def rows(self, parts: Sequence[Tensor], latents: Sequence[int]) -> Tensor:
+        return parts[0]
+
+    def parts(self, rows: Tensor, latents: Sequence[int]) -> list[Tensor]:
+        return [rows]
+
+    def video(self, rows: Tensor) -> Tensor:
+        """A view, and no copy."""
+        return rows
+
+    def weights(self, window: Window) -> Tensor:
+        """Those of the rows that the window keeps, where windows overlap."""
+        return torch.tensor(window.weights, dtype=torch.float32).view(-1, 1, 1)
+
+
+class WithSound(Streams):
+    """Latent n lasts the frames of sound from `borders[n]` to the next border. The sound's time is along `axis`."""
+
+    def __init__(self, video: Sequence[int], sound: Sequence[int], axis: int, borders: Sequence[int]) -> None:
+        self.axis, self.borders = axis, borders
+        self._picture = (video[1], *video[3:])
+        self._frame = tuple(size for dim, size in enumerate(sound) if dim not in (0, axis))
+        self._most = max(stop - start for start, stop in itertools.pairwise(borders))
+
+    def frames(self, latents: Sequence[int]) -> list[int]:
+        return [frame for latent in latents for frame in range(self.borders[latent], self.borders[latent + 1])]
+
+    def _slots(self, latents: Sequence[int]) -> list[int]:
+        counts = (self.borders[latent + 1] - self.borders[latent] for latent in latents)
+        return [row * self._most + slot for row, count in enumerate(counts) for slot in range(count)]
+
+    def sound(self, whole: Sequence[Tensor], latents: Sequence[int]) -> list[Tensor]:
+        """A sound that ends early repeats its last frame."""
+        frames = self.frames(latents)
+        return [_along(part, self.axis, [min(n, part.shape[self.axis] - 1) for n in frames]) for part in whole]
+
+    def rows(self, parts: Sequence[Tensor], latents: Sequence[int]) -> Tensor:
+        video, sound = parts[0].movedim(2, 1).flatten(2), parts[1].movedim(self.axis, 1).flatten(2)
+        slots = torch.tensor(self._slots(latents), dtype=torch.long, device=video.device)
+        spaced = video.new_zeros(len(video), len(latents) * self._most, sound.shape[2])
+        spaced = spaced.index_copy(1, slots, sound.to(video))
+        return torch.cat([video, spaced.view(len(video), len(latents), -1)], 2)[:, None, :, None]
+
+    def parts(self, rows: Tensor, latents: Sequence[int]) -> list[Tensor]:
+        spaced = rows[:, 0, :, 0, math.prod(self._picture) :].reshape(len(rows), -1, *self._frame)
+        return [self.video(rows), _along(spaced, 1, self._slots(latents)).movedim(1, self.axis)]
+
+    def video(self, rows: Tensor) -> Tensor:
+        return rows[:, 0, :, 0, : math.prod(self._picture)].unflatten(2, self._picture).movedim(1, 2)
+
+    def weights(self, window: Window) -> Tensor:
+        """The sound's rise and fall frame by frame, as the picture's do latent by latent."""
+        slots = self._slots(window.kept)
+        rising, sound = torch.arange(1.0, len(slots) + 1), torch.ones(len(window.kept) * self._most)
+        sound[slots] = torch.minimum(rising, rising.flip(0))
+        sound = sound.view(-1, 1, self._most).repeat_interleave(math.prod(self._frame), 2)
+        return torch.cat([super().weights(window).expand(-1, -1, math.prod(self._picture)), sound], 2)
+
+
+def timed_borders(starts: Sequence[float], per_second: float, frames: int) -> list[int]:
+    """For latents that start at these seconds. Each is rounded by itself, so the streams never drift apart."""
+    return [*(min(frames, round(start * per_second)) for start in starts), frames]
+
+
+def even_borders(latents: int, frames: int) -> list[int]:
+    """As ComfyUI's context windows have them, as if all latents were equally long."""
+    return [round(latent * frames / latents) for latent in range(latents + 1)]

@@ -1,0 +1,84 @@
+"""How a recipe's video is cut: its blocks and windows, its guides, and the borders of its sound."""
+
+import dataclasses
+
+from sparsp_core.denoise import streams
+from sparsp_core.errors import InputError
+from sparsp_core.host.sampling import conditioning
+from sparsp_core.host.sampling.guides import AppendedGuides
+from sparsp_core.host.sampling.recipe import Recipe
+from sparsp_core.plan.blocks import Blocks, BlockSettings
+from sparsp_core.plan.windows import Plan
+
+
+def _in_rhythm(settings: Blocks, recipe: Recipe) -> Blocks:
+    """Each window is a clip of a length that the model knows, which is whole rounds of the rhythm and two latents."""
+    step, given = len(recipe.video.rhythm), recipe.beginning
+    for socket, latents in (("latent_image", recipe.samples), ("continue_from", given)):
+        if latents is not None and latents.shape[2] % step != 2:
+            raise InputError(f"{socket} has {latents.shape[2]} latents. This model needs a multiple of {step}, plus 2.")
+    context = step * max(0, round((settings.context_latents - 2) / step)) + 2
+    block = step * max(round(settings.block_latents / step), -(-context // step))
+    return dataclasses.replace(settings, block_latents=block, context_latents=context)
+
+
+def blocks(recipe: Recipe, asked: BlockSettings, references: int, trimmed: bool) -> Blocks:
+    """A reference picture does not count as part of the video's length, and is shown to every window."""
+    video, latents = recipe.video, recipe.samples.shape[2]
+    automatic = asked.block_latents < 0 and asked.context_latents < 0
+    fits = automatic and latents - references - recipe.appended <= video.trained_latents
+    if video.rhythm:
+        if asked.anchor == "on":
+            raise InputError("anchor is on, but this model's windows cannot take one. Set it to auto.")
+        asked = dataclasses.replace(asked, anchor="off", lead_in=False)
+    if continues := recipe.sound is not None and recipe.beginning is not None:
+        fits = False
+        asked = dataclasses.replace(asked, lead_in=not video.rhythm)  # see `streams_of`
+    if references and not fits and asked.anchor == "auto":
+        asked = dataclasses.replace(asked, anchor="on")
+    if asked.context_mode == "auto" and video.mode != "blend" and asked.lookahead_latents <= 0:
+        asked = dataclasses.replace(asked, context_mode=video.mode)
+    if asked.context_mode == "chain" and not fits and asked.context_latents < 0 < video.chain_latents:
+        most = asked.block_latents if asked.block_latents > 0 else video.chain_latents
+        asked = dataclasses.replace(asked, context_latents=min(most, video.chain_latents))
+    settings = asked.resolve(
+        latents=max(latents, video.trained_latents + 1) if continues else latents,  # so that it has a context
+        trained=max(video.trained_latents, latents) if fits else video.window_latents or video.trained_latents,
+        from_image=conditioning.starts_from_image(recipe) or trimmed,
+        can_cache=video.can_cache,
+    )
+    whole = recipe.beginning is None and latents <= settings.block_latents + settings.context_latents
+    return _in_rhythm(settings, recipe) if video.rhythm and not whole else settings
+
+
+def without_guides(recipe: Recipe) -> tuple[Recipe, AppendedGuides]:
+    length = recipe.samples.shape[2] - recipe.appended
+    if "noise_mask" not in recipe.latent:
+        raise InputError("positive has guides, but latent_image has none. Connect the guide node's own latent.")
+    (samples, own), (mask, own_mask) = (
+        each.tensor_split([length], 2) for each in (recipe.samples, conditioning.noise_mask(recipe))
+    )
+    if recipe.beginning is not None and recipe.beginning.shape[2] >= length:
+        raise InputError("continue_from is as long as the video. Make latent_image longer.")
+    guides = AppendedGuides(recipe.positive, own, own_mask, length, recipe.video)
+    positive, negative = ([[text, guides.without(values)] for text, values in side] for side in recipe.sides)
+    latent = recipe.latent | {"samples": samples, "noise_mask": mask}
+    return dataclasses.replace(recipe, latent=latent, positive=positive, negative=negative), guides
+
+
+def streams_of(recipe: Recipe, plan: Plan) -> streams.Streams:
+    """Each latent has the sound of its own frames.
+
+    That cannot be where a window keeps its first latent, which the model takes for one frame though it has eight. So
+    `blend` with no lead-in cuts the sound as ComfyUI's context windows do.
+    """
+    sound, video, settings, latents = recipe.sound, recipe.video, plan.settings, recipe.samples.shape[2]
+    if not sound or not video.sound:
+        return streams.Streams()
+    frames = sound.samples.shape[video.sound.axis]
+    if settings.context_mode == "blend" and not (settings.lead_in or settings.anchor or video.rhythm or plan.whole):
+        borders = streams.even_borders(latents, frames)
+    else:
+        starts = [video.frames(latent) / sound.fps for latent in range(latents)]
+        borders = streams.timed_borders(starts, video.sound.per_second, frames)
+    return streams.WithSound(recipe.samples.shape, sound.samples.shape, video.sound.axis, borders)
