@@ -23,7 +23,8 @@ from scripts.server import Server
 from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.pool.settings import LINK_PRECISIONS
 
-ROWS = ("81", "81-cfg", "patched", "289", "1025", "decode", "radial", "layouts", "throttled", "half-speed")
+BARS = ("81", "81-cfg", "patched", "289", "1025", "decode", "radial", "half-speed")
+ROWS = (*BARS, "whole-job", "layouts", "throttled")
 
 
 class Bench:
@@ -69,6 +70,20 @@ class Bench:
             firsts = [next(at for at, kind, _ in o.events if kind == "sparsp.block") / o.seconds for o in outcomes]
             figures["first_block_at"] = spread(firsts)
         return figures
+
+    def of_ceiling(self, job: Job, repeats: int) -> dict[str, Any]:
+        """The pool's videos in an hour, as a share of those of two stock servers that work at once."""
+        short, outcomes = dataclasses.replace(job, steps=1, frames=5), []
+        self._two_at_once(short)
+        dataclasses.replace(short, frames=85).ours(self.pooled, self.devices)
+
+        def ours() -> float:
+            outcomes.append(job.ours(self.pooled, self.devices))
+            return outcomes[-1].seconds
+
+        seconds = interleaved({"pool": ours, "ceiling": lambda: self._two_at_once(job)}, repeats)
+        figures = {"of_ceiling": speed_up(seconds["ceiling"], seconds["pool"]), "seconds": spread(seconds["pool"])}
+        return figures | {key: outcomes[-1].report[key] for key in ("layout", "workers")}
 
     def layouts(self, job: Job) -> dict[str, Any]:
         """The layout that the planner takes when it is left alone, beside each that can be forced."""
@@ -125,7 +140,7 @@ def plot(rows: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
     shown = {name: row["pool"] for name, row in reversed(rows.items()) if "pool" in row}
-    if len(shown) < len(ROWS) - 2:  # the docs' picture has every row but the two of layouts
+    if len(shown) < len(BARS):
         return
     figure = Figure(figsize=(7, 0.9 + 0.34 * len(shown)), layout="constrained")
     axes, medians = figure.subplots(), [row["median"] for row in shown.values()]
@@ -155,6 +170,8 @@ def run_rows(bench: Bench, jobs: list[Job], wanted: list[str], results: Results)
     for key, (name, which, options) in rows.items():
         if key in wanted:
             results.add(name, **bench.compare(which, **options))  # type: ignore[arg-type]
+    if "whole-job" in wanted and bench.first_device == "cpu":
+        results.add("1,025 frames, decoded, 6 layers", **bench.of_ceiling(job(1025, vae=shallow.vae), few))
     if "layouts" in wanted:
         for frames in (81, 193):
             results.add(f"layouts, {frames} frames", **bench.layouts(job(frames)))
