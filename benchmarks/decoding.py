@@ -15,12 +15,14 @@ from benchmarks import emulation
 from benchmarks.common import Results, interleaved, speed_up, spread, timed
 from scripts import in_process, random_vaes
 from scripts.in_process import node
+from sparsp_core.plan import shares
 from sparsp_core.pool.settings import PoolSettings
 
-# The width of each VAE, what else differs from the released one, and the latents' length, rows and columns.
+# The width of a VAE, what else differs from the released one, and the latents' length, rows and columns.
+Case = tuple[int, dict[str, Any], tuple[int, int, int]]
 # The pictures have a portrait video's rows but few columns. PyTorch's CPU takes a slower convolution for a tensor with
 # few rows and channels, and would otherwise take it for a band and not for the whole.
-CASES: dict[str, tuple[int, dict[str, Any], tuple[int, int, int]]] = {
+CASES: dict[str, Case] = {
     "wan21": (48, {}, (5, 104, 2)),
     "wan22": (48, {}, (3, 80, 2)),
     "ltx": (48, {"layers": 2}, (4, 40, 2)),
@@ -28,40 +30,50 @@ CASES: dict[str, tuple[int, dict[str, Any], tuple[int, int, int]]] = {
     "hunyuan15": (24, {}, (3, 80, 1)),
     "minimax": (256, {"num_layers": 8}, (12, 16, 40)),
 }
+# Narrower, or the weights, which every band needs, would outweigh so small a picture.
+MEMORY_CASES: dict[str, Case] = {
+    "wan21": (4, {}, (5, 16, 16)),
+    "wan22": (8, {}, (3, 16, 16)),
+    "ltx": (8, {}, (5, 16, 16)),
+    "hunyuan": (32, {"ch_mult": (1, 1, 1, 2)}, (3, 16, 8)),
+    "hunyuan15": (4, {}, (3, 16, 8)),
+    "minimax": (256, {"num_layers": 36}, (7, 4, 8)),
+}
 
 
-def _case(kind: str) -> tuple[Any, torch.Tensor]:
-    width, more, shape = CASES[kind]
+def _case(kind: str, cases: dict[str, Case] = CASES) -> tuple[Any, torch.Tensor]:
+    width, more, shape = cases[kind]
     latents = torch.randn(1, random_vaes.CHANNELS[kind], *shape, generator=torch.manual_seed(0))
     return random_vaes.make(kind, width, **more), latents
 
 
-def speed(kind: str, repeats: int) -> dict[str, Any]:
+def speed(kind: str, repeats: int, ceiling: bool) -> dict[str, Any]:
     """The ceiling is two stock decodes at once."""
-    (vae, latents), (twin, _) = _case(kind), _case(kind)
+    vae, latents = _case(kind)
     stock = functools.partial(node, "VAEDecode", samples={"samples": latents})
     pool = node("SparSPPool", devices="cpu,cpu")
     ours = functools.partial(node, "SparSPVAEDecode", samples={"samples": latents}, vae=vae, pool=pool)
     error = float((ours() - stock(vae=vae)).abs().max())
     with ThreadPoolExecutor(2) as threads:
-        runs = {
-            "stock": lambda: timed(lambda: stock(vae=vae)),
-            "pool": lambda: timed(ours),
-            "ceiling": lambda: timed(lambda: list(threads.map(lambda each: stock(vae=each), (vae, twin)))) / 2,
-        }
+        runs = {"stock": lambda: timed(lambda: stock(vae=vae)), "pool": lambda: timed(ours)}
+        if ceiling:
+            twins = (vae, _case(kind)[0])
+            runs["ceiling"] = lambda: timed(lambda: list(threads.map(lambda each: stock(vae=each), twins))) / 2
         seconds = interleaved(runs, repeats)
-    figures = {name: speed_up(seconds["stock"], seconds[name]) for name in ("pool", "ceiling")}
+    figures = {name: speed_up(seconds["stock"], seconds[name]) for name in runs if name != "stock"}
     return figures | {"stock_seconds": spread(seconds["stock"]), "largest_error": error}
 
 
 @torch.inference_mode()
 def peak_bytes(vae: Any, latents: torch.Tensor, workers: int) -> int:
-    """The most that any worker holds at once, on emulated cards. The node itself leaves one device to ComfyUI."""
+    """The most that any worker holds at once, when so many of four emulated cards are given work."""
     from sparsp_core.host.decode import whole
     from sparsp_core.host.ui.live import Live
 
-    with Live(lambda: None) as live:
-        whole.on_pool(vae, latents, PoolSettings(devices=",".join(["cpu"] * workers)), live)
+    speeds = [1.0] * workers + [0.001] * (4 - workers)
+    with Live(lambda: None) as live, mock.patch.object(shares, "relative", return_value=speeds):
+        whole.on_pool(vae, latents, PoolSettings(devices="cpu,cpu,cpu,cpu"), live)
+    assert len(live.state["workers"]) == workers
     return max(worker["card_peak_bytes"] for worker in live.state["workers"])
 
 
@@ -70,11 +82,12 @@ def memory(kinds: list[str], cards: Path, results: Results) -> None:
 
     pools.close_idle()
     emulation.describe(cards, [emulation.Card(1000)] * 4)
-    os.environ[emulation.VARIABLE], cases = str(cards), {kind: _case(kind) for kind in kinds}
+    os.environ[emulation.VARIABLE] = str(cards)
     with mock.patch.object(pools, "SERVICE", emulation.SERVICE):
-        peaks = {workers: {kind: peak_bytes(*cases[kind], workers) for kind in kinds} for workers in (1, 2, 4)}
-    for kind in kinds:
-        results.add(f"{kind}, memory", **{str(n): round(peaks[n][kind] / peaks[1][kind], 2) for n in (2, 4)})
+        for kind in kinds:
+            case = _case(kind, MEMORY_CASES)
+            one, two, four = (peak_bytes(*case, workers) for workers in (1, 2, 4))
+            results.add(f"{kind}, memory", two=round(two / one, 2), four=round(four / one, 2))
 
 
 def main() -> None:
@@ -82,13 +95,14 @@ def main() -> None:
     parser.add_argument("--vaes", nargs="+", choices=CASES, help="default: all that this ComfyUI has")
     parser.add_argument("--rows", nargs="+", choices=("speed", "memory"), default=["speed", "memory"])
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--ceiling", action="store_true", help="also time two stock decodes at once")
     args, results = parser.parse_args(), Results("decoding")
     newer = Path(os.environ["COMFYUI_DIR"], "comfy", "ldm", "minimax").is_dir()
     kinds = args.vaes or [kind for kind in CASES if newer or kind != "minimax"]
     with tempfile.TemporaryDirectory() as folder:
         in_process.start(Path(folder))
         for kind in kinds if "speed" in args.rows else ():
-            results.add(kind, **speed(kind, args.repeats))
+            results.add(kind, **speed(kind, args.repeats, args.ceiling))
         if "memory" in args.rows:
             memory(kinds, Path(folder, "cards.json"), results)
 
