@@ -171,7 +171,8 @@ def run_rows(bench: Bench, jobs: list[Job], wanted: list[str], results: Results)
         if key in wanted:
             results.add(name, **bench.compare(which, **options))  # type: ignore[arg-type]
     if "whole-job" in wanted and bench.first_device == "cpu":
-        results.add("1,025 frames, decoded, 6 layers", **bench.of_ceiling(job(1025, vae=shallow.vae), few))
+        narrow = job(1025, vae=shallow.vae, width=shallow.width // 2)
+        results.add("1,025 frames, decoded, 6 layers", **bench.of_ceiling(narrow, few))
     if "layouts" in wanted:
         for frames in (81, 193):
             results.add(f"layouts, {frames} frames", **bench.layouts(job(frames)))

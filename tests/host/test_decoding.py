@@ -32,7 +32,9 @@ def on_workers(together=True):
 def test_n_latents_give_the_4n_minus_3_frames_of_a_whole_decode(small, vae, encoded, latents, block, context):
     inputs, together = job(small, empty(latents, 4, 6, batch=2), steps=1), latents != 8
     with on_workers(together):
-        got = ours(inputs, vae=vae, blocks=blocks("matched", block, context), pool=pool(1, 2) if latents == 2 else pool(2))
+        got = ours(
+            inputs, vae=vae, blocks=blocks("matched", block, context), pool=pool(1, 2) if latents == 2 else pool(2)
+        )
     assert len(got.report["layout"]["decoders"]) == 1 + together
     frames = torch.cat([torch.cat(encoded[item]) for item in (0, 1)])
     assert len(frames) == 2 * (4 * latents - 3)
