@@ -1,6 +1,6 @@
 """The shipped workflows."""
 
-from scripts.workflows import pooled, streamed
+from scripts.workflows import pooled, streamed, with_sound
 
 WORKFLOWS = (
     streamed.toy_demo,
@@ -12,6 +12,8 @@ WORKFLOWS = (
     streamed.video_to_video,
     streamed.infinite_talk,
     streamed.ltx_video_long,
+    with_sound.ltx2_one_minute,
+    with_sound.minimax_h3_one_minute,
     pooled.hunyuan_video,
     pooled.hunyuan_video_15,
     pooled.ltx2_with_audio,

@@ -6,8 +6,9 @@ from typing import Any
 from scripts.graph import Graph, Output, inputs_of
 from scripts.workflows import layout
 
+_SAMPLERS = ("SparSPSampler", "SparSPSamplerCustom")
 _SAMPLER_WIDTH, _NOTE_SIZE = 440, [296, 420]
-_EXTRA_HEIGHT = {"SparSPSampler": 340, "LoadImage": 270, "LoadVideo": 290, "LoadAudio": 90, "SaveVideo": 200}
+_EXTRA_HEIGHT = {"LoadImage": 270, "LoadVideo": 290, "LoadAudio": 90, "SaveVideo": 200} | dict.fromkeys(_SAMPLERS, 340)
 _SHORT_LABELS = {"AUDIO_ENCODER_OUTPUT": "speech"}  # by type; the editor widens a node to fit its sockets' names
 _UPLOADS = {"LoadImage": "an image", "LoadVideo": "a video", "LoadAudio": "a recording"}
 
@@ -35,7 +36,9 @@ class Sheet(Graph):
             if not entry.is_widget:
                 sockets.append({"name": entry.name, "type": entry.kind, "link": None})
                 continue
-            values.append(given[entry.name])
+            if linked := isinstance(given[entry.name], list):
+                sockets.append({"name": entry.name, "type": entry.kind, "widget": {"name": entry.name}, "link": None})
+            values.append(entry.default if linked else given[entry.name])
             values += ["fixed"] * bool(entry.options.get("control_after_generate"))
             height += 70 * bool(entry.options.get("multiline"))
         outputs = [
@@ -48,12 +51,12 @@ class Sheet(Graph):
         models = [
             {"name": file, "directory": self._downloads[file][0], "url": self._downloads[file][1]} for file in files
         ]
-        height += 14 + 20 * max(len(sockets), len(outputs)) + 24 * len(values)
+        height += 14 + 20 * max(sum("widget" not in socket for socket in sockets), len(outputs)) + 24 * len(values)
         node = {
             "id": int(key),
             "type": kind,
             "title": self.nodes[key]["_meta"]["title"],
-            "size": [_SAMPLER_WIDTH if kind == "SparSPSampler" else layout.WIDTH, height],
+            "size": [_SAMPLER_WIDTH if kind in _SAMPLERS else layout.WIDTH, height],
             "flags": {},
             "order": int(key),
             "mode": 0,
@@ -92,7 +95,7 @@ class Sheet(Graph):
         if chosen := titles(lambda node: node["type"] == "SparSPToyPrompt"):
             steps.append(f"Choose what to draw in {chosen}.")
         saver = titles(lambda node: node["type"] == "SaveVideo")
-        if sampler := titles(lambda node: node["type"] == "SparSPSampler"):
+        if sampler := titles(lambda node: node["type"] in _SAMPLERS):
             watch = f"A draft plays in {sampler} first, and then the video. After **Stop and keep**, Run goes on."
             sound = f" The video with its sound appears in {saver}." * bool(saver)
             return [*steps, f"Press **Run**. {watch}{sound}", "For another video, change the `seed`."]

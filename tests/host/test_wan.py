@@ -95,7 +95,7 @@ def test_a_vace_journal_of_format_1_resumes_with_its_own_windows(vace, vae, jour
 
     earlier = begun_unrecognised()
     assert error(earlier.samples, today.samples) > 1e-3
-    (choices,) = journals.glob("*/choices.*")
+    (choices,) = (path for path in journals.glob("*/choices.*") if not path.with_name("undecoded").exists())
     choices.unlink()  # format 1 has none
     resumed = ours(inputs)
     assert error(resumed.samples, earlier.samples) < 1e-5

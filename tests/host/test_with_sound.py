@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from sparsp_core.denoise import keeper
+from tests.host.test_drafts import stopped
 from sparsp_core.errors import InputError
 from tests.host import with_sound
 from tests.host.kit import blocks, context_windows, empty, error, job, node, ours, pool, randn, stock, text
@@ -212,3 +214,27 @@ def test_mistakes_are_refused_before_sampling(small):
     ]:
         with pytest.raises(InputError, match=message):
             ours(inputs)
+
+
+@pytest.mark.usefixtures("journals")
+@pytest.mark.parametrize("log_limit", [8, 0], ids=["log", "checkpoint"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stop_keeps_sound_and_drafts_and_a_resume_ends_as_if_unbroken(family, log_limit, monkeypatch):
+    monkeypatch.setattr(keeper, "LOG_LIMIT", log_limit)
+    inputs = case(family, {"ltx2": 22, "minimax": 47}[family], cfg=1.0, steps=3, sampler_name="dpmpp_2m")
+    inputs |= {"blocks": cut(family), **vaes(family)}
+    expected = ours(inputs)
+    early = stopped(inputs, "RunJob", expected.report["window_passes"] * 3 // 4)
+    final, draft = early.report["final_frames"], early.report["draft_frames"]
+    assert final and draft
+    picture, sound = streams(early.latent["samples"])
+    assert torch.allclose(picture, streams(expected.samples)[0][:, :, : picture.shape[2]], atol=1e-4)
+    assert sound.shape[2 + (family == "minimax")] == round(final / 24 * {"ltx2": 25, "minimax": 40}[family])
+    kept, rate = sound_of(early.kept[0]), early.video.get_components().audio["sample_rate"]
+    assert kept[:, : final * rate // 24].std() > 1e-3
+    assert not kept[:, final * rate // 24 + 4096 :].any()
+    assert 0 <= kept.shape[1] - (final + draft) * rate / 24 < 1024
+    resumed = ours(inputs)
+    assert resumed.report["window_passes"] < expected.report["window_passes"] / 2
+    assert worst(resumed.samples, expected.samples) < 1e-4
+    assert error(*(sound_of(run.video.get_stream_source()) for run in (resumed, expected))) < 0.1

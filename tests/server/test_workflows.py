@@ -17,7 +17,7 @@ from scripts.submit import submit
 from sparsp_core.video import mp4
 from tests.server.kit import path_of, twin
 
-NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3")
+NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3", "ltx2_one_minute", "minimax_h3_one_minute")
 NAMES = [
     pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
 ]
@@ -37,6 +37,8 @@ FRAMES |= {
     "hunyuan_video_15": 9,
     "ltx2_with_audio": 97,
     "minimax_h3": 124,
+    "ltx2_one_minute": 1497,
+    "minimax_h3_one_minute": 1450,
 }
 
 
@@ -55,7 +57,7 @@ def tiny_weights(file):
     if file.startswith("hunyuanvideo1.5"):
         return random_models.hunyuan15(1, 2), None
     if "ltx" in file:
-        return random_models.ltx(audio="ltx-2" in file, layers=2)
+        return random_models.ltx(audio=file.startswith(("ltx-2", "ltx_2")), layers=2)
     if file.startswith(("hunyuan", "minimax")):
         return (random_models.hunyuan(1, (1, 1)) if "hunyuan" in file else random_models.minimax(1, 2)), None
     channels = {"in_dim": 48, "out_dim": 48} if "5B" in file else {"in_dim": 36 if "i2v" in file else 16}
@@ -81,6 +83,10 @@ def shrink(node, name, models):
         node.update(class_type="TestWan22Vae", inputs={})
     elif narrow := next((vae for start, vae in NARROW_VAES.items() if file.startswith(start)), None):
         node.update(class_type="TestNarrowVae", inputs={"kind": narrow[0], "width": narrow[1]})
+    elif kind.endswith("VAELoader") and name.endswith("one_minute"):
+        node.update(class_type="TestAudioVae", inputs={"kind": "minimax" if "minimax" in file else "ltx2"})
+    elif kind == "LatentUpscaleModelLoader":
+        node.update(class_type="TestUpscaler", inputs={})
     elif kind.endswith("VAELoader"):
         node.update(class_type="TestVae", inputs={"channels": 8, "stride": 1, "cell": 16})
     elif stand_in := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):
@@ -120,7 +126,8 @@ def test_a_workflow_runs(server, comfy_base, name):
     outcome = submit(server, graph)
     statuses = {status["node"]: status for status in outcome.of_kind("sparsp.status")}
     spread = [key for key, node in graph.items() if node["class_type"].startswith(("SparSPSampler", "SparSPVAEDecode"))]
-    assert (len(spread), {len(statuses[key]["workers"]) for key in [*spread, *statuses]}) == (1, {2})
+    assert len(spread) == 1 + (name == "ltx2_one_minute")
+    assert {len(statuses[key]["workers"]) for key in [*spread, *statuses]} == {2}
     files = [file for output in outcome.outputs.values() for file in output.get("images", ())]
     (video,) = (file for file in files if file["type"] == "output")
     first, *_, last = frames = mp4.read_planes(path_of(server, video))
@@ -129,6 +136,13 @@ def test_a_workflow_runs(server, comfy_base, name):
     assert (first != last).any()
     if name == "infinite_talk":
         assert_streamed_and_spoken(outcome, path_of(server, video))
+    if name in ("ltx2_one_minute", "minimax_h3_one_minute"):
+        assert len(outcome.of_kind("sparsp.block")) > 5
+        with av.open(str(path_of(server, video))) as file:
+            heard = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+            seconds = len(frames) / file.streams.video[0].average_rate
+            assert len(heard) / file.streams.audio[0].rate == pytest.approx(float(seconds), abs=0.05)
+        assert min(piece.std() for piece in np.array_split(heard, 300)) > 1e-3
     if name == "wan22_5b":
         server.request("/free", {"unload_models": True, "free_memory": True})
     assert (ROOT / "workflows" / f"{name}.jpg").is_file()
