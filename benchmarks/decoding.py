@@ -81,7 +81,7 @@ def memory(kinds: list[str], cards: Path, results: Results) -> None:
     from sparsp_core.host.engine import pools
 
     pools.close_idle()
-    emulation.describe(cards, [emulation.Card(1000)] * 4)
+    emulation.describe(cards, [emulation.Card(10**6)] * 4)
     os.environ[emulation.VARIABLE] = str(cards)
     with mock.patch.object(pools, "SERVICE", emulation.SERVICE):
         for kind in kinds:

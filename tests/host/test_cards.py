@@ -221,6 +221,11 @@ def decode(cards, monkeypatch):
 
 
 def test_two_cards_halve_a_decodes_memory_and_one_with_no_room_is_left_out(decode):
+    from sparsp_core.host.engine import pools
+    from sparsp_core.host.runner.requests import Vacate
+
+    for warm in pools.warm_pools():  # earlier tests' weights would count
+        warm.pool.call(warm.pool.everyone, Vacate())
     (alone,), pair = decode(100, 1.7)["workers"], decode(100, 100)["workers"]
     assert [worker["card_peak_bytes"] < 0.65 * alone["card_peak_bytes"] for worker in pair] == [True, True]
 

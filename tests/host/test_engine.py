@@ -1,5 +1,6 @@
 """The engine's life cycle: Stop, Cancel and the loss of a worker, in any order and at any moment."""
 
+import json
 import random
 import threading
 from types import SimpleNamespace
@@ -115,7 +116,9 @@ def test_stop_cancel_and_loss_in_any_order_give_what_the_user_asked_for(small, v
             at += chance.choice([0, 1, 1, 2, 3, 8])  # mostly within the handling of the event before
         case = str(moments.script)
         try:
-            result = ours(inputs)
+            latent, video, report = node("SparSPSampler", **inputs, pool=pool(2))
+            samples = latent["samples"] if isinstance(latent, dict) else None  # blocked, if all is still a draft
+            result = SimpleNamespace(samples=samples, video=video, report=json.loads(report))
         except (memory.InterruptProcessingException, WorkerLostError) as failure:
             result = failure
         log, moments.script, moments.dying = list(moments.log), {}, False
@@ -124,13 +127,16 @@ def test_stop_cancel_and_loss_in_any_order_give_what_the_user_asked_for(small, v
         assert jobs_after_stop <= 1, case  # the request that was just being sent
         if isinstance(result, WorkerLostError):
             assert log.count("loss") >= 2, case
-        elif isinstance(result, BaseException):  # a Stop before the first block is finished keeps nothing
-            assert "cancel" in log or ("stop" in log and "Decode" not in log), case
+        elif isinstance(result, BaseException):
+            assert "cancel" in log, case
+        elif result.samples is None:
+            assert ("stop" in log, result.report["finished_blocks"]) == (True, 0), case
         else:
-            kept = result.samples.shape[2]
+            kept, final = result.samples.shape[2], result.report["final_frames"]
             assert error(result.samples, reference.samples[:, :, :kept]) < 1e-5, case
-            assert frames_of(result) == 4 * kept - 3, case
-            assert result.report["complete"] == (kept == 12), case
+            assert final == 4 * kept - 3 or "stop" in log, case  # a Stop also ends decoding
+            assert not final or frames_of(result) == final, case
+            assert result.report["complete"] == (final == 45), case
             assert kept == 12 or "stop" in log, case
         endings.add((type(result).__name__, "stop" in log, "loss" in log))
         if isinstance(result, BaseException) or not result.report["complete"]:
