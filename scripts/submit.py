@@ -28,7 +28,8 @@ class Outcome:
     @property
     def report(self) -> dict[str, Any]:
         listed = [json.loads(output["report"][0]) for output in self.outputs.values() if "report" in output]
-        return listed[0] if listed else self.of_kind("sparsp.status")[-1]["report"]
+        sent = [status["report"] for status in self.of_kind("sparsp.status") if status.get("report")]
+        return listed[0] if listed else sent[-1]
 
 
 def submit(

@@ -31,7 +31,8 @@ class Sheet(Graph):
 
     def _box(self, key: str) -> layout.Box:
         kind, given = self.nodes[key]["class_type"], self.nodes[key]["inputs"]
-        info, values, sockets, height = self.info[kind], [], [], _EXTRA_HEIGHT.get(kind, 0)
+        info, values, height = self.info[kind], [], _EXTRA_HEIGHT.get(kind, 0)
+        sockets: list[dict[str, Any]] = []
         for entry in inputs_of(info):
             if not entry.is_widget:
                 sockets.append({"name": entry.name, "type": entry.kind, "link": None})

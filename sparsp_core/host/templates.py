@@ -40,7 +40,6 @@ _CFG_WIDGET = {"KSampler": 3, "KSamplerAdvanced": 4, "SamplerCustom": 3, "CFGGui
 _SAMPLERS = {"KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced"}
 _VIDEO_OUTPUTS = {"SaveVideo", "SaveWEBM", "SaveAnimatedWEBP", "VHS_VideoCombine"}
 _SETS = {  # conditioning values that some families cannot cut into windows
-    "LTXVAddGuide": "keyframe_idxs",
     "BerniniConditioning": "context_latents",
     "WanPhantomSubjectToVideo": "time_dim_concat",
     "HunyuanVideo15SuperResolution": "noise_augmentation",

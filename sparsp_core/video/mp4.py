@@ -15,8 +15,12 @@ from sparsp_core.video.aac import PACKET, Track
 
 # Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
 _FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
-# Without frag_discont, the muxer moves the first packet of sound to the segment's beginning.
-_WITH_SOUND = {"movflags": f"{_FRAGMENTED['movflags']}+frag_discont"}
+# Without all three, the muxer moves the first packet of sound to the segment's beginning.
+_WITH_SOUND = {
+    "movflags": f"{_FRAGMENTED['movflags']}+frag_discont",
+    "use_editlist": "0",
+    "avoid_negative_ts": "disabled",
+}
 # The preset gives the High profile, whose name PyAV 14.2 does not take.
 # Without cpu-independent, x264's AVX-512 rate control gives a file that depends on what the heap held before.
 _X264 = {"preset": "fast", "x264-params": "bframes=0:stitchable=1:cpu-independent=1"}

@@ -10,7 +10,9 @@ def test_sound_plays_in_one_piece_as_segments_replace_drafts_and_the_button_mute
     folder, parts = server.base / "input", {"blocks": [], "drafts": []}
     for segment in streamed(folder, [41, 40, 33, 36], 25, 24000, 25):
         frames, draft = range(segment.first_frame, segment.first_frame + segment.frames), f"draft{segment.index}.mp4"
-        mp4.write_draft(folder / draft, np.zeros((5, 48, 48, 3), np.uint8), len(frames) / 25, aac.silence(frames, 25, 24000))
+        mp4.write_draft(
+            folder / draft, np.zeros((5, 48, 48, 3), np.uint8), len(frames) / 25, aac.silence(frames, 25, 24000)
+        )
         place = {"first_frame": frames.start, "frames": len(frames)}
         parts["blocks"].append(place | {"file": segment.path.name})
         parts["drafts"].append(place | {"file": draft, "steps": 1})
@@ -34,7 +36,11 @@ def test_sound_plays_in_one_piece_as_segments_replace_drafts_and_the_button_mute
     for final in range(1, 5):
         page.evaluate(f"show({final})")
         page.wait_for_function(f"finals() === {final} && !panel.player.stream.busy")
-        assert page.evaluate("[video.buffered.length, video.buffered.start(0), video.buffered.end(0) > 5.99]") == [1, 0, True]
+        assert page.evaluate("[video.buffered.length, video.buffered.start(0), video.buffered.end(0) > 5.99]") == [
+            1,
+            0,
+            True,
+        ]
     page.get_by_role("button", name="Unmute").click()
     page.evaluate(
         """() => {

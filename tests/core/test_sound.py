@@ -89,13 +89,26 @@ def heard(path):
         return np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], 1)
 
 
+def in_one_piece(samples, rate, path):
+    """As the codec alone leaves them."""
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("aac", rate=rate, layout="stereo")
+        stream.bit_rate = 192_000
+        frame = av.AudioFrame.from_ndarray(samples.astype(np.float32), format="fltp", layout="stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode()])
+    return heard(path)[:, : samples.shape[1]]
+
+
 def worst_miss(got, expected):
     """In any 2 ms, as a share of the level. A click, a gap or a slip by one sample is above 5%."""
     miss = (got[:, : expected.shape[1]] - expected)[:, 2 * aac.PACKET : -2 * aac.PACKET]
     return np.sqrt(np.convolve((miss**2).mean(0), np.ones(64) / 64).max()) / LEVEL
 
 
-@pytest.mark.parametrize(("fps", "rate", "per_second", "skipped"), [(25, 24000, 25, 0), (23.976, 48000, 25, 0.64), (24, 32000, 40, 0)])
+@pytest.mark.parametrize(
+    ("fps", "rate", "per_second", "skipped"), [(25, 24000, 25, 0), (23.976, 48000, 25, 0.64), (24, 32000, 40, 0)]
+)
 def test_a_tone_keeps_its_phase_and_level_across_the_joins(tmp_path, fps, rate, per_second, skipped):
     blocks = [41, 40, 8, 1, 64, 17]
     segments = streamed(tmp_path, blocks, fps, rate, per_second, skipped)
@@ -103,8 +116,12 @@ def test_a_tone_keeps_its_phase_and_level_across_the_joins(tmp_path, fps, rate, 
     mp4.join([segment.path for segment in segments], whole := tmp_path / "whole.mp4", fps, {})
     got, length, first = heard(whole), round(sum(blocks) / fps * rate), round(skipped * rate)
     assert 0 <= got.shape[1] - length < aac.PACKET
-    assert worst_miss(got, tone(range(first, first + length), rate)) < 0.03
-    assert worst_miss(got, tone(range(first + 1, first + 1 + length), rate)) > 0.03
+    played = tone(range(first, first + length), rate)
+    unbroken = in_one_piece(played, rate, tmp_path / "unbroken.m4a")
+    assert (
+        worst_miss(got, unbroken[:, : -aac.LOOKAHEAD]) < 0.005 < 0.03 < worst_miss(got, unbroken[:, 1 : -aac.LOOKAHEAD])
+    )
+    assert worst_miss(got, played) < 0.15  # the codec's own roughness
     assert len(mp4.read_planes(whole)) == sum(blocks)
 
 

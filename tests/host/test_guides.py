@@ -14,7 +14,10 @@ def test_a_guide_lands_in_its_window_at_its_frame():
     plain = case("ltx", 8)
     inputs = with_ltx_guide(with_ltx_guide(with_ltx_guide(plain, 0, 2), 51, seed=2), 41, 2, seed=3)
     got = ours(inputs, blocks=blocks("blend", 4, 0, noise_mode="independent", lead_in=False))
-    clips = with_ltx_guide(case("ltx", 4), 0, 2), with_ltx_guide(with_ltx_guide(case("ltx", 4), 19, seed=2), 9, 2, seed=3)
+    clips = (
+        with_ltx_guide(case("ltx", 4), 0, 2),
+        with_ltx_guide(with_ltx_guide(case("ltx", 4), 19, seed=2), 9, 2, seed=3),
+    )
     for clip, noise, made in zip(clips, noise_of(plain)[0].split(4, 2), got.samples.split(4, 2), strict=False):
         noise = torch.nn.functional.pad(noise, (0, 0, 0, 0, 0, clip["latent_image"]["samples"].shape[2] - 4))
         assert error(made, variants.with_noise(clip, noise)[:, :, :4]) < 1e-4
@@ -24,6 +27,7 @@ def test_a_guide_lands_in_its_window_at_its_frame():
 
 
 @pytest.mark.newer
+@torch.inference_mode()
 def test_a_guide_as_long_as_the_video_equals_stock_context_windows():
     inputs = with_ltx_guide(case("ltx2", 13), 0, 13)
     inputs["latent_image"]["samples"].tensors[1].normal_(generator=torch.Generator().manual_seed(1))

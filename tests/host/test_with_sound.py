@@ -6,13 +6,23 @@ import pytest
 import torch
 
 from sparsp_core.denoise import keeper
-from tests.host.test_drafts import stopped
 from sparsp_core.errors import InputError
-from tests.host import with_sound
+from tests.host import variants, with_sound
 from tests.host.kit import blocks, context_windows, empty, error, job, node, ours, pool, randn, stock, text
+from tests.host.test_drafts import stopped
 from tests.host.test_families import nested
 from tests.host.variants import shown
-from tests.host.with_sound import FAMILIES, case, noise_of, stock_clip, streams, vaes, with_h3_guide, with_ltx_guide, worst
+from tests.host.with_sound import (
+    FAMILIES,
+    case,
+    noise_of,
+    stock_clip,
+    streams,
+    vaes,
+    with_h3_guide,
+    with_ltx_guide,
+    worst,
+)
 
 pytestmark = pytest.mark.newer
 SHORT = {"ltx2": {"block": 4, "context": 2}, "minimax": {"block": 10, "context": 7}}
@@ -27,7 +37,11 @@ def cut(family, mode="auto", **more):
 @pytest.mark.parametrize("sampler", ["euler", "dpmpp_2s_ancestral"])
 def test_one_block_is_stocks_clip(family, sampler):
     inputs = case(family, 7, sampler_name=sampler)
-    inputs = with_ltx_guide(inputs, 17, strength=0.6) if family == "ltx2" else with_h3_guide(inputs, 9, randn(1, 24, 1, 4, 4))
+    inputs = (
+        with_ltx_guide(inputs, 17, strength=0.6)
+        if family == "ltx2"
+        else with_h3_guide(inputs, 9, randn(1, 24, 1, 4, 4))
+    )
     for layout in (2, 1), (1, 2):
         assert worst(ours(inputs, pool=pool(*layout)).samples, stock(inputs)) < 1e-4
 
@@ -49,7 +63,10 @@ def test_ltx2s_blend_equals_stock_context_windows(fps):
     picture, sound = streams(inputs["latent_image"]["samples"])
     masks = [torch.ones(1, 1, *part.shape[2:]) for part in (picture, sound)]
     masks[0][:, :, 0], masks[1][:, :, 20:60] = 0, 0
-    inputs["latent_image"] = {"samples": nested(randn(*picture.shape), randn(*sound.shape)), "noise_mask": nested(*masks)}
+    inputs["latent_image"] = {
+        "samples": nested(randn(*picture.shape), randn(*sound.shape)),
+        "noise_mask": nested(*masks),
+    }
     got = ours(inputs, blocks=cut("ltx2", "blend", noise_mode="independent", lead_in=False, anchor="off"))
     assert worst(got.samples, stock(inputs, model=context_windows(inputs["model"], 6, 2))) < 1e-4
 
@@ -92,7 +109,9 @@ def test_h3s_chain_equals_stock_clips_that_go_on_from_a_guide():
     """The workflow's own guides, a picture and a sound, belong to the second clip. Its reference goes to all."""
     picture, speech = randn(1, 24, 1, 4, 4, seed=4), randn(1, 32, 2, 9, seed=5)
     plain = case("minimax", 37, cfg=1.0)
-    plain["positive"][0][1]["minimax_refs"] = [{"kind": "image", "latent_h": 2, "latent_w": 4, "latent": randn(1, 24, 1, 2, 4)}]
+    plain["positive"][0][1]["minimax_refs"] = [
+        {"kind": "image", "latent_h": 2, "latent_w": 4, "latent": randn(1, 24, 1, 2, 4)}
+    ]
     inputs = with_h3_guide(with_h3_guide(plain, 70, picture), 60, sound=speech)
     got = ours(inputs, pool=pool(1, 2), blocks=cut("minimax", noise_mode="independent"))
     assert got.report["settings"]["context_mode"] == "chain"
@@ -100,7 +119,9 @@ def test_h3s_chain_equals_stock_clips_that_go_on_from_a_guide():
     video = [torch.zeros_like(part) for part in noise]
     for clip in range(3):  # of 56 frames, of which the first 22 are the end of the clip before
         first, joined, last = (round((34 * clip + frame) * 40 / 24) for frame in (0, 22, 56))
-        known, own = ([seen[:, :, 10 * clip : 10 * clip + 17], heard[..., first:last]] for seen, heard in (video, noise))
+        known, own = (
+            [seen[:, :, 10 * clip : 10 * clip + 17], heard[..., first:last]] for seen, heard in (video, noise)
+        )
         masks, given = [torch.ones_like(part) for part in known], plain | {"latent_image": {"samples": nested(*known)}}
         if clip:
             masks[0][:, :, :7] = masks[1][..., : joined - first] = 0
@@ -117,7 +138,9 @@ def test_h3s_blend_is_the_weighted_mean_of_stock_clips():
     got, noise = ours(inputs, blocks=cut("minimax", "blend", noise_mode="independent")), noise_of(inputs)
     totals, masses = ([torch.zeros_like(part) for part in noise] for _ in range(2))
     for spans in ((0, 17), (0, 93)), ((10, 17), (57, 93)):
-        own, total, mass = ([p.narrow(a, *s) for p, a, s in zip(each, (2, 3), spans, strict=True)] for each in (noise, totals, masses))
+        own, total, mass = (
+            [p.narrow(a, *s) for p, a, s in zip(each, (2, 3), spans, strict=True)] for each in (noise, totals, masses)
+        )
         clip = stock_clip(inputs, own, [0 * part for part in own], [torch.ones_like(part) for part in own])
         for n, shape in enumerate([(-1, 1, 1), (-1,)]):
             rising = torch.arange(1.0, spans[n][1] + 1)
@@ -132,8 +155,12 @@ def test_a_video_is_continued_in_both_streams(family):
     mode, short = cut(family, "chain", noise_mode="independent"), {"ltx2": 6, "minimax": 17}[family]
     beginning = ours(case(family, short, seed=9)).latent
     got = streams(ours(case(family, LENGTH[family]), blocks=mode, continue_from=beginning).samples)
-    other = streams(ours(case(family, LENGTH[family]), blocks=mode, continue_from=ours(case(family, short)).latent).samples)
-    for axis, given, part, unlike in zip((2, 2 + (family == "minimax")), streams(beginning["samples"]), got, other, strict=True):
+    other = streams(
+        ours(case(family, LENGTH[family]), blocks=mode, continue_from=ours(case(family, short)).latent).samples
+    )
+    for axis, given, part, unlike in zip(
+        (2, 2 + (family == "minimax")), streams(beginning["samples"]), got, other, strict=True
+    ):
         assert torch.equal(part.narrow(axis, 0, given.shape[axis]), given)
         assert error(*(each.narrow(axis, given.shape[axis], 3) for each in (part, unlike))) > 1e-3
 
@@ -142,8 +169,12 @@ def test_a_video_is_continued_in_both_streams(family):
 def test_a_timeline_changes_both_streams_from_its_moment_on(family):
     inputs, mode = case(family, LENGTH[family], cfg=1.0, steps=1), cut(family, "blend")
     later = [[randn(1, 5, 64, seed=7), inputs["positive"][0][1]]]
-    line = node("SparSPPromptTimeline", previous=inputs["positive"], conditioning=later, start_seconds=2.0, fade_seconds=0.0)
-    got, before, after = (streams(ours(inputs, positive=p, blocks=mode).samples) for p in (line, inputs["positive"], later))
+    line = node(
+        "SparSPPromptTimeline", previous=inputs["positive"], conditioning=later, start_seconds=2.0, fade_seconds=0.0
+    )
+    got, before, after = (
+        streams(ours(inputs, positive=p, blocks=mode).samples) for p in (line, inputs["positive"], later)
+    )
     for n, axis, border in [(0, 2, 6), (1, 2, 43)] if family == "ltx2" else [(0, 2, 14), (1, 3, 78)]:
         early, late = zip(*(each[n].tensor_split([border], axis) for each in (got, before, after)), strict=True)
         assert max(error(early[0], early[1]), error(late[0], late[2])) < 1e-4 < 1e-3 < error(late[0], late[1])
@@ -159,6 +190,7 @@ def sound_of(path):
 def test_the_streamed_sound_is_the_whole_decode(family, monkeypatch):
     from sparsp_core.video import aac
 
+    variants.extra("lt_audio")
     pieces, hear = [], aac.Encoder.hear
     monkeypatch.setattr(aac.Encoder, "hear", lambda self, samples: pieces.append(samples.copy()) or hear(self, samples))
     got = ours(case(family, {"ltx2": 26, "minimax": 57}[family], steps=1), blocks=cut(family), **vaes(family))
@@ -185,7 +217,9 @@ def test_ltx2s_second_stage_refines_a_long_video_as_stock_context_windows_do():
     first = ours(with_ltx_guide(case("ltx2", 13), 50), blocks=cut("ltx2"))
     inputs = with_ltx_guide(case("ltx2", 13), 50)
     picture, sound = node("LTXVSeparateAVLatent", av_latent=first.latent)
-    positive, negative, picture = node("LTXVCropGuides", positive=inputs["positive"], negative=inputs["negative"], latent=picture)
+    positive, negative, picture = node(
+        "LTXVCropGuides", positive=inputs["positive"], negative=inputs["negative"], latent=picture
+    )
     larger = {"samples": torch.nn.functional.interpolate(picture["samples"], scale_factor=(1, 2, 2))}
     latent = node("LTXVConcatAVLatent", video_latent=larger, audio_latent=sound)
     inputs |= {"positive": positive, "negative": negative, "latent_image": latent, "denoise": 0.4}
@@ -198,10 +232,19 @@ def test_mistakes_are_refused_before_sampling(small):
     picture = {"samples": torch.zeros(1, 128, 14, 2, 3)}
     odd = {"samples": nested(torch.zeros(1, 24, 30, 4, 4), torch.zeros(1, 32, 2, 170))}
     for inputs, message in [
-        (case("ltx2", 14) | {"latent_image": with_sound.with_audio(picture, 50)}, r"4.38 s of picture.*2.00 s of sound"),
+        (
+            case("ltx2", 14) | {"latent_image": with_sound.with_audio(picture, 50)},
+            r"4.38 s of picture.*2.00 s of sound",
+        ),
         (case("ltx2", 14) | {"latent_image": picture}, "latent_image has no sound"),
-        (case("ltx2", 14) | {"latent_image": case("minimax", 7)["latent_image"]}, "24 channels, but the model takes 128"),
-        (case("minimax", 7) | {"latent_image": case("ltx2", 7)["latent_image"]}, "128 channels, but the model takes 24"),
+        (
+            case("ltx2", 14) | {"latent_image": case("minimax", 7)["latent_image"]},
+            "24 channels, but the model takes 128",
+        ),
+        (
+            case("minimax", 7) | {"latent_image": case("ltx2", 7)["latent_image"]},
+            "128 channels, but the model takes 24",
+        ),
         (job(small, case("ltx2", 7)["latent_image"]), "a WAN21 makes no sound"),
         (job(small, empty(3), audio_vae=vaes("ltx2")["audio_vae"]), "this model makes no sound"),
         (case("ltx2", 7, audio_vae=vaes("minimax")["audio_vae"]), "not this model's audio VAE"),

@@ -17,7 +17,9 @@ FAMILIES = ("ltx2", "minimax")
 def model_of(family):
     if family == "minimax":
         return load("small_minimax", random_models.minimax(heads=2, layers=2))
-    return load(f"small_{family}", *random_models.ltx(audio=family == "ltx2", heads=16, layers=2))
+    weights, config = random_models.ltx(audio=family == "ltx2", heads=16, layers=2)
+    config["transformer"]["causal_temporal_positioning"] = True  # as in the published models
+    return load(f"small_{family}", weights, config)
 
 
 @functools.cache
@@ -36,7 +38,10 @@ def case(family, latents, fps=24, **changes):
         latent = {"samples": torch.zeros(1, 128, latents, 2, 3)}
         if family == "ltx2":
             latent = with_audio(latent, round((8 * latents - 7) / fps * 25))
-        prompts = {"positive": text(1, 64, frame_rate=fps), "negative": text(2, 64, frame_rate=fps)}
+        values = {"frame_rate": fps} | (
+            {} if family == "ltx2" else {"attention_mask": torch.ones(1, 7, dtype=torch.int64)}
+        )
+        prompts = {"positive": text(1, 64, **values), "negative": text(2, 64, **values)}
     return job(model_of(family), latent, **prompts | {"cfg": 2.0, "steps": 2} | changes)
 
 
@@ -59,7 +64,9 @@ def giving(latent):
 
 def with_ltx_guide(inputs, frame, latents=1, strength=1.0, seed=8):
     samples = inputs["latent_image"]["samples"]
-    picture, sound = node("LTXVSeparateAVLatent", av_latent=inputs["latent_image"]) if samples.is_nested else (None, None)
+    picture, sound = (
+        node("LTXVSeparateAVLatent", av_latent=inputs["latent_image"]) if samples.is_nested else (None, None)
+    )
     given = {"vae": giving(randn(1, 128, latents, 2, 3, seed=seed)), "image": torch.zeros(8 * latents - 7, 64, 96, 3)}
     given |= {side: inputs[side] for side in ("positive", "negative")}
     positive, negative, latent = node(

@@ -134,8 +134,7 @@ class Task:
             sound.check(self.audio_vae, recipe.video)
         if self.audio_vae is not None and recipe.sound and abs(self.fps - recipe.sound.fps) > 1e-3:
             raise InputError(
-                f"fps is {self.fps:g}, but the sound is made for {recipe.sound.fps:g}, and would drift. "
-                "Set fps to 0."
+                f"fps is {self.fps:g}, but the sound is made for {recipe.sound.fps:g}, and would drift. Set fps to 0."
             )
         if self.vae is not None and (self.vae.latent_channels, self.vae.latent_dim) != (channels, 3):
             raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load its own.")
