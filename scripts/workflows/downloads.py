@@ -33,7 +33,6 @@ _FILES = [
     ("vae", f"{_HUNYUAN15}/vae/hunyuanvideo15_vae_fp16"),
     ("checkpoints", "Lightricks/LTX-2.3-fp8/resolve/main/ltx-2.3-22b-dev-fp8"),
     ("loras", f"{_LTX23}/loras/ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16"),
-    ("latent_upscale_models", "Lightricks/LTX-2.3/resolve/main/ltx-2.3-spatial-upscaler-x2-1.1"),
     ("text_encoders", "Comfy-Org/ltx-2/resolve/main/split_files/text_encoders/gemma_3_12B_it_fp4_mixed"),
     ("diffusion_models", f"{_H3}/diffusion_models/minimax_h3_fl2va_pruned_int8_convrot"),
     ("text_encoders", f"{_H3}/text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq"),

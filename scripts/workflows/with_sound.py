@@ -1,19 +1,15 @@
 """The long workflows of the models that make sound."""
 
-from typing import Any
-
-from scripts.graph import Output
 from scripts.workflows.parts import PROMPT, loader, prompt_pair
 from scripts.workflows.sheet import Sheet
 
 _HEARD = f"{PROMPT} Water laps at the hull, and birds call in the distance."
-_FIRST_SIGMAS = "1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0"  # the distilled LoRA's own
-_SECOND_SIGMAS = "0.85, 0.725, 0.4219, 0.0"
+_SIGMAS = "1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0"  # the distilled LoRA's own
 
 
 def ltx2_one_minute(s: Sheet) -> None:
     s.note = (
-        "**A minute of LTX-2.3 with sound**, made small, enlarged, and refined while it streams.\n\nSet the length in "
+        "**A minute of LTX-2.3 with sound**, streamed.\n\nSet the length in "
         "**Frames**, as a multiple of 8, plus 1. Needs ComfyUI 0.33 or newer."
     )
     s.group("Models")
@@ -22,24 +18,16 @@ def ltx2_one_minute(s: Sheet) -> None:
     lora = "ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16"
     model = loader(s, "LoraLoaderModelOnly", "lora_name", lora, model=stock, strength_model=0.5)
     clip = loader(s, "LTXAVTextEncoderLoader", "ckpt_name", file, text_encoder="gemma_3_12B_it_fp4_mixed.safetensors")
-    upscaler = loader(s, "LatentUpscaleModelLoader", "model_name", "ltx-2.3-spatial-upscaler-x2-1.1")
     both = s.add("LTXVConditioning", **prompt_pair(s, clip, _HEARD), frame_rate=25)
     frames = s.add("PrimitiveInt", "Frames", value=1497)  # the audio node's own widget stops at 1,000
-    video = s.add("EmptyLTXVLatentVideo", "Half the size", width=640, height=352, length=frames)
+    video = s.add("EmptyLTXVLatentVideo", "Size", width=960, height=544, length=frames)
     audio = s.add("LTXVEmptyLatentAudio", audio_vae=audio_vae, frames_number=frames, frame_rate=25)
     s.group("Sample")
-    shared: dict[str, Any] = {"model": model, "positive": both, "negative": both[1], "cfg": 1.0}
-    shared |= {"pool": s.add("SparSPPool", "Pool"), "noise": s.add("RandomNoise", noise_seed=1)}
-    shared["sampler"] = s.add("KSamplerSelect", sampler_name="euler")
-
-    def stage(title: str, sigmas: str, picture: Output, sound: Output, **more: Any) -> Output:
-        latent = s.add("LTXVConcatAVLatent", video_latent=picture, audio_latent=sound)
-        given = shared | more | {"sigmas": s.add("ManualSigmas", sigmas=sigmas), "latent_image": latent}
-        return s.add("SparSPSamplerCustom", title, **given, filename_prefix=f"video/{s.name}")
-
-    small = s.add("LTXVSeparateAVLatent", av_latent=stage("First stage", _FIRST_SIGMAS, video, audio))
-    large = s.add("LTXVLatentUpsampler", samples=small, upscale_model=upscaler, vae=stock[2])
-    stage("Second stage", _SECOND_SIGMAS, large, small[1], vae=stock[2], audio_vae=audio_vae)
+    given = {"model": model, "positive": both, "negative": both[1], "cfg": 1.0, "vae": stock[2], "audio_vae": audio_vae}
+    given["latent_image"] = s.add("LTXVConcatAVLatent", video_latent=video, audio_latent=audio)
+    given |= {"pool": s.add("SparSPPool", "Pool"), "noise": s.add("RandomNoise", noise_seed=1)}
+    given |= {"sampler": s.add("KSamplerSelect", sampler_name="euler"), "sigmas": s.add("ManualSigmas", sigmas=_SIGMAS)}
+    s.add("SparSPSamplerCustom", "Sampler", **given, filename_prefix=f"video/{s.name}")
 
 
 def minimax_h3_one_minute(s: Sheet) -> None:

@@ -85,8 +85,6 @@ def shrink(node, name, models):
         node.update(class_type="TestNarrowVae", inputs={"kind": narrow[0], "width": narrow[1]})
     elif kind.endswith("VAELoader") and name.endswith("one_minute"):
         node.update(class_type="TestAudioVae", inputs={"kind": "minimax" if "minimax" in file else "ltx2"})
-    elif kind == "LatentUpscaleModelLoader":
-        node.update(class_type="TestUpscaler", inputs={})
     elif kind.endswith("VAELoader"):
         node.update(class_type="TestVae", inputs={"channels": 8, "stride": 1, "cell": 16})
     elif stand_in := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):

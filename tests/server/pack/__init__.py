@@ -72,19 +72,6 @@ def _audio_vae(kind):
     return (random_vaes.for_sound(kind),)
 
 
-def _upscaler():
-    import comfy.model_patcher
-    import comfy.ops
-    from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
-
-    from scripts import random_models
-
-    config = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3}
-    model = LatentUpsampler.from_config(config, comfy.ops.disable_weight_init)
-    model.load_state_dict(random_models.randomised(lambda **_: model))
-    return (comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu")),)
-
-
 def _narrow_vae(kind, width):
     from scripts import random_vaes
 
@@ -204,7 +191,6 @@ NODE_CLASS_MAPPINGS = {
     "TestVae": _node(("VAE",), lambda **sizes: (Vae(**sizes),), channels="INT", stride="INT", cell="INT"),
     "TestNarrowVae": _node(("VAE",), _narrow_vae, kind="STRING", width="INT"),
     "TestAudioVae": _node(("VAE",), _audio_vae, kind="STRING"),
-    "TestUpscaler": _node(("LATENT_UPSCALE_MODEL",), _upscaler),
     "TestAudioEncoder": _node(("AUDIO_ENCODER",), lambda: (AudioEncoder(),)),
     "TestTalkPatch": _node(("MODEL_PATCH",), _talk_patch),
     "TestWan22Vae": _node(("VAE",), _wan22_vae),
