@@ -94,6 +94,6 @@ if __name__ == "__main__":
     parser.add_argument("--megabytes", type=int, nargs="+", default=MEGABYTES)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    if len(wanted := devices.parse(args.devices)) not in (0, 2):
+    if len(wanted := devices.own(devices.parse(args.devices))) not in (0, 2):
         parser.error(f"--devices is {args.devices!r}. Name two, such as 0,1.")
     link(Results("link"), devices.resolve(wanted, _MASK) if wanted else None, args.megabytes, args.repeats)

@@ -25,7 +25,10 @@ class SparSPPool(io.ComfyNode):
                 io.String.Input(
                     "devices",
                     default="auto",
-                    tooltip="auto, or one worker for each entry: 0,1,3 (as nvidia-smi numbers them) or cpu,cpu.",
+                    tooltip=(
+                        "auto, or one worker for each entry: 0,1,3 (as nvidia-smi numbers them) or cpu,cpu. "
+                        "name:0 is the first device of a machine that SPARSP_MACHINES lists."
+                    ),
                 ),
                 io.Int.Input(
                     "stages",
@@ -52,7 +55,8 @@ class SparSPPool(io.ComfyNode):
                     default="auto",
                     tooltip=(
                         "How data moves between devices. shared goes through RAM and works everywhere. distributed "
-                        "uses NCCL, which Windows lacks. auto takes the faster one that passes its test."
+                        "uses NCCL, which Windows lacks. auto takes the faster one that passes its test. "
+                        "Between machines, shared keeps all data inside TLS, and the others use gloo."
                     ),
                 ),
                 io.Float.Input(
@@ -91,7 +95,7 @@ class SparSPPool(io.ComfyNode):
         from sparsp_core.host.engine import pools
 
         # The samplers check this too, but ComfyUI outlines the node that raises, and this is the one to change.
-        workers = len(pools.find_devices(settings))
+        workers = len(pools.find_all(settings)[0])
         planner.check_stages(
             settings.stages, workers, layers=settings.stages, may_drop_cards=settings.wishes.may_drop_cards
         )

@@ -21,6 +21,7 @@ PACKAGES = (
     "playwright==1.66.1",
     "gguf==0.19.0",
     "cloudpickle==3.1.3",
+    "cryptography==51.0.1",
 )
 SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks")
 _QUICK_CORE = "cli cost inputs journal kernels patterns plan precision residency stream verdict video"

@@ -13,6 +13,22 @@ class WorkerLostError(WorkerError):
     """A worker died or froze without giving a reason, so trying again may help."""
 
 
+class MachineError(InputError):
+    """A listed machine cannot be used just now."""
+
+    def __init__(self, machine: str, cause: str) -> None:
+        super().__init__(f"The machine {machine} {cause}")
+        self.machine, self.cause = machine, cause
+
+
+class MachineLostError(WorkerLostError):
+    """Another machine died, stalled, failed or lost its link, so the run should go on without it."""
+
+    def __init__(self, machine: str, cause: str) -> None:
+        super().__init__(f"The machine {machine} {cause}")
+        self.machine = machine
+
+
 class WorkerMemoryError(WorkerError):
     """A worker ran out of memory, so trying again with fewer weights on its card may help."""
 

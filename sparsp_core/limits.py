@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from sparsp_core.errors import InputError
 
-WORKERS = 16
+WORKERS = 16  # on one machine
+MACHINES = 8  # beside ComfyUI's own
 LATENTS = 20_000  # 83 minutes of Wan video
 LATENT_BYTES = 32 << 30
 WINDOW_TOKENS = 1_000_000

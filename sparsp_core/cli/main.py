@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sparsp_core.cli import doctor, plan, run, templates
+from sparsp_core.cli import doctor, plan, run, serve, templates
 from sparsp_core.errors import InputError
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="python -m sparsp_core", description="SparSP for ComfyUI")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("plan", plan), ("doctor", doctor), ("templates", templates)):
+    for name, module in (("run", run), ("plan", plan), ("doctor", doctor), ("serve", serve), ("templates", templates)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(command=module.main)

@@ -12,8 +12,10 @@ from sparsp_core.errors import InputError
 from sparsp_core.plan import cost, memory, planner, profiles
 from sparsp_core.plan.blocks import MODES, BlockSettings
 from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import Card, Work
+from sparsp_core.plan.work import Card, Route, Work
 from sparsp_core.pool.settings import LINK_PRECISIONS
+
+_TCP_SHARE, _LATENCY = 0.94, 5e-4  # of Ethernet's rate; and assumed, for a cable and a switch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--cfg", type=float, default=1)
     parser.add_argument(
-        "--cards", default="2x4090", help=f"such as 4x4090 or 4090,3060; one of {', '.join(profiles.CARDS)}"
+        "--cards",
+        default="2x4090",
+        help=f"such as 4x4090 or 4090,3060, with a / between machines; each is one of {', '.join(profiles.CARDS)}",
     )
+    parser.add_argument("--network", default="1", help="Gbit/s between machines (default: %(default)s)")
     parser.add_argument("--link", type=float, help="GB/s from each card, as the doctor measures it (default: 5.3)")
     parser.add_argument(
         "--link-precision", default="exact", type=str.lower, choices=LINK_PRECISIONS, help="as in the SparSP Pool node"
@@ -78,6 +83,20 @@ def parse_cards(text: str, link: float | None = None) -> list[Card]:
         cards += [dataclasses.replace(card, link_bytes=1e9 * link) if link else card] * int(count or 1)
     limits.at_most("The number of cards", len(cards), limits.WORKERS, "List fewer.")
     return cards
+
+
+def parse_machines(text: str, link: float | None = None, network: str = "1") -> list[Card]:
+    found = re.fullmatch(r"([0-9]{1,6}(?:[.,][0-9]+)?)\s*(?:([gm])(?:b(?:it)?(?:/s|ps|e)?)?)?", network.strip().lower())
+    if not found or not (bits := float(found[1].replace(",", ".")) * (1e6 if found[2] == "m" else 1e9)):
+        raise InputError(f"--network is {network!r}. Give it in Gbit/s, such as 2.5.")
+    route, parts = Route(bytes=_TCP_SHARE * bits / 8, latency=_LATENCY), re.split(r"[/|]", text)
+    limits.at_most("The number of other machines", len(parts) - 1, limits.MACHINES, "List fewer.")
+    names = ["", *(f"pc{number + 1}" for number in range(1, len(parts)))]
+    return [
+        dataclasses.replace(card, machine=name, routes={other: route for other in names if other != name})
+        for name, part in zip(names, parts, strict=True)
+        for card in parse_cards(part, link)
+    ]
 
 
 def describe(
@@ -119,7 +138,7 @@ def main(args: argparse.Namespace) -> int:
     size = [int(number) for number in re.findall(r"[0-9]{1,9}", args.size)]
     if len(size) != 2:
         raise InputError(f"--size is {args.size!r}. Write it as 832x480.")
-    cards = parse_cards(args.cards, args.link)
+    cards = parse_machines(args.cards, args.link, args.network)
     if args.attention != "dense" and not importlib.util.find_spec("torch"):
         raise InputError(f"--attention {args.attention} needs torch, which this Python lacks. Use ComfyUI's Python.")
     if not math.isfinite(args.cfg):
@@ -134,14 +153,15 @@ def main(args: argparse.Namespace) -> int:
     details = f" in {layout.lanes} lanes" * (layout.lanes > 1) + f", {layout.exchange}" * (layout.ranks > layout.lanes)
     print(f"Layout   {layout.stages} stage(s) x {layout.ranks} rank(s){details}")
     for worker, card in enumerate(cards):
+        name = f"{card.name} on {card.machine}" if card.machine else card.name
         if worker in layout.members:
             layers = layout.layers(layout.stage_of(worker))
-            print(
-                f"         {card.name}: layers {layers.start} to {layers.stop - 1}, {best.memory[worker] / 1e9:.1f} GB"
-            )
+            print(f"         {name}: layers {layers.start} to {layers.stop - 1}, {best.memory[worker] / 1e9:.1f} GB")
         else:
-            print(f"         {card.name}: left out, because the job is faster without it")
-    ram = memory.ram_bytes(work, [cards[worker] for worker in layout.members])
+            print(f"         {name}: left out, because the job is faster without it")
+    for reason in best.reasons:
+        print(f"Network  {reason}")
+    ram = memory.ram_bytes(work, [cards[worker] for worker in layout.members if not cards[worker].machine])
     print(f"RAM      up to {ram / 1e9:.0f} GB of system memory, beside ComfyUI's own")
     print(f"Time     {best.seconds:.0f} s, the first block after {best.timeline.first_block:.0f} s")
     attention, hops = cost.traffic_bytes(work, layout)

@@ -16,7 +16,7 @@ import torch
 
 from sparsp_core import toy
 from sparsp_core.attention.settings import AttentionSettings
-from sparsp_core.errors import InputError
+from sparsp_core.errors import InputError, MachineError
 from sparsp_core.host import bootstrap, seams
 from sparsp_core.host.engine import pools
 from sparsp_core.host.sampling import pooled_model
@@ -25,6 +25,7 @@ from sparsp_core.host.sampling.run import run
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui.live import Live, workflow_id
 from sparsp_core.host.ui.output import OutputSettings
+from sparsp_core.network import machines
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.video import mp4
@@ -60,13 +61,27 @@ def _machine() -> Iterator[str]:
     seams.require()
 
 
+def _other_machines() -> Iterator[str]:
+    faults = []
+    for name, offer in machines.survey.offers(machines.listed().values(), pools.own_versions(), needed=True).items():
+        if isinstance(offer, MachineError):
+            faults.append(str(offer))
+            continue
+        yield f"{name} offers {', '.join(model or 'cpu' for _, model, _ in offer.devices)}"
+        yield f"  {', '.join(f'{what} {version}' for what, version in offer.versions.items())}"
+    if faults:
+        raise RuntimeError(" ".join(faults))
+
+
 def _workers(settings: PoolSettings) -> Iterator[str]:
     with pools.borrow(settings, lambda _: None, memory.throw_exception_if_processing_interrupted) as warm:
         pool = warm.started.pool
         yield f"transport: {warm.started.transport}; every link's content was checked"
-        yield from warm.started.notes
+        yield from (*warm.started.notes, *warm.notes)
+        for ends, route in warm.started.routes.items():
+            yield f"network between {' and '.join(name or 'this machine' for name in sorted(ends))}: {route}"
         for worker, (device, card) in enumerate(zip(pool.devices, warm.started.cards(), strict=True)):
-            link = f", link {card.link_bytes / 1e9:.1f} GB/s" if len(pool.devices) > 1 else ""
+            link = f", link {card.link_bytes / 1e9:.1f} GB/s" if len(pool.machines[device.place]) > 1 else ""
             yield (
                 f"{device.name} {device.model}: {card.memory / 1e9:.1f} GB usable, "
                 f"{card.matmul_flops / 1e12:.2f} TFLOP/s, "
@@ -99,7 +114,7 @@ class _Toy:
         )
 
     def against_one_process(self) -> Iterator[str]:
-        workers, expected = len(pools.find_devices(self._settings)), self._sample(self._model)
+        workers, expected = len(pools.find_all(self._settings)[0]), self._sample(self._model)
         stages = max(count for count in range(1, 6) if workers % count == 0)
         yield _compared(f"{stages} stage(s)", self._on_pool(stages, "auto"), expected)
         if workers > 1:
@@ -136,11 +151,12 @@ def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: f
 
 def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda _: None) -> tuple[str, bool]:
     """The report, with its verdict first, and whether all is well. Its lines go to `show` as they come."""
-    names = ",".join(device.name for device in pools.find_devices(settings or PoolSettings()))
+    names = ",".join(device.name for device in pools.find_all(settings or PoolSettings())[0])
     chosen = PoolSettings(devices=names, transport=settings.transport if settings else "auto")
     toy_run = functools.cache(lambda: _Toy(chosen))
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "Machine": _machine,
+        **({"Other machines": _other_machines} if machines.listed() else {}),
         "Workers": lambda: _workers(chosen),
         "The toy on the pool against one process": lambda: toy_run().against_one_process(),
         "The feature cache, decoding and streaming": lambda: toy_run().streaming(),

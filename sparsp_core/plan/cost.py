@@ -1,7 +1,8 @@
 """The cost model: seconds and bytes for one layer, one hop between stages and one worker."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparsp_core.plan.groups import heads_per_group
 from sparsp_core.plan.layout import Layout
@@ -11,6 +12,7 @@ SPARSE_EFFICIENCY = 0.85  # of the ideal speed-up; benchmarks/attention.py measu
 _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: norms, RoPE, modulation, residuals
 _MESSAGE_SECONDS = 3e-4
 _KERNEL_SECONDS = 2e-6  # assumed: the least that a queued kernel takes of a card's time
+_JOB_BYTES, _PROMPT_BYTES = 600, 16384  # for each token: a job's input with its output, and its prompt
 _CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers
 
 
@@ -137,15 +139,42 @@ def _hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     return _MESSAGE_SECONDS + max(moved / card.link_bytes + sum(_coding(work, card, values, 1)) for card in cards)
 
 
+def _as_ranks(cards: Sequence[Card]) -> tuple[list[Card], float]:
+    """Ranks on several machines share each one's network card. It also gives the latency between them."""
+    counts = Counter(card.machine for card in cards)
+    if len(counts) == 1:
+        return list(cards), 0.0
+    routes = [[card.routes[other] for other in counts if other != card.machine] for card in cards]
+    rates = [min(route.bytes for route in own) / counts[card.machine] for card, own in zip(cards, routes, strict=True)]
+    slowed = [replace(card, link_bytes=min(card.link_bytes, rate)) for card, rate in zip(cards, rates, strict=True)]
+    return slowed, max(route.latency for own in routes for route in own)
+
+
+def network_seconds(work: Work, cards: Sequence[Card], layout: Layout, jobs: int, tokens: int) -> list[float]:
+    """What the network adds to each stage's hop while all lanes work. The last hop is to and from ComfyUI."""
+    lanes = layout.lanes_for(jobs)
+    hidden = tokens / lanes[0].ranks * work.network.width * _link_bytes_per_value(work)
+    job = tokens * _JOB_BYTES + work.network.prompt_tokens * _PROMPT_BYTES
+    times = []
+    for stage in range(layout.stages - 1):
+        pairs = [pair for lane in lanes for pair in zip(lane.workers[stage], lane.workers[stage + 1], strict=True)]
+        far = [(cards[a], cards[b].machine) for a, b in pairs if cards[a].machine != cards[b].machine]
+        leaving = Counter(card.machine for card, _ in far)
+        each = (leaving[card.machine] * hidden / card.routes[to].bytes + card.routes[to].latency for card, to in far)
+        times.append(max(each, default=0.0))
+    by_lane = [{cards[w].machine: cards[w].routes[""] for w in lane.members if cards[w].machine} for lane in lanes]
+    return [*times, sum(job / route.bytes + 2 * route.latency for routes in by_lane for route in routes.values())]
+
+
 def stage_seconds(
     work: Work, cards: Sequence[Card], layout: Layout, tokens: int, keys: int, sparse: bool
 ) -> list[tuple[float, float]]:
     """For each stage, the time of one job and of the hop that follows it."""
     times = []
     for stage, workers in enumerate(layout.workers):
-        own, layers = [cards[worker] for worker in workers], layout.layers(stage)
+        (own, latency), layers = _as_ranks([cards[worker] for worker in workers]), layout.layers(stage)
         thin = sum(layer >= work.sparsity.dense_layers for layer in layers) if sparse and work.sparsity else 0
-        seconds = _entry_seconds(work, own, tokens)
+        seconds = _entry_seconds(work, own, tokens) + 4 * latency * len(layers)
         for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
             seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
         times.append((seconds, _hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))

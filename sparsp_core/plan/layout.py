@@ -11,6 +11,7 @@ class Layout:
 
     The ranks can part into `lanes` that each take whole jobs, such as one branch of guidance, and so exchange less.
     With `whole`, a job's tokens are never split: each lane is one rank, and the ranks beyond the lanes rest.
+    Lanes that are `apart`, as on different machines, never join.
     """
 
     workers: tuple[tuple[int, ...], ...]
@@ -21,6 +22,7 @@ class Layout:
     decoder: int = 0
     lanes: int = 1
     whole: bool = False
+    apart: bool = False
 
     @property
     def stages(self) -> int:
@@ -42,8 +44,8 @@ class Layout:
 
     def lanes_for(self, jobs: int) -> list["Layout"]:
         """The parts that take a pass's jobs in turn. Lanes join where that makes the jobs divide among them."""
-        count = min(self.lanes, jobs) if self.whole else math.gcd(self.lanes, jobs)
-        step = self.ranks if self.whole else count
+        count = min(self.lanes, jobs) if self.whole or self.apart else math.gcd(self.lanes, jobs)
+        step = self.ranks if self.whole else self.lanes if self.apart else count
         return [
             replace(self, workers=tuple(s[i::step] for s in self.workers), speeds=self.speeds[i::step], lanes=1)
             for i in range(count)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sparsp_core.errors import InputError
-from sparsp_core.plan import cost, memory
+from sparsp_core.plan import cost, memory, spans
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.plan.schedule import Pass
@@ -17,6 +17,7 @@ from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Card, Work
 
 _KEEP_LOADED = 1.03  # a layout whose weights are in place may be this much slower
+_STAY_HOME = 1.05  # other machines must make a job this much faster
 _SIMULATED_PASSES = 2000
 
 
@@ -28,6 +29,7 @@ class Wishes:
     bf16: bool = False  # only cards that have it may be used
     whole: bool = False  # a patch needs all of a job's tokens on one card
     by_heads: bool = False  # an attention override needs whole sequences, so dense attention is shared by heads
+    barred: frozenset[int] = frozenset()  # workers that cannot run this job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Estimate:
     timeline: Timeline
     room: dict[int, int]
     memory: dict[int, int]
+    reasons: Sequence[str] = ()  # what each other machine does, and why
 
 
 def _speeds(work: Work, cards: Sequence[Card]) -> list[float]:
@@ -62,7 +65,7 @@ def decode_shares(work: Work, cards: Sequence[Card], layout: Layout) -> dict[int
         return {layout.decoder: 1.0}
     if parts := work.decoding.parts:
         return {worker: len(part) / sum(map(len, parts.values())) for worker, part in parts.items()}
-    sizes = {worker: max(1, cards[worker].memory) for worker in layout.members}
+    sizes = {worker: max(1, cards[worker].memory) for worker in spans.home(cards, layout.members)}
     largest = sorted(sizes, key=lambda worker: -sizes[worker])[: work.decoding.most]
     return {worker: sizes[worker] / sum(sizes[other] for other in largest) for worker in largest}
 
@@ -111,9 +114,9 @@ def _split_layers(work: Work, cards: Sequence[Card], layout: Layout, decode_shar
     return tuple(sum(counts[:stage]) for stage in range(layout.stages + 1))
 
 
-def _arrange(work: Work, cards: Sequence[Card], chosen: Sequence[int], stages: int) -> list[Layout]:
-    speeds, ranks = _speeds(work, cards), len(chosen) // stages
-    workers = tuple(tuple(chosen[stage * ranks : (stage + 1) * ranks]) for stage in range(stages))
+def _arrange(work: Work, cards: Sequence[Card], workers: tuple[tuple[int, ...], ...]) -> list[Layout]:
+    speeds, stages, ranks = _speeds(work, cards), len(workers), len(workers[0])
+    chosen = spans.home(cards, [worker for stage in workers for worker in stage])
     # A token stays with the same rank through all stages, so a rank's share follows its cards in all of them.
     shares = tuple(round(sum(speeds[s[rank]] / speeds[s[0]] for s in workers) / stages, 2) for rank in range(ranks))
     decoder = max(reversed(chosen), key=lambda worker: cards[worker].memory >> 31)
@@ -175,7 +178,8 @@ def estimate(
     def stage_times(jobs: int, tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
         by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse) for lane in layout.lanes_for(jobs)]
         slowest = map(max, zip(*by_lane, strict=True))
-        return [(max(seconds, fetches), hop) for (seconds, hop), fetches in zip(slowest, fetching, strict=True)]
+        each = zip(slowest, fetching, cost.network_seconds(work, cards, layout, jobs, tokens), strict=True)
+        return [(max(seconds, fetches), hop + network) for (seconds, hop), fetches, network in each]
 
     def job(of: Pass) -> list[tuple[float, float]]:
         latents = len(short.plan.windows[of.window].latents)
@@ -192,27 +196,34 @@ def estimate(
     turns = tuple(math.ceil(jobs / len(layout.lanes_for(jobs))) for jobs in work.jobs)
     timeline = simulate(dataclasses.replace(short, jobs=turns), machine)
     seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
+    seconds += spans.shipping_seconds(work, cards, layout)
     return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=held)
 
 
 def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layout]:
     speeds = _speeds(work, cards)
-    usable = [worker for worker, card in enumerate(cards) if card.bf16 or not wishes.bf16]
+    usable = [w for w, card in enumerate(cards) if (card.bf16 or not wishes.bf16) and w not in wishes.barred]
     by_speed = sorted(usable, key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
     decoders = set(work.decoding.parts if work.decoding else ())  # those that are in place stay
-    for count in range(len(usable), 0 if wishes.may_drop_cards else len(usable) - 1, -1):
-        for stages in range(1, min(count, len(work.network.layer_bytes)) + 1):
-            if count % stages == 0 and wishes.stages in (0, stages) and decoders <= set(by_speed[:count]):
-                yield from _arrange(work, cards, by_speed[:count], stages)
+    for chosen in spans.choices(cards, speeds, by_speed, wishes.may_drop_cards):
+        # Named devices are all used, also where that leaves only ranks across a slow network.
+        any_ranks = not wishes.may_drop_cards or spans.allows_ranks(work, cards, chosen)
+        for stages in range(1, min(len(chosen), len(work.network.layer_bytes)) + 1):
+            if len(chosen) % stages == 0 and wishes.stages in (0, stages) and decoders <= set(chosen):
+                for workers in spans.grids(cards, chosen, stages):
+                    bare = Layout(workers=workers, cuts=(), speeds=(1,) * len(workers[0]))
+                    options = _with_lanes(work, cards, bare, wishes)
+                    if any_ranks or not all(spans.parts_ranks(cards, option) for option in options):
+                        yield from _arrange(work, cards, workers)
 
 
-def _with_lanes(work: Work, layout: Layout, wishes: Wishes) -> list[Layout]:
+def _with_lanes(work: Work, cards: Sequence[Card], layout: Layout, wishes: Wishes) -> list[Layout]:
     """A forced layout has one lane, and so has one whose ranks hold shares of a feature cache."""
     if wishes.whole:
         return [dataclasses.replace(layout, whole=True, lanes=1 if work.plan.lookahead(0) else layout.ranks)]
     joined = wishes.stages or wishes.exchange != "auto" or work.plan.lookahead(0)
-    most = 1 if joined else math.gcd(layout.ranks, max(work.jobs))
-    return [dataclasses.replace(layout, lanes=lanes) for lanes in range(1, most + 1) if most % lanes == 0]
+    most, apart = 1 if joined else math.gcd(layout.ranks, max(work.jobs)), spans.parts_ranks(cards, layout)
+    return [dataclasses.replace(layout, lanes=lanes, apart=apart) for lanes in range(1, most + 1) if most % lanes == 0]
 
 
 def check_stages(stages: int, workers: int, layers: int, may_drop_cards: bool) -> None:
@@ -235,16 +246,21 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
         fresh = next(layout for layout in layouts if layout.workers == loaded.workers)
         layouts.append(dataclasses.replace(fresh, cuts=loaded.cuts))
     estimates, refusals = [], []
-    for layout in [laned for whole in layouts for laned in _with_lanes(work, whole, wishes)]:
+    for layout in [laned for whole in layouts for laned in _with_lanes(work, cards, whole, wishes)]:
         try:
             estimates.append(estimate(work, cards, layout, wishes.exchange, wishes.by_heads))
         except NoRoomError as refusal:
             refusals.append(refusal)
     if not estimates:
-        raise refusals[0]
+        raise next(iter(refusals), InputError("No layout fits these devices and stages. Set both back to auto and 0."))
+
+    def is_far(option: Estimate) -> bool:
+        return any(cards[worker].machine for worker in option.layout.members)
 
     def score(option: Estimate) -> float:
         in_place = loaded and (option.layout.workers, option.layout.cuts) == (loaded.workers, loaded.cuts)
-        return option.seconds if in_place else option.seconds * _KEEP_LOADED
+        return option.seconds * (1 if in_place else _KEEP_LOADED) * (_STAY_HOME if is_far(option) else 1)
 
-    return min(estimates, key=score)
+    best = min(estimates, key=score)
+    near, far = (min((e.seconds for e in estimates if is_far(e) == side), default=None) for side in (False, True))
+    return dataclasses.replace(best, reasons=spans.explain(cards, best.layout, near, far))

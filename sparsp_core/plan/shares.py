@@ -12,7 +12,7 @@ _ALIKE_CORES = 1.4  # a CPU core loses up to a quarter of its speed while its tw
 
 def relative(cards: Sequence[Card], measured: Sequence[float]) -> list[float]:
     """Each card's speed relative to the fastest."""
-    alike = _ALIKE_CORES if all(card.name == "cpu" for card in cards) else _ALIKE
+    alike = _ALIKE_CORES if all(card.name == "cpu" or card.copies_compete for card in cards) else _ALIKE
     levels: list[float] = []
     for speed in sorted(measured, reverse=True):
         if not levels or levels[-1] > alike * speed:

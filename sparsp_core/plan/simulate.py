@@ -51,6 +51,7 @@ def simulate(work: Work, machine: Machine) -> Timeline:
     if work.decoding:
         schedule.hurry_first_block(len(work.jobs))
     free = [0.0] * machine.stages  # workers take their commands in order
+    free_link = [0.0] * machine.stages  # a hop may take longer than the stage before it
     landing: list[tuple[float, int, int]] = []
     arrived: Counter[tuple[int, int]] = Counter()
     now = 0.0
@@ -66,7 +67,7 @@ def simulate(work: Work, machine: Machine) -> Timeline:
             for _ in range(work.jobs[launched.call]):
                 ready = now
                 for stage, (seconds, hop) in enumerate(machine.job(launched)):
-                    ready = occupy(stage, ready, seconds, launched) + hop
+                    ready = free_link[stage] = max(occupy(stage, ready, seconds, launched), free_link[stage]) + hop
             heapq.heappush(landing, (ready, launched.window, launched.call))
         if not landing:
             break

@@ -10,6 +10,17 @@ INT8_GROUP = 32  # values that share a scale on a link of eight bits
 
 
 @dataclass(frozen=True, kw_only=True)
+class Route:
+    """The network between two machines, in one direction."""
+
+    bytes: float  # per second
+    latency: float
+
+    def __str__(self) -> str:
+        return f"{8 * self.bytes / 1e9:.2g} Gbit/s, {1000 * self.latency:.1f} ms"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Card:
     """One worker's device. Rates are per second, and `memory` is what a job may use of it."""
 
@@ -23,6 +34,9 @@ class Card:
     overhead: int = 0  # of `memory`, what its libraries and its allocator's pool take beside our tensors
     bf16: bool = True
     copies_compete: bool = False  # on a CPU, the core that computes also moves the bytes
+    machine: str = ""  # empty for ComfyUI's own
+    routes: Mapping[str, Route] = field(default_factory=dict, hash=False)  # to each other machine
+    lacks: frozenset[int] = frozenset()  # the layers whose weights have yet to reach its machine
 
 
 @dataclass(frozen=True, kw_only=True)

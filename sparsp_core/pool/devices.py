@@ -1,5 +1,6 @@
 """Reading a `devices` input, and finding the machine's cards."""
 
+import collections
 import functools
 import json
 import os
@@ -7,14 +8,15 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sparsp_core import limits, remembered
 from sparsp_core.errors import InputError
+from sparsp_core.network.machines import NAME, VARIABLE, Machine
 from sparsp_core.pool import nvml
 
-_ENTRY = re.compile(r"cpu|(?:(?:cuda|gpu):?)?([0-9]{1,3})")
+_ENTRY = re.compile(rf"cpu|(?:(?:cuda|gpu):?)?([0-9]{{1,3}})|({NAME}):([0-9]{{1,2}})")
 _LISTING = """
 import json, torch
 count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -24,17 +26,39 @@ print(json.dumps([[i, card.name, str(card.uuid), peers[i]] for i, card in enumer
 """
 
 
+class Far(NamedTuple):
+    """A listed machine's name, and a position in what it offers."""
+
+    machine: str
+    position: int
+
+
+Entry = int | Far | None
+
+
 @dataclass(frozen=True)
 class Device:
-    """`index` is a card's number in nvidia-smi, or None for the CPU. It has direct access to the cards in `peers`."""
+    """`index` is a card's number in nvidia-smi, or None for the CPU. It has direct access to the cards in `peers`.
+
+    One on another `machine` has a `position` in that machine's offer.
+    """
 
     index: int | None = None
     model: str = ""
     uuid: str = ""
     peers: tuple[int, ...] = ()
+    machine: Machine | None = None
+    position: int = field(default=0, compare=False)
+
+    @property
+    def place(self) -> str:
+        """Its machine's name, which is empty for ComfyUI's own."""
+        return self.machine.name if self.machine else ""
 
     @property
     def name(self) -> str:
+        if self.machine:
+            return f"{self.place}:{self.position}"
         return "cpu" if self.index is None else f"cuda:{self.index}"
 
     def environment(self) -> dict[str, str]:
@@ -44,19 +68,28 @@ class Device:
         return {**usual, **os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
 
 
-def parse(text: str) -> tuple[int | None, ...]:
-    """A card's number, or None for the CPU, for each worker. Empty for `auto`."""
+def parse(text: str) -> tuple[Entry, ...]:
+    """For each worker a card's number, None for the CPU, or a device of another machine. Empty for `auto`."""
     limits.at_most("The length of devices", len(text), 1000, "List each device once.")
-    entries = re.findall(r"[^\s,;+\[\]()\"'\uff0c]+", re.sub(r"(cuda|gpu)\s*(?::\s*)?", r"\1:", text.lower()))
+    text = re.sub(r"(?<![\w-])(cuda|gpu)\s+(?=[0-9])", r"\1:", re.sub(r"\s*:\s*", ":", text.lower()))
+    entries = re.findall(r"[^\s,;+\[\]()\"'\uff0c]+", text)
     if entries in ([], ["auto"]):
         return ()
-    limits.at_most("The number of devices", len(entries), limits.WORKERS, "List fewer.")
-    found = []
+    found: list[Entry] = []
     for entry in entries:
         if not (match := _ENTRY.fullmatch(entry)):
-            raise InputError(f"devices has the entry {entry!r}. Write auto, or a list such as 0,1 or cpu,cpu.")
-        found.append(int(match[1]) if match[1] else None)
+            raise InputError(
+                f"devices has the entry {entry!r}. Write auto, or a list such as 0,1 or cpu,cpu. A device of another "
+                f"machine is written as name:0, with a name that {VARIABLE} lists and never an address."
+            )
+        found.append(Far(match[2], int(match[3])) if match[2] else int(match[1]) if match[1] else None)
+    counts = collections.Counter(entry.machine if isinstance(entry, Far) else "" for entry in found)
+    limits.at_most("The number of devices on one machine", max(counts.values()), limits.WORKERS, "List fewer.")
     return tuple(found)
+
+
+def own(entries: Sequence[Entry]) -> list[int | None]:
+    return [entry for entry in entries if not isinstance(entry, Far)]
 
 
 def python() -> list[str]:

@@ -32,7 +32,7 @@ class Margins:
         rooms, self._latest = {}, {}
         for worker, room in planned.items():
             device = devices[worker]
-            key = f"margin {device.uuid or 'cpu'} {devices[:worker].count(device)} {size}"
+            key = f"margin {device.place}{device.uuid or 'cpu'} {devices[:worker].count(device)} {size}"
             rooms[worker] = max(0, room - self._margin(key))
             if weights[worker]:
                 self._latest[worker] = key, room, min(rooms[worker], weights[worker]), max(work.network.layer_bytes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import queue
 import time
@@ -11,16 +12,16 @@ from typing import Any, Generic
 
 import torch
 
-from sparsp_core.errors import WorkerError, WorkerLostError, WorkerMemoryError
+from sparsp_core.errors import MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
 from sparsp_core.pool.devices import Device
-from sparsp_core.pool.process import Process
+from sparsp_core.pool.process import Process, Watch
 from sparsp_core.pool.protocol import Reply, Request, Reset
+from sparsp_core.pool.site import Site
 from sparsp_core.transport import values, wiring
-from sparsp_core.transport.mesh import Mesh
+from sparsp_core.transport.envelopes import Hub
 from sparsp_core.transport.message import Message
 
 SILENT_SECONDS = 20
-_START_SECONDS = 300
 _ABORT_SECONDS = 2.5
 _TICK = 0.1
 
@@ -57,6 +58,7 @@ class Pool:
 
     `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool,
     except that a worker which runs out of memory in a request stays, for another try after `abort`.
+    The devices come machine by machine, and this machine's first.
     """
 
     def __init__(self, devices: Sequence[Device], service: str, setup: dict[str, Any], *, pin: bool = True) -> None:
@@ -69,15 +71,19 @@ class Pool:
         self._open: dict[int, Pending[Any]] = {}
         self._held: list[_Held] = []
         self._next_id = self._floor = 0
-        self._heard, self._silent = [0] * len(devices), [0.0] * len(devices)
-        self._watched = time.monotonic()
-        ends = wiring.wire(len(devices))
-        self._mesh = Mesh(ends[wiring.HOST], torch.device("cpu"), self._inbox.put, self._lose)
-        self.service, self.threads = service, max(1, torch.get_num_threads() // len(devices))
+        self.machines = {name: list(own) for name, own in itertools.groupby(self.everyone, lambda w: devices[w].place)}
+        self.near, self.sites = self.machines.get("", []), dict[str, Site]()
+        ends = wiring.wire(len(self.near))
+        self._hub = Hub(ends[wiring.HOST], self._inbox.put, self._lose)
+        self._watch = Watch(self._hub.mesh.heard)
+        self.service, self.threads = service, max(1, torch.get_num_threads() // max(1, len(self.near)))
+        orders = {"service": service, "setup": setup, "threads": self.threads, "pin": pin}
         try:
-            for worker, device in enumerate(devices):
-                orders = {"service": service, "setup": setup, "threads": self.threads, "pin": pin}
-                self.processes.append(Process(device, ends[worker], orders))
+            for worker in self.near:
+                self.processes.append(Process(devices[worker], ends[worker], orders))
+            for name, own in self.machines.items():
+                if name:
+                    self.sites[name] = Site([devices[w] for w in own], own[0], orders, self._hub, self._inbox.put)
         except BaseException:
             self.close()
             raise
@@ -89,7 +95,7 @@ class Pool:
         tensors: list[torch.Tensor] = []
         body = {"id": self._next_id, "request": values.pack(request, tensors)}
         pending = self._open[self._next_id] = Pending(type(request), list(workers))
-        send = functools.partial(self._mesh.send, tag="request", body=body, tensors=tensors, on_cpu=request.on_cpu)
+        send = functools.partial(self._hub.send, tag="request", body=body, tensors=tensors, on_cpu=request.on_cpu)
         lags = {worker: request.lag(worker) for worker in pending.workers}
         send([worker for worker in lags if not lags[worker]])
         for lag in set(lags.values()) - {0}:
@@ -121,7 +127,11 @@ class Pool:
     def pump(self) -> None:
         """Take in one reply, or wait a moment for one."""
         self.check()
-        self._watch()
+        if frozen := self._watch.frozen(SILENT_SECONDS):
+            self.close()
+            raise WorkerLostError(
+                f"{self.processes[frozen[0]].label} froze: it gave no heartbeat for {frozen[1]:.0f} s."
+            )
         self._release(lambda held: held.number == min(self._open))  # no reply is due that could lead to more requests
         with contextlib.suppress(queue.Empty):
             self._take(self._inbox.get(timeout=_TICK))
@@ -136,7 +146,7 @@ class Pool:
         self._held = [held for held in self._held if held.number in self._open]
         self._release(lambda _: True)
         self._floor = self._next_id
-        self._mesh.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
+        self._hub.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
 
     def abort(self) -> None:
         """Void every open request. Workers that do not stop soon are killed, which closes the pool."""
@@ -159,11 +169,13 @@ class Pool:
         self.closed, self._held = True, []
         for process in self.processes:
             process.kill()
-        self._mesh.close()
+        for site in self.sites.values():
+            site.close()
+        self._hub.mesh.close()
         for process in self.processes:
             process.ending()
-        self._mesh.join(1)
-        del self._mesh  # which holds the shared memory, and refers back to this pool
+        self._hub.mesh.join(1)
+        del self._hub  # which holds the shared memory, and refers back to this pool
 
     def _lose(self, peer: int, error: Exception) -> None:
         self._inbox.put(Message(peer, "lost", {"cause": "" if isinstance(error, EOFError) else repr(error)}))
@@ -179,6 +191,13 @@ class Pool:
                 del self._open[body["id"]]
         if message.tag in ("failed", "lost"):
             self._raise(message)
+        if message.tag in ("gone", "cut"):
+            self.close()
+            # Of a crossing's two ends, the one that did not report it is lost, unless that is this machine.
+            name = self.devices[body.get("peer", message.sender)].place or self.devices[message.sender].place
+            raise MachineLostError(
+                name, body["cause"] if message.tag == "gone" else f"lost its link ({body['cause']})."
+            )
 
     def _raise(self, message: Message) -> None:
         body = message.body
@@ -188,28 +207,18 @@ class Pool:
             return  # its request was withdrawn, as when several workers run out together
         if message.sender == wiring.HOST:
             raise WorkerError(f"Sending to the workers failed: {body['cause']}")
-        process = self.processes[message.sender]
+        device = self.devices[message.sender]
+        label = f"The worker on {device.name}" if device.machine else self.processes[message.sender].label
         if message.tag == "lost":
-            raise WorkerLostError(
-                f"{process.label} died; the system may be out of RAM. {body['cause']}{process.ending()}"
-            )
+            ending = self.processes[message.sender].ending()
+            raise WorkerLostError(f"{label} died; the system may be out of RAM. {body['cause']}{ending}")
         if body["memory"]:
             raise WorkerMemoryError(
-                f"{process.label} ran out of memory. Lower the width and height or block_latents, close other programs "
+                f"{label} ran out of memory. Lower the width and height or block_latents, close other programs "
                 f"that use the card, or add a device. {body['cause']}",
                 message.sender,
             )
-        logging.error("SparSP: %s failed.\n%s", process.label, body["traceback"])
-        raise WorkerError(f"{process.label} failed: {body['cause']}")
-
-    def _watch(self) -> None:
-        """Only time that the host saw pass counts as silence, so a machine that slept loses nothing."""
-        now = time.monotonic()
-        passed, self._watched = min(now - self._watched, 1.0), now
-        for worker, process in enumerate(self.processes):
-            heard = self._mesh.heard[worker]
-            self._silent[worker] = self._silent[worker] + passed if heard == self._heard[worker] else 0.0
-            self._heard[worker] = heard
-            if self._silent[worker] > (SILENT_SECONDS if heard else _START_SECONDS):
-                self.close()
-                raise WorkerLostError(f"{process.label} froze: it gave no heartbeat for {self._silent[worker]:.0f} s.")
+        logging.error("SparSP: %s failed.\n%s", label, body["traceback"])
+        if device.machine:  # if the cause is not that machine's own, the run meets it again here
+            raise MachineLostError(device.place, f"failed: {body['cause']}")
+        raise WorkerError(f"{label} failed: {body['cause']}")

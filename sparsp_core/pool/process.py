@@ -1,4 +1,4 @@
-"""One worker's process, seen from the host."""
+"""Workers' processes, seen from the one that started them."""
 
 import collections
 import contextlib
@@ -6,12 +6,35 @@ import json
 import logging
 import sys
 import threading
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sparsp_core import remembered
 from sparsp_core.pool import devices
 from sparsp_core.transport import wiring
+
+_START_SECONDS = 300
+
+
+class Watch:
+    """Finds a worker with no heartbeat. Only time that it saw pass counts, so a machine that slept loses nothing."""
+
+    def __init__(self, heard: Mapping[int, int]) -> None:
+        self._heard, self._watched = heard, time.monotonic()
+        self._seen, self._silent = dict.fromkeys(heard, 0), dict.fromkeys(heard, 0.0)
+
+    def frozen(self, patience: float) -> tuple[int, float] | None:
+        """A worker, and how long it has been silent."""
+        now = time.monotonic()
+        passed, self._watched = min(now - self._watched, 1.0), now
+        for worker, heard in self._heard.items():
+            self._silent[worker] = self._silent[worker] + passed if heard == self._seen[worker] else 0.0
+            self._seen[worker] = heard
+            if self._silent[worker] > (patience if heard else _START_SECONDS):
+                return worker, self._silent[worker]
+        return None
 
 
 class Process:

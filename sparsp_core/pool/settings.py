@@ -20,6 +20,7 @@ class PoolSettings:
     idle_minutes: float = 10
     trace: bool = False
     link_precision: str = "exact"
+    without: tuple[str, ...] = ()  # machines that were lost in this run
 
     def __post_init__(self) -> None:
         devices.parse(self.devices)

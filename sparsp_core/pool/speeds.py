@@ -24,7 +24,8 @@ class Speeds:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._patience = pool, list(_PATIENCE_SECONDS)
         self._keys = [
-            f"speeds {device.uuid or 'cpu'} {pool.devices[:worker].count(device)} of {pool.devices.count(device)} "
+            f"speeds {device.place}{device.uuid or 'cpu'} "
+            f"{pool.devices[:worker].count(device)} of {pool.devices.count(device)} "
             f"{pool.threads} threads {pool.service} torch {torch.__version__}"
             for worker, device in enumerate(pool.devices)
         ]

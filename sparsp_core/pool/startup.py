@@ -1,16 +1,20 @@
 """Starting a pool: its links are checked and timed, with a fallback, and its devices measured."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from sparsp_core.errors import WorkerError, WorkerMemoryError
+from sparsp_core import remembered
+from sparsp_core.errors import MachineLostError, WorkerError, WorkerMemoryError
 from sparsp_core.plan.work import Card
+from sparsp_core.pool import routes
 from sparsp_core.pool.devices import Device
-from sparsp_core.pool.links import BadLinkError, open_links, ways
+from sparsp_core.pool.links import BadLinkError, crossing_key, open_links, ways
 from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.protocol import Reset
+from sparsp_core.pool.routes import Routes
 from sparsp_core.pool.speeds import Speeds
 from sparsp_core.worker.service import MeasureMemory
 
@@ -22,6 +26,7 @@ class Started:
     speeds: Speeds
     links: list[dict[str, Any]]
     notes: list[str]
+    routes: Routes = field(default_factory=dict)
 
     def cards(self, reserve: int = 0) -> list[Card]:
         """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card."""
@@ -31,6 +36,8 @@ class Started:
             held = [theirs.held for other, theirs in zip(pool.devices, memories, strict=True) if other == device]
             memory = (own.free + sum(held) - (0 if device.index is None else reserve)) // len(held)
             measured = self.links[worker] | self.speeds.by_worker[worker]
+            reached = {max(ends - {device.place}): route for ends, route in self.routes.items() if device.place in ends}
+            measured |= {"machine": device.place, "routes": reached}
             cards.append(Card(name=device.name, memory=memory, overhead=own.overhead, **measured))
         return cards
 
@@ -46,10 +53,16 @@ def start(
             pool.call(pool.everyone, Reset())
             try:
                 used, rates = open_links(pool, way, transport == "distributed")
+                used = way if pool.sites and way == "distributed" and routes.cross(pool) else used
+                between = routes.measure(pool) if pool.sites else {}
             except WorkerMemoryError:
                 raise  # the link is not to blame
             except (TimeoutError, WorkerError, BadLinkError) as error:
                 pool.close()  # a stalled transfer cannot be taken back
+                if pool.sites and way == "distributed":
+                    remembered.keep(crossing_key(devices), time.time())
+                elif isinstance(error, MachineLostError):
+                    raise
                 notes.append(f"The {way} transport failed its test ({error}).")
                 logging.warning("SparSP: %s", notes[-1])
                 continue
@@ -61,5 +74,5 @@ def start(
             {"link_bytes": rate, "copies_compete": device.index is None}
             for device, rate in zip(devices, rates, strict=True)
         ]
-        return Started(pool=pool, transport=used, speeds=speeds, links=links, notes=notes)
+        return Started(pool=pool, transport=used, speeds=speeds, links=links, notes=notes, routes=between)
     raise WorkerError(f"No link between the workers works. {' '.join(notes)} Try fewer devices.")

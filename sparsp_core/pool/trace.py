@@ -10,10 +10,11 @@ from sparsp_core.worker.link_service import ReadSpans
 
 def write_trace(pool: Pool, path: Path) -> None:
     timelines = pool.call(pool.everyone, ReadSpans())
-    origin = min(start for spans in timelines for _, _, start, _ in spans)
+    # Machines' clocks differ, but their timelines all began with the same request.
+    origins = {name: min(span[2] for w in own for span in timelines[w]) for name, own in pool.machines.items()}
     events: list[dict[str, Any]] = []
     for worker, spans in enumerate(timelines):
-        track = {"pid": 1, "tid": worker + 1}
+        track, origin = {"pid": 1, "tid": worker + 1}, origins[pool.devices[worker].place]
         name = f"worker {worker} ({pool.devices[worker].name})"
         events.append({**track, "ph": "M", "name": "thread_name", "args": {"name": name}})
         for state, label, start, stop in spans:

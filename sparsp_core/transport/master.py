@@ -5,6 +5,7 @@ JSON table of its modules, and a space for each module's tensors. A tensor that 
 there. Whoever writes a part sets its state last, so a reader needs no lock.
 """
 
+import abc
 import enum
 import json
 import math
@@ -93,8 +94,34 @@ class Contents:
     file: File | None
     parts: tuple[Part, ...]
 
+    def open(self) -> "Parts":
+        return Master(self)
 
-class Master:
+
+class Parts(abc.ABC):
+    """A model's weights as a worker reads them."""
+
+    parts: tuple[Part, ...]
+
+    @abc.abstractmethod
+    def state(self, index: int) -> State: ...
+
+    @abc.abstractmethod
+    def pieces(self, index: int) -> list[Tensor]:
+        """The bytes of a part."""
+
+    @abc.abstractmethod
+    def read(self, index: int, copy: Tensor | None = None) -> Modules:
+        """Views of the part itself, or of a `copy` that holds its pieces, each aligned, one after another."""
+
+    def await_state(self, index: int, state: State, check: Callable[[], None]) -> None:
+        """`check` ends the wait by raising."""
+        while self.state(index) < state:
+            check()
+            time.sleep(_POLL_SECONDS)
+
+
+class Master(Parts):
     def __init__(self, contents: Contents, mapped: Tensor | None = None) -> None:
         """`mapped` is the region, if this process has it mapped already."""
         self.contents, self.parts = contents, contents.parts
@@ -104,12 +131,6 @@ class Master:
 
     def state(self, index: int) -> State:
         return State(self._bytes[self.parts[index].start])
-
-    def await_state(self, index: int, state: State, check: Callable[[], None]) -> None:
-        """`check` ends the wait by raising."""
-        while self.state(index) < state:
-            check()
-            time.sleep(_POLL_SECONDS)
 
     def clear(self) -> None:
         """Make a region that held something else ready for these parts."""
@@ -147,14 +168,13 @@ class Master:
         self._bytes[part.start] = state
 
     def pieces(self, index: int) -> list[Tensor]:
-        """The bytes of a part: all that the region has of it, then each tensor in the file."""
+        """All that the region has of the part, then each tensor in the file."""
         part = self.parts[index]
         places = (place for _, listed in self._table(index).values() for place in listed)
         filed = [self._file[start : start + _size(dtype, shape)] for in_file, start, dtype, shape in places if in_file]
         return [self._region[part.data : part.stop], *filed]
 
     def read(self, index: int, copy: Tensor | None = None) -> Modules:
-        """Views of the master copy, or of a `copy` that holds the part's pieces, each aligned, one after another."""
         part, modules = self.parts[index], {}
         end = part.stop - part.data
         for name, (packed, places) in self._table(index).items():
@@ -164,9 +184,13 @@ class Master:
                 if copy is not None:
                     memory, start = copy, end if in_file else start - part.data
                     end += aligned(size) if in_file else 0
-                tensors.append(memory[start : start + size].view(DTYPES[dtype]).view(tuple(shape)))
+                tensors.append(tensor_at(memory, start, dtype, shape))
             modules[name] = values.unpack(packed, tensors)
         return modules
+
+
+def tensor_at(memory: Tensor, start: int, dtype: str, shape: Sequence[int]) -> Tensor:
+    return memory[start : start + _size(dtype, shape)].view(DTYPES[dtype]).view(tuple(shape))
 
 
 def _size(dtype: str, shape: Sequence[int]) -> int:

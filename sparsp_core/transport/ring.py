@@ -30,7 +30,7 @@ def map_slots(wiring: Wiring, pin: bool) -> dict[int, list[Slot]]:
         if pin:
             copier.pin(data)
         rings, start = {}, 0
-        for member, size in zip([*range(workers), HOST], slot_bytes(workers), strict=True):
+        for member, size in zip([*sorted({wiring.me, *wiring.reads} - {HOST}), HOST], slot_bytes(workers), strict=True):
             starts = range(start, start + SLOTS * size, size)
             rings[member], start = [Slot(raw[at : at + size], data[at : at + size]) for at in starts], starts.stop
     return rings

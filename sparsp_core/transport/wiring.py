@@ -27,7 +27,7 @@ _WORKERS_RING_BYTES = 896 << 20  # for all of them together
 
 def slot_bytes(workers: int) -> list[int]:
     """The size of the slots in each ring, in worker order with the host's last. Only workers' peers get much data."""
-    fitting = _WORKERS_RING_BYTES // (SLOTS * workers) >> 20 << 20
+    fitting = _WORKERS_RING_BYTES // (SLOTS * max(1, workers)) >> 20 << 20
     return [min(_LARGE_SLOT_BYTES, fitting) if workers > 1 else SMALL_SLOT_BYTES] * workers + [SMALL_SLOT_BYTES]
 
 
@@ -69,9 +69,9 @@ def _memories(count: int) -> list[Any]:
         return [os.dup(file.fileno()) for _ in range(count)]
 
 
-def wire(workers: int) -> dict[int, Wiring]:
-    """Ends for the host and each worker, with a pipe from every process to every other."""
-    members = [*range(workers), HOST]
+def wire(workers: int, first: int = 0) -> dict[int, Wiring]:
+    """Ends for the host and each worker from `first` on, with a pipe from every process to every other."""
+    members = [*range(first, first + workers), HOST]
     ends = {me: Wiring(me, memory, {}, {}) for me, memory in zip(members, _memories(len(members)), strict=True)}
     for sender, reader in itertools.permutations(members, 2):
         ends[reader].reads[sender], ends[sender].writes[reader] = os.pipe()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sparsp_core.transport import precision
+from sparsp_core.transport.crossing import WideMesh
 from sparsp_core.transport.mailbox import Mailbox
-from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import Message
 from sparsp_core.worker.meter import Meter
 
@@ -25,7 +25,7 @@ class Link:
     Requests below `floor` are void, except the `spared` ones.
     """
 
-    mesh: Mesh
+    mesh: WideMesh
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.mailbox, self.meter = device, Mailbox(), Meter(device)

@@ -35,6 +35,20 @@ class Connect(Request[None]):
     workers: int
 
 
+@dataclass(frozen=True)
+class Cross(Request[None]):
+    """Open gloo to workers on other machines. For each worker, `binds` has its peers, with its own address for each."""
+
+    binds: dict[int, dict[int, str]]
+
+
+@dataclass(frozen=True)
+class Swallow(Request[None]):
+    """Only its time matters."""
+
+    data: torch.Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProbeLink(Request[tuple[float, list[int]]]):
     """All `senders` at once give each of the other `workers` a `burst` of messages of `size` bytes.
@@ -68,12 +82,33 @@ class LinkService:
         mesh, store = self.link.mesh, request.store
         mesh.carry_by(DistributedCarrier(store, mesh.me, request.workers, self.link.device) if store else None)
 
+    @serves(Cross)
+    def cross(self, request: Cross) -> None:
+        link = self.link
+        # All take their peers in the same order, so none waits for one that waits for it.
+        groups = {peer: _pair(link, peer, address) for peer, address in sorted(request.binds[link.mesh.me].items())}
+        for peer, group in groups.items():
+            link.mesh.cross(peer, group)
+
+    @serves(Swallow)
+    def swallow(self, _: Swallow) -> None:
+        pass
+
     @serves(ProbeLink)
     def probe_link(self, request: ProbeLink) -> tuple[float, list[int]]:
         # Until it has freed a large block, as any job makes it do, glibc gives each message fresh pages, which is slow.
         torch.empty(30 << 20, dtype=torch.uint8)
         rounds = [_probe_once(self.link, request, number) for number in range(request.rounds)]
         return min(seconds for seconds, _ in rounds), sorted({sender for _, wrong in rounds for sender in wrong})
+
+
+def _pair(link: Link, peer: int, address: str) -> object:
+    from sparsp_core.transport import distributed
+
+    def tell(key: str, value: str) -> None:
+        link.mesh.send([peer], f"{link.request}/meet", {"entry": [key, value]})
+
+    return distributed.pair(int(link.mesh.me > peer), address, tell, lambda: link.take(peer, "meet").body["entry"])
 
 
 def _meet(link: Link, others: list[int]) -> None:

@@ -15,7 +15,7 @@ import torch
 from sparsp_core import remembered
 from sparsp_core.pool import protocol
 from sparsp_core.transport import copier, values, wiring
-from sparsp_core.transport.mesh import Mesh
+from sparsp_core.transport.crossing import WideMesh
 from sparsp_core.transport.message import Message
 from sparsp_core.transport.wiring import HOST
 from sparsp_core.worker import failure
@@ -33,7 +33,7 @@ class Worker:
             torch.cuda.init()  # its memory statistics do not do this for themselves
         self._link = Link(torch.device(orders["device"]))
         ends = wiring.adopt(orders["wiring"])
-        self._link.mesh = Mesh(ends, self._link.device, self._deliver, self._lose, pin=orders["pin"])
+        self._link.mesh = WideMesh(ends, self._link.device, self._deliver, self._lose, pin=orders["pin"])
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.plan.memory import SLOTS
-from sparsp_core.transport.master import Master, Modules
+from sparsp_core.transport.master import Modules, Parts
 from sparsp_core.worker.hardware import Hardware
 
 
@@ -33,7 +33,7 @@ class Shelf:
     `core` must be on the card. The modules of `loose` can also fetch their own weights from RAM at each use.
     """
 
-    def __init__(self, master: Master, layers: range, binder: Binder) -> None:
+    def __init__(self, master: Parts, layers: range, binder: Binder) -> None:
         self.master, self.layers, self._binder = master, layers, binder
         self.core, self.loose = len(master.parts) - 2, len(master.parts) - 1
         self.kept: set[int] = set()  # the parts that are to stay on the card

@@ -22,12 +22,16 @@ def test_devices_are_read_however_they_are_typed(text):
     assert devices.parse(text) == (0, 1, 3)
 
 
+def written(entry):
+    return "cpu" if entry is None else "{}:{}".format(*entry) if isinstance(entry, tuple) else str(entry)
+
+
 @given(st.text() | st.text("cpudagto:, ;0123456789-"))
 def test_any_devices_text_is_read_or_refused(text):
     with contextlib.suppress(InputError):
         found = devices.parse(text)
-        assert len(found) <= 16
-        assert devices.parse(",".join("cpu" if index is None else str(index) for index in found)) == found
+        assert len(devices.own(found)) <= 16
+        assert devices.parse(",".join(map(written, found))) == found
 
 
 @pytest.mark.parametrize("text", ["-1", "0; rm -rf /", "auto,0", "1.5", ",".join(["cpu"] * 17)])

@@ -14,6 +14,7 @@ from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
 from sparsp_core.host.families.base_vae import Overlap
 from sparsp_core.host.families.long_video import LongVideo
+from sparsp_core.plan import spans
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding
 from sparsp_core.video.frames import to_bytes
@@ -121,7 +122,8 @@ class Vae:
         """On all the workers that help, or on one. A small picture or a slow link makes that the faster way."""
         spread = Spread(self.vae, self.shape)
         needs = spread.needs(self._piece)
-        parts, alone = (spread.divide(needs, cards, workers) for workers in (layout.members, [layout.decoder]))
+        home = spans.home(cards, layout.members)
+        parts, alone = (spread.divide(needs, cards, workers) for workers in (home, [layout.decoder]))
         try:
             spread.load(warm, list(parts))
         except UnfitError as error:

@@ -14,6 +14,7 @@ from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.families import vaes
 from sparsp_core.host.runner.bands import LEAST_ROWS
 from sparsp_core.host.runner.requests import Arrange, Decode, LoadDecoder, Split, TimeDecoder, TryDecoder
+from sparsp_core.network.shipper import Cargo
 from sparsp_core.plan import shares
 from sparsp_core.plan.work import Card, Decoding
 from sparsp_core.pool import ram
@@ -36,7 +37,8 @@ class _Copy:
             raise UnfitError(f"needs {part.stop / 1e9:.1f} GB of RAM for the workers' copy, which is not free")
         self._region = Region(part.stop)
         self.contents = Contents(self._region.address, None, (part,))
-        Master(self.contents, self._region.memory).write(0, states.items(), State.FINAL)
+        self.cargo, self.machines = Cargo(Master(self.contents, self._region.memory)), set[str]()
+        self.cargo.master.write(0, states.items(), State.FINAL)
 
 
 def _problem(pool: Pool, trial: TryDecoder) -> str:
@@ -86,14 +88,19 @@ class Spread:
         return Split(workers=tuple(parts), cuts=(0, *(part.stop for part in parts.values())), dtype=dtype)
 
     def load(self, warm: Warm, workers: Sequence[int]) -> None:
-        """Have the pool map it, and two of these workers try it. It raises UnfitError if that goes wrong."""
+        """Have these workers' machine map it, and two of them try it. It raises UnfitError if that goes wrong."""
         pool, trying = warm.pool, workers[:2]
         if not warm.decoder or warm.decoder.source != (weakref.ref(self._network), self._blueprint):
             warm.decoder = None
             pool.call(pool.everyone, LoadDecoder({}, None))
-            copy = _Copy(self._network, self._blueprint)
-            pool.call(pool.everyone, LoadDecoder(self._blueprint, copy.contents))
-            warm.decoder = copy
+            warm.decoder = _Copy(self._network, self._blueprint)
+        copy, machine = warm.decoder, pool.devices[workers[0]].place
+        if machine not in copy.machines:
+            if site := pool.sites.get(machine):
+                site.shipper.send([(copy.cargo, [0])])
+            contents = site.shipper.mirrored(copy.cargo) if site else copy.contents
+            pool.call(pool.machines[machine], LoadDecoder(self._blueprint, contents))
+            copy.machines.add(machine)
         if len(trying) not in warm.decoder.problems:
             parts = {worker: range(n * self._least, (n + 1) * self._least) for n, worker in enumerate(trying)}
             shape = (1, self._shape[1], self.family.shortest, len(trying) * LEAST_ROWS, LEAST_ROWS)

@@ -53,14 +53,14 @@ def _attempt(vae: Any, spread: Spread, latents: Tensor, warm: pools.Warm, live: 
     """The workers keep as much of their models as the decoder leaves room for, or nothing if `cramped`."""
     pool, cards = warm.pool, warm.started.cards(int(memory.extra_reserved_memory()))
     needs = spread.needs(latents.shape[2])
-    parts = spread.divide(needs, cards, pool.everyone)
+    parts = spread.divide(needs, cards, pool.near)
     for worker, part in parts.items():
         taken = needs.whole + (needs.memory + needs.passing) * len(part) // sum(map(len, parts.values()))
         room = 0 if cramped else max(0, cards[worker].memory - cards[worker].overhead - taken)
-        pool.submit([worker], Arrange(models=[], room=room, pin_budget=pin_budget(len(cards))))
+        pool.submit([worker], Arrange(models=[], room=room, pin_budget=pin_budget(pool, worker)))
     spread.load(warm, list(parts))
     pool.call(pool.everyone, Begin(trace=False, link_precision="exact"))
-    live.update(text=f"Decoding on {len(parts)} of {len(cards)} workers", decoders=list(parts))
+    live.update(text=f"Decoding on {len(parts)} of {len(pool.near)} workers", decoders=list(parts))
     requests, picture = Requests(pool, spread.split(parts, warm), raw=True), _Picture(vae, latents.shape)
 
     def wait(open_requests: int) -> None:
@@ -98,7 +98,7 @@ def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, live: Live) -> Te
     faults: list[type] = []
     while True:
         try:
-            with pools.borrow(settings, live.say, live.check) as warm:
+            with pools.borrow(settings, live.say, live.check, near=True) as warm:
                 return _attempt(vae, spread, latents, warm, live, WorkerMemoryError in faults)
         except WorkerError as error:
             logging.warning("SparSP: %s", error)

@@ -8,12 +8,14 @@ import torch
 
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.settings import Attention
-from sparsp_core.host.engine.courier import attention_gains
+from sparsp_core.host.engine.courier import attention_gains, of_another_python
 from sparsp_core.host.engine.order import Order, Vae
 from sparsp_core.host.engine.pools import Warm
+from sparsp_core.host.engine.store import sketch
 from sparsp_core.host.model import patches, preferences
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
+from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.plan.work import Decoding, Work
 
@@ -26,6 +28,7 @@ class Choices:
 
     work: Work
     estimate: planner.Estimate
+    next_layout: Layout | None = None  # a faster one, for when the other machines have their weights
 
     def __init__(
         self, warm: Warm, order: Order, say: Callable[[str], None], clear: Callable[[Work, planner.Estimate], None]
@@ -33,9 +36,11 @@ class Choices:
         self._warm, self._order = warm, order
         self.cards = warm.started.cards(int(memory.extra_reserved_memory()))
         self.attention, self.verdict, self.notes = order.attention, Verdict(), list[str]()
-        for worker, gain in enumerate(attention_gains(warm.pool, order.models[0], order.grid)):
+        for worker, gain in attention_gains(warm.pool, order.models[0], order.grid).items():
             card = self.cards[worker]
             self.cards[worker] = dataclasses.replace(card, attention_flops=gain * card.attention_flops)
+        self._barred = of_another_python(warm.pool) if any(model.fit.pickled for model in order.models) else frozenset()
+        self._find_lacking()
         self._whole = any(model.fit.whole for model in order.models)
         if self._whole and order.attention.pattern.name != "dense":
             self.attention, self.notes = Attention(pattern=Pattern()), [_PATCHED_DENSE]
@@ -53,8 +58,29 @@ class Choices:
         self.notes += [
             f"{card.name} (worker {worker}) is left out, because the job is faster without it."
             for worker, card in enumerate(self.cards)
-            if worker not in self.estimate.layout.members
+            if worker not in self.estimate.layout.members and not card.machine
         ]
+        self._explain_machines()
+
+    def _find_lacking(self) -> None:
+        models = self._order.models
+        for site in self._warm.pool.sites.values():
+            held = set.intersection(*(site.shipper.holds(sketch(model)) for model in models))
+            for worker in site.workers:
+                lacks = frozenset(range(len(models[0].sizes) - 1)) - held
+                self.cards[worker] = dataclasses.replace(self.cards[worker], lacks=lacks)
+
+    def _explain_machines(self) -> None:
+        self.notes += self.estimate.reasons
+        for name in dict.fromkeys(self.cards[worker].machine for worker in self._barred):
+            self.notes.append(f"The machine {name} has another Python, and so cannot run this model's patches.")
+        used = {self.cards[worker].machine for worker in self.estimate.layout.members}
+        if any(card.lacks and card.machine not in used for card in self.cards):
+            stocked = [dataclasses.replace(card, lacks=frozenset()) for card in self.cards]
+            layout = planner.choose(self.work, stocked, self._wishes).layout
+            for name in {stocked[worker].machine for worker in layout.members} - used - {""}:
+                self.next_layout = layout
+                self.notes.append(f"The machine {name} gets the weights meanwhile, so that later runs can use it.")
 
     def _plan_with(self, vae: Vae, clear: Callable[[Work, planner.Estimate], None]) -> None:
         try:
@@ -81,7 +107,7 @@ class Choices:
         bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
         wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
         by_heads = any(patches.overrides_attention(m.patcher) or preferences.of(m.patcher) for m in order.models)
-        wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads)
+        self._wishes = wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads, barred=self._barred)
         if any(model.fit.together for model in order.models):
             work = dataclasses.replace(work, jobs=(1,) * len(work.jobs))
         loaded = self._warm.store.layout_of(order.models[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.host.engine.pools import own_versions
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.families.pose_memo import SESSION
 from sparsp_core.host.model import adapters, packing, patches, preferences, titles
@@ -36,19 +37,25 @@ def _on_wire(data: bytes, tensors: dict[int, Tensor]) -> dict[str, Any]:
     return {"data": torch.frombuffer(bytearray(data), dtype=torch.uint8), "tensors": placed}
 
 
-def attention_gains(pool: Pool, model: Model, grid: Grid) -> list[float]:
+def of_another_python(pool: Pool) -> frozenset[int]:
+    sites = [site for site in pool.sites.values() if site.versions["Python"] != own_versions()["Python"]]
+    return frozenset(worker for site in sites for worker in site.workers)
+
+
+def attention_gains(pool: Pool, model: Model, grid: Grid) -> dict[int, float]:
     """For each worker, how many times as fast attention is with the model's override, if it has one that travels."""
     kernels = map(preferences.as_override, preferences.of(model.patcher).values())
     if not (override := patches.overrides_attention(model.patcher) or next(kernels, None)):
-        return []
+        return {}
     try:
         packed = packing.pack(model, Parcel(options={OVERRIDE: override}))
     except patches.UnfitError:
-        return []  # the first model call says so
+        return {}  # the first model call says so
     heads, width = model.family.attention_shape(model.network)
     sizes: Args = {"grid": grid, "heads": heads, "width": width, "dtype": model.dtype}
     request = TimeOverride(name=titles.name(override), **_on_wire(packed.data, packed.tensors), **sizes)
-    return pool.call(pool.everyone, request)
+    workers = sorted({*pool.everyone} - of_another_python(pool))
+    return dict(zip(workers, pool.call(workers, request), strict=True))
 
 
 class Courier:
@@ -62,6 +69,9 @@ class Courier:
         self._carried: dict[int, tuple[Model, Parcel]] = {}
 
     def _send(self, model: Model, parcel: Parcel) -> int:
+        model.fit.pickled = True
+        if of_another_python(self._pool).intersection(self._layout.members):
+            raise ReplanError
         packed = packing.pack(model, parcel)
         sums, settings = packed.checksums(), packing.settings(model, parcel, packed)
         key = (model, packed.data, repr(sorted(sums.items())), repr(settings))

@@ -7,13 +7,15 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from sparsp_core.errors import WorkerLostError, WorkerMemoryError
+from sparsp_core.errors import MachineError, MachineLostError, WorkerLostError, WorkerMemoryError
 from sparsp_core.host.engine import pools
 from sparsp_core.host.engine.courier import ReplanError
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.ui.live import Live
+from sparsp_core.network.machines import survey
 from sparsp_core.parallel.job import PatchError
+from sparsp_core.pool import devices
 from sparsp_core.pool.margins import Margins
 
 Result = TypeVar("Result")
@@ -38,6 +40,7 @@ class Engine:
         self._margins, self._restarts = Margins(), _RESTARTS
         self._notes: list[str] = []
         self._stored_bytes = 0
+        self._lost: tuple[str, ...] = ()  # machines
 
     def change(self, order: Order) -> None:
         """The next `run` plans anew, on the same pool."""
@@ -55,6 +58,9 @@ class Engine:
         self._state = State.WITHOUT_POOL
 
     def _ready(self) -> Session:
+        if self._lost:  # a forced number of stages was meant for more devices
+            settings = dataclasses.replace(self._order.settings, without=self._lost, stages=0)
+            self._order = dataclasses.replace(self._order, settings=settings)
         if self._state is State.WITHOUT_POOL:
             borrowing = pools.borrow(self._order.settings, self._live.say, self._live.check)
             self._warm, self._state = self._borrowed.enter_context(borrowing), State.UNPLANNED
@@ -64,6 +70,13 @@ class Engine:
             self._stored_bytes += self._session.stored_bytes
         assert self._session
         return self._session
+
+    def _goes_on_without(self, machine: str, cause: str) -> bool:
+        """Not if the workflow named a machine that failed before the work began, or named no other."""
+        wanted, self._lost = devices.parse(self._order.settings.devices), (*self._lost, machine)
+        survey.shun(machine, cause)
+        left = [entry for entry in wanted if not isinstance(entry, devices.Far) or entry.machine not in self._lost]
+        return not wanted or bool(left and self._session)
 
     def run(self, action: Callable[[Session], Result], needed: Callable[[], bool] = lambda: True) -> Result | None:
         """Call `action` on a ready pool, and again after a fault that can be mended, if it is still `needed` then."""
@@ -82,6 +95,11 @@ class Engine:
                 name = self._warm.pool.devices[error.worker].name if self._warm else ""
                 note = f"{name} ran out of memory, and now keeps fewer weights on the card. Later runs will too."
                 cause, text = str(error), note
+            except (MachineError, MachineLostError) as error:
+                if not self._goes_on_without(error.machine, str(error).splitlines()[0]) and needed():
+                    raise
+                cause = str(error)
+                text = note = f"{cause.splitlines()[0]} The run went on without that machine."
             except WorkerLostError as error:
                 if not self._restarts and needed():
                     raise

@@ -9,13 +9,14 @@ import comfy.model_management as memory
 import torch
 
 from sparsp_core import remembered
-from sparsp_core.errors import WorkerError
+from sparsp_core.errors import InputError, WorkerError
 from sparsp_core.host import bootstrap
 from sparsp_core.host.engine import lease
 from sparsp_core.host.engine.store import Store
 from sparsp_core.host.runner.requests import Vacate
 from sparsp_core.host.ui.output import journal_root
-from sparsp_core.pool import devices, startup
+from sparsp_core.network import versions
+from sparsp_core.pool import devices, offers, startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.settings import PoolSettings
@@ -30,12 +31,13 @@ class Warm:
         self.decoder: Any = None  # the VAE that the workers map
         self.settings = PoolSettings()  # those that it was last borrowed with
         self.pace = 1.0  # measured over simulated time in the latest whole run, which corrects the next estimate
+        self.notes: list[str] = []  # on the other machines, as of that borrowing
         self.busy = False
         self.on_card = False  # whether the workers may hold anything on ComfyUI's device
         self.timer: threading.Timer | None = None
         own = _own_device()
-        self.beside_host = [worker for worker, device in enumerate(self.pool.devices) if device.uuid == own.uuid]
-        self.like_host = [worker for worker, device in enumerate(self.pool.devices) if device.model == own.model]
+        self.beside_host = [worker for worker in self.pool.near if self.pool.devices[worker].uuid == own.uuid]
+        self.like_host = [worker for worker in self.pool.near if self.pool.devices[worker].model == own.model]
 
     def close(self) -> None:
         if self.timer:
@@ -91,11 +93,26 @@ def release() -> None:
 
 
 def find_devices(settings: PoolSettings) -> tuple[Device, ...]:
+    """Those of this machine."""
     remembered.use_folder(journal_root().with_name("measured"))
     wanted = devices.parse(settings.devices)
     if not wanted and memory.get_torch_device().type != "cuda":
         return (Device(),)
-    return devices.resolve(wanted, bootstrap.user_mask())
+    own = devices.own(wanted)
+    return () if wanted and not own else devices.resolve(own, bootstrap.user_mask())
+
+
+def own_versions() -> dict[str, str]:
+    return versions.here(bootstrap.server_setup()[0])
+
+
+def find_all(settings: PoolSettings) -> tuple[tuple[Device, ...], list[str]]:
+    """With those that other machines offer, and notes on these machines."""
+    own = find_devices(settings)
+    far, notes = offers.gather(devices.parse(settings.devices), settings.without, own_versions)
+    if not own and not far:
+        raise InputError(f"devices is {settings.devices!r}, and none of them is left. Set it to auto, and run again.")
+    return (*own, *far), notes
 
 
 def hidden_cards(settings: PoolSettings) -> list[str]:
@@ -116,19 +133,21 @@ def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]
 def _make_way(chosen: tuple[Device, ...]) -> None:
     """Have ComfyUI leave a device that a worker needs, with what it has cached there."""
     kept = lease.take(_vacate, close_idle)
-    if _own_device().uuid in {device.uuid for device in chosen}:
+    if _own_device().uuid in {device.uuid for device in chosen if not device.machine}:
         memory.free_memory(1e30, memory.get_torch_device(), keep_loaded=[kept])
         memory.soft_empty_cache()
 
 
 def _overlaps(chosen: tuple[Device, ...]) -> Callable[[Warm], bool]:
-    return lambda other: not set(chosen).isdisjoint(other.pool.devices)
+    """A machine serves one pool at a time."""
+    taken = {device.place or device for device in chosen}
+    return lambda other: any((device.place or device) in taken for device in other.pool.devices)
 
 
 def start_early(settings: PoolSettings) -> Warm | None:
     """A pool that a later `borrow` will find, unless one is on these devices. The caller sees that it will `rest`."""
     with _starting:
-        chosen = find_devices(settings)
+        chosen = find_all(settings)[0]
         if any(map(_overlaps(chosen), warm_pools())):
             return None
         warm = _start(chosen, settings.transport, lambda: None)
@@ -174,9 +193,17 @@ def _claimed(warm: Warm, settings: PoolSettings, check: Callable[[], None]) -> I
 
 
 @contextlib.contextmanager
-def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[], None]) -> Iterator[Warm]:
-    """A pool for one run. However the run ends, the pool is left ready for the next one, or closed."""
-    chosen = find_devices(settings)
+def borrow(
+    settings: PoolSettings, say: Callable[[str], None], check: Callable[[], None], *, near: bool = False
+) -> Iterator[Warm]:
+    """A pool for one run. However the run ends, the pool is left ready for the next one, or closed.
+
+    A run that uses only the `near` workers asks no other machine, but leaves a pool that has some as it is.
+    """
+    chosen, notes = (find_devices(settings), []) if near else find_all(settings)
+    for warm_devices, transport in list(_pools) if near else ():
+        if transport == settings.transport and tuple(d for d in warm_devices if not d.machine) == chosen:
+            chosen = warm_devices
     starting = f"Starting workers on {', '.join(device.name for device in chosen)} and testing their links"
     if _starting.locked():
         say(starting)
@@ -193,6 +220,7 @@ def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[
             if not warm or warm.pool.closed:
                 claim.close()
                 close_idle(_overlaps(chosen))
+                chosen = find_devices(settings) if near else chosen
                 say(starting)
                 warm = _start(chosen, settings.transport, check)
                 claim.enter_context(_claimed(warm, settings, check))
@@ -200,4 +228,5 @@ def borrow(settings: PoolSettings, say: Callable[[str], None], check: Callable[[
                     _pools[chosen, settings.transport] = warm
         finally:
             _starting.release()
+        warm.notes = notes
         yield warm

@@ -20,6 +20,7 @@ from sparsp_core.parallel.dispatch import Dispatcher
 from sparsp_core.plan.planner import Estimate
 from sparsp_core.plan.work import Work
 from sparsp_core.pool.margins import Margins
+from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.trace import write_trace
 from sparsp_core.transport.wiring import ring_bytes
@@ -28,8 +29,11 @@ from sparsp_core.worker.link_service import Begin
 _PINNED_SHARE = 0.4  # of RAM, for ComfyUI and the pool together; Windows fails at half
 
 
-def pin_budget(workers: int) -> int:
-    """What each worker may pin of the weights, of what ComfyUI's own limit leaves beside the pool's rings."""
+def pin_budget(pool: Pool, worker: int) -> int:
+    """What a worker may pin of the weights, of what ComfyUI's own limit leaves beside the pool's rings."""
+    if worker not in pool.near:
+        return 0  # it maps files, which cannot be pinned
+    workers = len(pool.near)
     limit = min(getattr(memory, "MAX_PINNED_MEMORY", 0), _PINNED_SHARE * psutil.virtual_memory().total)
     return max(0, int(limit - getattr(memory, "TOTAL_PINNED_MEMORY", 0)) - ring_bytes(workers)) // workers
 
@@ -37,16 +41,18 @@ def pin_budget(workers: int) -> int:
 class Session:
     def __init__(self, warm: Warm, order: Order, margins: Margins, live: Live) -> None:
         self.warm, self.pool, self._order, self._margins = warm, warm.pool, order, margins
+        self._sent = {name: site.shipper.sent_bytes for name, site in self.pool.sites.items()}
         chosen = Choices(warm, order, live.say, lambda work, estimate: self._arrange(work, estimate, []))
         self._estimate, self.layout, self.attention = chosen.estimate, chosen.estimate.layout, chosen.attention
         self.decoding = chosen.work.decoding
         self._kernels = chosen.verdict.kernels if chosen.attention is order.attention else {}
-        self._notes = [*warm.started.notes, *hidden_cards(order.settings), *chosen.notes]
+        self._notes = [*warm.started.notes, *warm.notes, *hidden_cards(order.settings), *chosen.notes]
         self._notes += [note for model in order.models for note in model.fit.notes]
         live.say("Handing the model to the workers")
         # Stochastic rounding differs between kinds of card, so only those like ComfyUI's own may merge.
         mergers = [worker for worker in self.layout.members if worker in warm.like_host]
         self.stored_bytes = warm.store.provide(order.models, self.layout, mergers, live.prompt_id, self._notes.append)
+        warm.store.ship(order.models, self.layout, chosen.next_layout)
         self._arrange(chosen.work, chosen.estimate, [model.key for model in order.models])
         self.dispatcher = Dispatcher(self.pool, self.layout, self.attention)
         self.courier = Courier(self.pool, self.layout)
@@ -60,8 +66,8 @@ class Session:
             own = layout.layers(layout.stage_of(worker))
             size = work.experts * (net.other_bytes + sum(net.layer_bytes[own.start : own.stop]))
             weights[worker] = size if self.warm.started.speeds.by_worker[worker]["upload_bytes"] else 0
-        pins = pin_budget(len(self.pool.devices))
         for worker, room in self._margins.rooms(work, self.pool.devices, estimate.room, weights).items():
+            pins = pin_budget(self.pool, worker)
             self.pool.submit([worker], Arrange(models=list(dict.fromkeys(models)), room=room, pin_budget=pins))
 
     @property
@@ -83,6 +89,13 @@ class Session:
             }
             for worker in self.layout.members
         ]
+
+    def _machines(self) -> dict[str, Any]:
+        found = {}
+        for name, site in self.pool.sites.items():
+            route, sent = self.warm.started.routes[frozenset(("", name))], site.shipper.sent_bytes - self._sent[name]
+            found[name] = {"bytes_per_second": round(route.bytes), "latency_s": route.latency, "weight_bytes": sent}
+        return found
 
     def _write_trace(self) -> str | None:
         path = Path(folder_paths.get_output_directory(), "sparsp_traces", f"{uuid.uuid4().hex[:12]}.json")
@@ -118,6 +131,7 @@ class Session:
             "layout": {**self.layout.to_json(), "decoders": decoders, "transport": self.warm.started.transport},
             "workers": workers,
             "traffic": {name: sum(worker[name] for worker in workers) for name in ("kv_bytes", "ring_bytes")},
+            "machines": self._machines(),
             "notes": self._notes,
             "trace": trace,
         }

@@ -2,15 +2,16 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparsp_core.host.model import loras
+from sparsp_core.host.model import loras, weights
 from sparsp_core.host.model.model import Model
 from sparsp_core.host.model.supply import Supply
 from sparsp_core.host.runner import requests as asks
+from sparsp_core.network.shipper import Cargo
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.pool import ram
@@ -28,6 +29,7 @@ class _Copy:
 
     region: Region
     master: Master
+    cargo: Cargo
     base: "weakref.ref[Any]"
     patches: Region | None  # until they are merged
     filling: Future[None] | None = None
@@ -42,6 +44,10 @@ class _Copy:
 
 def _size(supply: Supply) -> int:
     return supply.parts[-1].stop + (supply.lora_parts[-1].stop if supply.lora_parts else 0)
+
+
+def sketch(model: Model) -> str:
+    return f"{weights.sketch(model.patcher)} {model.dtype} {model.sizes}"
 
 
 class Store:
@@ -74,6 +80,21 @@ class Store:
                     parts = supply.to_merge[turn :: len(mergers)]
                     self._pool.submit([worker], asks.Merge(model=key, patches=patches, parts=parts, dtype=model.dtype))
         return sum(sum(by_key[key].sizes) for key in supplies)
+
+    def ship(self, models: Sequence[Model], layout: Layout, next_layout: Layout | None) -> None:
+        """Send other machines their layers. One that this run leaves out gets those of the `next_layout`."""
+        cargoes = [self._copies[key].cargo for key in dict.fromkeys(model.key for model in models)]
+        for site in self._pool.sites.values():
+            used = any(worker in site.workers for worker in layout.members)
+            own = layout if used or not next_layout else next_layout
+            if stages := sorted({own.stage_of(worker) for worker in own.members if worker in site.workers}):
+                outside, layers = len(cargoes[0].master.parts) - 2, [n for stage in stages for n in own.layers(stage)]
+                site.shipper.send([(cargo, [outside, outside + 1, *layers]) for cargo in cargoes], needed=used)
+
+    def _keep(self, keys: Collection[str]) -> None:
+        self._copies = {key: copy for key, copy in self._copies.items() if key in keys}
+        for site in self._pool.sites.values():
+            site.shipper.stop(lambda cargo: all(cargo is not copy.cargo for copy in self._copies.values()))
 
     def _make_room(
         self, wanted: dict[str, Model], supplies: dict[str, Supply], prompt: str, note: Callable[[str], None]
@@ -110,7 +131,7 @@ class Store:
 
     def _drop(self, keys: Sequence[str]) -> None:
         if keys:
-            self._copies = {key: copy for key, copy in self._copies.items() if key not in keys}
+            self._keep(self._copies.keys() - keys)
             self._pool.call(self._pool.everyone, asks.KeepOnly(list(self._copies)))
 
     def _begin(self, model: Model, supply: Supply, region: Region | None) -> _Copy:
@@ -119,7 +140,8 @@ class Store:
         master.clear()
         patches = Region(supply.lora_parts[-1].stop) if supply.lora_parts else None
         for_workers = Master(Contents(patches.address, None, supply.lora_parts), patches.memory) if patches else None
-        copy = _Copy(region=region, master=master, base=weakref.ref(model.patcher.model), patches=patches)
+        cargo = Cargo(master, sketch(model) if self._pool.sites else "")
+        copy = _Copy(region=region, master=master, cargo=cargo, base=weakref.ref(model.patcher.model), patches=patches)
         copy.filling = self._filler.submit(supply.fill, master, for_workers, self._check_stopped)
         return copy
 
@@ -128,7 +150,10 @@ class Store:
         hold = asks.Hold(model=model.key, blueprint=model.blueprint, dynamic=dynamic, contents=contents, layers=None)
         for stage, workers in enumerate(layout.workers):
             layers = layout.cuts[stage], layout.cuts[stage + 1]
-            self._pool.submit(workers, replace(hold, layers=layers))
+            for name, there in self._pool.machines.items():
+                own = self._pool.sites[name].shipper.mirrored(copy.cargo) if name else contents
+                if chosen := [worker for worker in workers if worker in there]:
+                    self._pool.submit(chosen, replace(hold, contents=own, layers=layers))
         if left := set(copy.layout.members if copy.layout else ()) - set(layout.members):
             self._pool.submit(left, hold)
         copy.layout = layout
@@ -142,6 +167,8 @@ class Store:
         for copy in self._copies.values():
             if copy.filling and copy.filling.done():
                 copy.filling.result()
+        for site in self._pool.sites.values():
+            site.shipper.check()
 
     def settle(self) -> None:
         """After a run, whose requests are void. A copy that it left unfinished is dropped."""
@@ -151,7 +178,7 @@ class Store:
         whole = {key: copy for key, copy in self._copies.items() if copy.whole}
         if len(whole) < len(self._copies):
             self._pool.tell(self._pool.everyone, asks.KeepOnly(list(whole)), _DROP_SECONDS)
-        self._copies = {} if self._pool.closed else whole
+        self._keep(() if self._pool.closed else whole)
         for copy in whole.values():
             copy.patches = copy.filling = None
 

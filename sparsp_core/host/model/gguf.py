@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 from typing import Any
 
+import comfy.ops
 import torch
 
 from sparsp_core.errors import InputError
@@ -39,11 +40,19 @@ def export(tensor: Any, key: str, patches: list[Any]) -> Any:
     return {"data": raw(tensor), "type": int(tensor.tensor_type), "shape": tensor.shape, "key": key, "patches": plain}
 
 
+def _on_this_machine(folder: str) -> str:
+    """A worker on another machine takes the pack that its own ComfyUI has."""
+    own = (ops.parent for ops in Path(comfy.ops.__file__).parents[1].glob("custom_nodes/*[gG][gG][uU][fF]*/dequant.py"))
+    if found := next((each for each in (Path(folder), *sorted(own)) if (each / "ops.py").exists()), None):
+        return str(found)
+    raise FileNotFoundError("a GGUF model needs ComfyUI-GGUF in this machine's custom_nodes too")
+
+
 class Pack:
     """The pack's operations, imported in a worker without its nodes."""
 
     def __init__(self, folder: str, dequant: Any, patch: Any) -> None:
-        sys.modules.setdefault(_PACKAGE, types.ModuleType(_PACKAGE)).__path__ = [folder]
+        sys.modules.setdefault(_PACKAGE, types.ModuleType(_PACKAGE)).__path__ = [_on_this_machine(folder)]
         self._ops = importlib.import_module(f"{_PACKAGE}.ops")
         self._dequant, self._patch = dequant, patch
 

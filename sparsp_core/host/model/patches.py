@@ -60,6 +60,7 @@ class Fit:
 
     whole: bool = False
     together: bool = False
+    pickled: bool = False  # some travel as code, which only the same Python can run
     unfit: tuple[str, str] | None = None
     notes: list[str] = field(default_factory=list)
     grains: dict[tuple[bool, int], Any] = field(default_factory=dict)  # how finely calls are cut, with no adapter

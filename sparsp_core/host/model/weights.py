@@ -100,3 +100,10 @@ def digest(patcher: Any) -> str:
         tensors = [(name, {key: gguf.raw(t) for key, t in own(module).items()}) for name, module in modules]
         _digests[patcher.model] = fingerprint(tensors, check=memory.throw_exception_if_processing_interrupted)
     return fingerprint([_digests[patcher.model], patcher.patches, patcher.force_cast_weights])
+
+
+def sketch(patcher: Any) -> str:
+    """A quick guess at the `digest`, from a few values. A wrong one only misleads a plan."""
+    tensors = [gguf.raw(t) for module in unpatched(patcher).diffusion_model.modules() for t in own(module).values()]
+    samples = [tensor.flatten()[:16] for tensor in tensors[:: len(tensors) // 64 + 1] if tensor.is_contiguous()]
+    return fingerprint([samples, len(patcher.patches), next(iter(patcher.patches.values()), None)])

@@ -17,7 +17,7 @@ from sparsp_core.host.runner import build, relay
 from sparsp_core.host.runner.bands import Band, WholeNoise
 from sparsp_core.host.runner.requests import Decode, Split
 from sparsp_core.timing import clock
-from sparsp_core.transport.master import Contents, Master
+from sparsp_core.transport.master import Parts, State
 from sparsp_core.video.frames import to_bytes
 from sparsp_core.worker.hardware import Hardware, is_out_of_memory
 from sparsp_core.worker.link import Aborted, Link
@@ -26,9 +26,10 @@ _TOLERANCE = 0.05  # rounding in bf16 stays below it, and a seam is far above
 
 
 class Decoder:
-    def __init__(self, blueprint: blueprints.Blueprint, contents: Contents, link: Link, hardware: Hardware) -> None:
+    def __init__(self, blueprint: blueprints.Blueprint, weights: Parts, link: Link, hardware: Hardware) -> None:
         self._blueprint, self._link, self._hardware = blueprint, link, hardware
-        self._in_ram = Master(contents).read(0)
+        weights.await_state(0, State.FINAL, link.check)
+        self._in_ram = weights.read(0)
         network = blueprints.build(blueprint, torch.float32, {})
         family = vaes.family_of(network)
         assert family

@@ -10,6 +10,7 @@ from sparsp_core.attention.tiles import Grid
 from sparsp_core.parallel.job import Patching, Problem
 from sparsp_core.pool.protocol import Request
 from sparsp_core.transport.master import Contents
+from sparsp_core.transport.mirror import Mirrored
 from sparsp_core.transport.values import record
 
 
@@ -20,7 +21,7 @@ class Hold(Request[None]):
     model: str
     blueprint: dict[str, Any]
     dynamic: bool
-    contents: Contents
+    contents: Contents | Mirrored
     layers: tuple[int, int] | None
 
 
@@ -125,7 +126,7 @@ class LoadDecoder(Request[None]):
     """Map a VAE's weights. With no `contents`, only let go of the earlier ones."""
 
     blueprint: dict[str, Any]
-    contents: Contents | None
+    contents: Contents | Mirrored | None
 
 
 @dataclass(frozen=True)

@@ -94,12 +94,13 @@ class ComfyService(Service):
         if request.layers:
             layers = range(*request.layers)
             share = self._build.Share(request.blueprint, layers, request.dynamic, self.device)
-            self._residency.shelves[request.model] = Shelf(Master(request.contents), layers, share)
+            self._residency.shelves[request.model] = Shelf(request.contents.open(), layers, share)
             self._shares[request.model] = share
 
     @serves(asks.Merge)
     def merge(self, request: asks.Merge) -> None:
         master, blank = self._residency.shelves[request.model].master, self._shares[request.model].blank
+        assert isinstance(master, Master)  # only workers on ComfyUI's own machine merge
         merging = self._merging.Merging(master, Master(request.patches), blank, request.dtype, self.hardware)
         fail = functools.partial(failure.report, self.link, request=self.link.request)
         self._merges[request.model] = merging, self._merger.submit(merging.run, request.parts, fail)
@@ -181,7 +182,7 @@ class ComfyService(Service):
         self._decoder = None
         self.release()
         if request.contents:
-            self._decoder = self._decoding.Decoder(request.blueprint, request.contents, self.link, self.hardware)
+            self._decoder = self._decoding.Decoder(request.blueprint, request.contents.open(), self.link, self.hardware)
 
     @serves(asks.TryDecoder)
     def try_decoder(self, request: asks.TryDecoder) -> str:

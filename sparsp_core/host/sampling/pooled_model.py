@@ -56,7 +56,7 @@ def on_pool(patcher: Any, pool: PoolSettings | None, attention: AttentionSetting
 
 def check_layout(model: Model, settings: PoolSettings) -> None:
     if model.adapter:
-        workers = len(pools.find_devices(settings))
+        workers = len(pools.find_all(settings)[0])
         planner.check_stages(settings.stages, workers, len(model.layers), settings.wishes.may_drop_cards)
 
 
@@ -96,7 +96,7 @@ def _models(guider: Any) -> list[Model]:
 def _check_worthwhile(model: Model, settings: PoolSettings, jobs: int) -> None:
     if not model.adapter and jobs == 1:
         raise model.no_adapter("this job has one branch of guidance and one batch item, so there is nothing to share")
-    if not model.adapter and len(pools.find_devices(settings)) == 1:
+    if not model.adapter and len(pools.find_all(settings)[0]) == 1:
         raise model.no_adapter("the pool has one card")
 
 

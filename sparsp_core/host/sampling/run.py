@@ -9,7 +9,7 @@ import torch
 from sparsp_core.denoise import timeline
 from sparsp_core.denoise.block_queue import BlockQueue, NotFiniteError
 from sparsp_core.denoise.journal import Journal
-from sparsp_core.errors import InputError, WorkerError
+from sparsp_core.errors import InputError, MachineLostError, WorkerError, WorkerLostError
 from sparsp_core.host.decode.decoders import Vae
 from sparsp_core.host.engine.engine import engine
 from sparsp_core.host.engine.order import Order
@@ -192,4 +192,5 @@ class _Run:
             if isinstance(error, memory.InterruptProcessingException | InputError) or not isinstance(error, Exception):
                 raise
             kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
+            kind = WorkerLostError if kind is MachineLostError else kind  # which is made of a text alone
             raise kind(f"{str(error) or type(error).__name__}{safe}") from error
