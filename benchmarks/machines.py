@@ -1,0 +1,130 @@
+"""Two machines against stock on one device, in network namespaces joined by a throttled cable. It needs Linux.
+
+The cable's rate is chosen so that handing a window over takes the same share of its compute as for Wan 14B at 480p on
+RTX 4090s. `predicted` is the simulator's word on those cards themselves.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import Results, interleaved, speed_up
+from benchmarks.jobs import WINDOW, Job, serve
+from scripts import random_models
+from scripts.machines import Served, listing
+from scripts.server import Server
+from sparsp_core.cli.plan import MODELS, describe, parse_machines
+from sparsp_core.host.bootstrap import import_comfy
+from sparsp_core.plan import planner
+from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.plan.work import Work
+
+_HERE, _THERE, _INSIDE = "10.77.0.1", "10.77.0.2", "--inside-namespace"
+_WIDTH = 256
+_CLIP = Job(model="wan.safetensors", width=192, height=160, text_tokens=8)
+_ROWS = {  # the job, and Gbit/s
+    "1025 frames, 2.5": (dataclasses.replace(_CLIP, frames=1025), "2.5"),
+    "guided clip, 2.5": (dataclasses.replace(_CLIP, cfg=5), "2.5"),
+    "1025 frames, 1": (dataclasses.replace(_CLIP, frames=1025), "1"),
+    "unguided clip, 1": (_CLIP, "1"),
+}
+
+
+def _real(frames: int, steps: int, cfg: float) -> Work:
+    return describe(MODELS["wan-14b"], (832, 480), frames, steps, cfg, BlockSettings())
+
+
+def _seconds(work: Work, cards: str, network: str = "1") -> float:
+    return planner.choose(work, parse_machines(cards, network=network), planner.Wishes(may_drop_cards=True)).seconds
+
+
+def predicted(results: Results) -> None:
+    for frames, steps, cfg in (81, 4, 1), (81, 50, 5), (1025, 4, 1), (1025, 50, 5):
+        work = _real(frames, steps, cfg)
+        alone, figures = _seconds(work, "4090"), {}
+        for each, machines in (1, 2), (8, 1), (8, 2), (8, 4):
+            cards = "/".join([f"{each}x4090"] * machines)
+            figures[cards] = [round(alone / _seconds(work, cards, network), 1) for network in ("1", "2.5", "10")]
+        results.add(f"predicted, {frames} frames, {steps} steps", **figures)
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextlib.contextmanager
+def _second_namespace() -> Iterator[str]:
+    """It gives the words that run a command there."""
+    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
+        while Path(f"/proc/{holder.pid}/ns/net").readlink() == Path("/proc/self/ns/net").readlink():
+            time.sleep(0.01)
+        there = f"nsenter --target {holder.pid} --net"
+        _run(f"ip link add name cable type veth peer name cable netns {holder.pid}")
+        for inside, address in ("", _HERE), (there, _THERE):
+            for command in f"address add {address}/24 dev cable", "link set cable up", "link set lo up":
+                _run(f"{inside} ip {command}")
+        yield there
+
+
+def _throttle(there: str, clip_seconds: float, network: str) -> float:
+    """It gives the cable's bytes per second. The throttle counts packets' headers, as a real cable's rate does."""
+    real = _real(81, 1, 1)
+    share = WINDOW * real.area * real.network.width * 2 / (float(network) * 1e9 / 8) / _seconds(real, "4090")
+    rate = WINDOW * (_CLIP.width // 16) * (_CLIP.height // 16) * _WIDTH * 4 / (share * clip_seconds / _CLIP.steps)
+    for inside in "", there:
+        _run(f"{inside} tc qdisc replace dev cable root tbf rate {8 * rate:.0f}bit burst 16k latency 200ms")
+    return rate
+
+
+def _compare(server: Server, there: str, name: str, repeats: int, results: Results) -> None:
+    job, network = _ROWS[name]
+    server.request("/free", {"unload_models": True})  # a pool times its network when it starts
+    rate = _throttle(there, min(_CLIP.stock(server).seconds for _ in range(2)), network)
+    dataclasses.replace(job, frames=min(job.frames, 193)).ours(server, "cpu,attic:0")  # the weights travel
+    reports = []
+
+    def ours() -> float:
+        reports.append((outcome := job.ours(server, "auto")).report)
+        return outcome.seconds
+
+    seconds = interleaved({"stock": lambda: job.stock(server).seconds, "pool": ours}, repeats)
+    figures = {key: reports[-1][key] for key in ("layout", "machines", "workers", "notes")}
+    results.add(name, speed_up=speed_up(seconds["stock"], seconds["pool"]), cable_bytes=round(rate), **figures)
+
+
+def emulated(rows: list[str], repeats: int, results: Results) -> None:
+    import_comfy(os.environ["COMFYUI_DIR"], {"cpu": True})
+    with tempfile.TemporaryDirectory() as base, _second_namespace() as there:
+        models = Path(base, "models")
+        random_models.save(random_models.wan(heads=_WIDTH // 128, layers=12), models / "diffusion_models" / _CLIP.model)
+        attic = Served(Path(base, "attic"), host=_THERE, inside=there.split(), OMP_NUM_THREADS="1")
+        with (
+            contextlib.closing(attic),
+            listing(Path(base, "machines.json"), {"attic": attic.entry}),
+            serve(Path(base, "here"), models, OMP_NUM_THREADS="1") as server,
+        ):
+            for name in rows:
+                _compare(server, there, name, repeats, results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=[*_ROWS, "predicted"], default=[*_ROWS, "predicted"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
+    args, found = parser.parse_args(), Results("machines")
+    timed = [row for row in args.rows if row in _ROWS]
+    if args.inside_namespace:
+        emulated(timed, args.repeats, found)
+        sys.exit()
+    if "predicted" in args.rows:
+        predicted(found)
+    if timed:  # the machine's own network is never touched
+        sys.exit(subprocess.run(["unshare", "--map-root-user", "--net", *sys.orig_argv, _INSIDE], check=False).returncode)
