@@ -44,6 +44,7 @@ _SETS = {  # conditioning values that some families cannot cut into windows
     "WanPhantomSubjectToVideo": "time_dim_concat",
     "HunyuanVideo15SuperResolution": "noise_augmentation",
 }
+_WHOLE_ONLY = {"MiniMaxH3FunControlNetApply", "WanUni3CControlnetApply"}
 _SWITCHED_OFF = (2, 4)  # muted, bypassed
 
 
@@ -76,7 +77,7 @@ def _for_model(name: str, nodes: list[dict[str, Any]]) -> Verdict:
         return Verdict(name, "one card", why="no adapter, and no guidance to share")
     if not (video := FAMILIES[name].long_video(name)):
         return Verdict(name, "split", why="the SparSP samplers do not take this model")
-    if whole := sorted(kind for kind in kinds if _SETS.get(kind) in video.refused):
+    if whole := sorted(kind for kind in kinds if kind in _WHOLE_ONLY or _SETS.get(kind) in video.refused):
         return Verdict(name, "split", why=f"what {whole[0]} makes cannot be cut into windows")
     return Verdict(name, "split", long=True)
 

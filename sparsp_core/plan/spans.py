@@ -89,5 +89,5 @@ def explain(cards: Sequence[Card], layout: Layout, near: float | None, far: floa
             part = "holds some of the layers"
         lines.append(f"The machine {name} ({route}) {part}.")
     if lines and near and far:
-        lines[-1] += f" The job is predicted to take {far:.3g} s with other machines, and {near:.3g} s without."
+        lines[-1] += f" The job is predicted to take {far:,.1f} s with other machines, and {near:,.1f} s without."
     return lines

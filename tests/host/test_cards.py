@@ -80,7 +80,7 @@ def template(comfy_base):
 @pytest.fixture
 def alone(monkeypatch):
     """Only the pool's first worker is used, which spares starting another pool."""
-    monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, [0], 1))
+    monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, ((0,),)))
 
 
 def each(result, key):

@@ -9,7 +9,7 @@ import torch
 from scripts import random_models
 from sparsp_core.host.families.wan_vae import CausalSteps
 from sparsp_core.plan import shares
-from tests.host import test_families, test_vae_decode
+from tests.host import test_families, test_vae_decode, with_sound
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, text
 
 
@@ -88,6 +88,15 @@ def test_hunyuan_streams_one_block_whole_and_later_ones_after_six_latents(encode
     streamed, piece = torch.cat(encoded[0]), node("VAEDecode", vae=vae, samples={"samples": got.samples[:, :, first:]})
     assert len(streamed) == 4 * latents - 3
     assert (streamed[-frames:] - 255 * piece[-frames:]).abs().max() < 0.53
+
+
+@pytest.mark.newer
+def test_h3_streams_the_frames_of_a_whole_decode(encoded):
+    vae = test_vae_decode.tiny("minimax")
+    with on_workers():
+        got = ours(with_sound.case("minimax", 37, steps=1), vae=vae, blocks=blocks("auto", 10, 7))
+    assert (len(got.report["layout"]["decoders"]), len(encoded[0])) == (2, 3)
+    assert (torch.cat(encoded[0]) - 255 * node("VAEDecode", vae=vae, samples=got.latent)).abs().max() < 0.53
 
 
 def test_a_vae_that_workers_cannot_run_streams_from_the_host_with_a_note(small, encoded):
