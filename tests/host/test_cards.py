@@ -139,24 +139,24 @@ def test_a_new_strength_is_merged_once_by_the_workers_side_by_side_into_the_same
     assert 0 < sum(made) < 0.2 * template.size  # only for the LoRAs
 
 
-@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+@pytest.mark.parametrize("order", [((0,), (1,)), ((1,), (0,))])
 def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small, vae, cards, monkeypatch, order):
     """Worker 0 shares ComfyUI's card. The planner would order the stages by speeds that a busy machine skews."""
     from sparsp_core.host.engine import pools
 
-    monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, order, 2))
+    monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, order))
     cards(24, 24)
     inputs = job(small, empty(3))
     first, warm = ours(inputs), ours(inputs)
     assert (each(first, "uploads"), each(warm, "uploads"), each(warm, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
-    own, far = (each(first, "weight_bytes")[order.index(worker)] for worker in (0, 1))
+    own, far = (each(first, "weight_bytes")[order.index((worker,))] for worker in (0, 1))
     for _ in range(2):  # the second time, ComfyUI finds the VAE in its list
         node("VAEDecode", samples=first.latent, vae=vae)
         (workers,) = (found.pool for found in pools.warm_pools())
         beside_host, other = (memory.held for memory in workers.call([0, 1], MeasureMemory()))
         assert beside_host < 0.1 * own < far <= other
         again = ours(inputs)
-        assert dict(zip(order, each(again, "uploads"), strict=True)) == {0: 1, 1: 0}
+        assert dict(zip(order, each(again, "uploads"), strict=True)) == {(0,): 1, (1,): 0}
         assert again.report["traffic"]["weight_bytes"] == 0
         assert torch.equal(again.samples, first.samples)
 

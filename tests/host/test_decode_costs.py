@@ -34,7 +34,7 @@ def first_of_two(vae, samples, units):
 
     hardware, link, plan = Hardware(CARD), Echo(), blueprint.describe(vae)
     hardware.separate, in_ram = True, spread._Copy(vae.first_stage_model, plan)
-    decoder = Decoder(plan, in_ram.contents, link, hardware)
+    decoder = Decoder(plan, in_ram.contents.open(), link, hardware)
     split = Split(workers=(0, 1), cuts=(0, units // 2, units), dtype=torch.float32)
     decoder._steps(split)
     request = Decode(split=split, latents=samples, last=True, raw=False, random_state=torch.get_rng_state())

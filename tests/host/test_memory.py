@@ -174,10 +174,8 @@ def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport
     inputs |= {"attention": node("SparSPAttention", dense_steps=0.0, dense_layers=4)}
     results = []
     for stages, ranks in [(s, r) for s in range(1, 9) for r in range(1, 8 // s + 1)]:
-        chosen = list(range(stages * ranks))
-        monkeypatch.setattr(
-            planner, "_layouts", lambda work, cards, _, c=chosen, s=stages: planner._arrange(work, cards, c, s)
-        )
+        grid = tuple(tuple(range(stage * ranks, (stage + 1) * ranks)) for stage in range(stages))
+        monkeypatch.setattr(planner, "_layouts", lambda work, cards, _, grid=grid: planner._arrange(work, cards, grid))
         for exchange in ("routed", "ulysses")[:ranks]:
             got = ours(inputs, pool=pool(8, exchange=exchange, transport=transport))
             layout = got.report["layout"]
