@@ -127,4 +127,6 @@ if __name__ == "__main__":
     if "predicted" in args.rows:
         predicted(found)
     if timed:  # the machine's own network is never touched
-        sys.exit(subprocess.run(["unshare", "--map-root-user", "--net", *sys.orig_argv, _INSIDE], check=False).returncode)
+        sys.exit(
+            subprocess.run(["unshare", "--map-root-user", "--net", *sys.orig_argv, _INSIDE], check=False).returncode
+        )

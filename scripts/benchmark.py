@@ -31,4 +31,8 @@ if __name__ == "__main__":
     if name not in NAMES:
         sys.exit(f"{__doc__}\nNAME is one of: {', '.join(NAMES)}")
     host = comfyui.find()
-    sys.exit(tools.run(host, tools.install(host, ["matplotlib", "cloudpickle", "cryptography"]), f"benchmarks.{name}", *options))
+    sys.exit(
+        tools.run(
+            host, tools.install(host, ["matplotlib", "cloudpickle", "cryptography"]), f"benchmarks.{name}", *options
+        )
+    )

@@ -41,10 +41,15 @@ def moments(small, vae, monkeypatch):
     """Acts at chosen moments: each request, each ending of the workers and each start.
 
     A lost worker is played, since a real start takes seconds: its pool refuses all work until it is started again.
+    Such a worker lives on, and may still open a decoder's weights, so those are kept.
     """
+    from sparsp_core.host.decode import spread
     from sparsp_core.host.engine import pools
     from sparsp_core.host.runner.requests import KeepOnly
 
+    kept, copy = [], spread._Copy
+    monkeypatch.setattr(spread, "_Copy", lambda *given: kept.append(copy(*given)) or kept[-1])
+    monkeypatch.setattr(spread.Spread, "seconds", lambda *_: (100, 0))  # or each start would time the decoder
     reference = ours(long_job(small, vae))
     (started,) = (warm.started for warm in pools.warm_pools())
     play = SimpleNamespace(script={}, count=0, log=[], dying=False, reference=reference)

@@ -32,7 +32,7 @@ def identity(pattern, **pool_settings):
     recipe = make_recipe(sampling, model=model, positive=prompt, negative=prompt, latent_image=empty(9), cfg=2.0)
     attention = node("SparSPAttention", pattern=pattern)
     task = Task(recipe, OutputSettings(), None, pool(**pool_settings), blocks(), attention)
-    task.recipe = dataclasses.replace(recipe, sampling=dataclasses.replace(sampling, sampler="euler"))
+    task.asked = dataclasses.replace(recipe, sampling=dataclasses.replace(sampling, sampler="euler"))
     task.noise.pool = torch.zeros(1)
     return task.identity()[:16]
 

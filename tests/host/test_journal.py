@@ -8,6 +8,7 @@ import torch
 
 from scripts import random_models
 from sparsp_core.denoise.coroutine import Returned
+from sparsp_core.denoise.streams import Streams
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, stock, text, with_lora
 
@@ -76,6 +77,7 @@ def test_every_sampler_goes_on_from_a_snapshot_as_it_would_have(small):
     import comfy.samplers
 
     from sparsp_core.host.sampling import samplers
+    from sparsp_core.host.sampling.forms import Packing
     from sparsp_core.host.sampling.recipe import Sampling, make_recipe
 
     def go_on(sampler, event, calls):
@@ -91,6 +93,7 @@ def test_every_sampler_goes_on_from_a_snapshot_as_it_would_have(small):
             noise=noise,
             latents=0 * noise,
             mask=None,
+            packing=Packing(Streams(), range(2), [noise.shape]),
             seed=1,
             random_state=state,
             device=noise.device,

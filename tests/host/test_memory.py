@@ -138,7 +138,7 @@ def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch,
     attention = node("SparSPAttention", pattern=pattern, dense_steps=0.0, sparge_keep=1.0)
     inputs = job(wan, empty(5, 20, 24), steps=4, low_noise_model=wan, low_noise_cfg=1.0, attention=attention)
     whole = ours(inputs, pool=pool(1, 4, exchange="routed"))
-    monkeypatch.setattr(planner, "_with_lanes", lambda _, layout, __: [dataclasses.replace(layout, lanes=2)])
+    monkeypatch.setattr(planner, "_with_lanes", lambda _, __, layout, ___: [dataclasses.replace(layout, lanes=2)])
     parted = ours(inputs, pool=pool(1, 4, exchange="routed"))
     assert error(parted.samples, whole.samples) < 1e-4
     assert parted.report["traffic"]["ring_bytes"] * 9 == whole.report["traffic"]["ring_bytes"] * 5
