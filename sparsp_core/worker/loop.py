@@ -1,6 +1,7 @@
 """A worker's main loop: it serves the host's requests one at a time, in order."""
 
 import faulthandler
+import gc
 import importlib
 import logging
 import os
@@ -93,6 +94,7 @@ class Worker:
         try:
             module, name = self._orders["service"].split(":")
             service = getattr(importlib.import_module(module), name)(self._link, **self._orders["setup"])
+            gc.enable()
             with torch.inference_mode():
                 while True:
                     self._serve_or_recover(service)

@@ -1,10 +1,12 @@
 """A worker process starts here, by file path, and reads its orders from standard input."""
 
+import gc
 import json
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    gc.disable()  # until the service is up: collections would take a tenth of the time that its imports do
     here = Path(__file__).resolve().parent
     orders = json.load(sys.stdin.buffer)
     # The pack's root goes last, or its nodes/ would hide ComfyUI's module of that name.

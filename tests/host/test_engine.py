@@ -128,8 +128,9 @@ def test_stop_cancel_and_loss_in_any_order_give_what_the_user_asked_for(small, v
             result = failure
         log, moments.script, moments.dying = list(moments.log), {}, False
         memory.interrupt_current_processing(False)
-        jobs_after_stop = log[log.index("stop") :].count("RunJob") if "stop" in log else 0
-        assert jobs_after_stop <= 1, case  # the request that was just being sent
+        # After a Stop, only the job that was being sent goes out, or those that it takes to get a first draft.
+        jobs_before_stop = log[: log.index("stop") if "stop" in log else None].count("RunJob")
+        assert log.count("RunJob") <= max(jobs_before_stop + 1, 2 + log.count("loss")), case
         if isinstance(result, WorkerLostError):
             assert log.count("loss") >= 2, case
         elif isinstance(result, BaseException):

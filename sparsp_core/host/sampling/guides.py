@@ -42,7 +42,7 @@ class AppendedGuides:
         self.latents, self.mask, self._stride = latents, mask, video.frames_per_latent
         self._places = values[_PLACES].unflatten(2, (latents.shape[2], -1))  # [batch, axis, guide, token, start or end]
         self._entries = values.get(_ENTRIES) or ()
-        starts = self._places[0, 0, :, 0, 0].tolist()
+        starts = self._places[0, 0].flatten(1)[:, 0].tolist()  # older hosts have no ends
         # A guide from before the video's beginning is a reference, and has no latent.
         self._moments = [min(length - 1, math.ceil(start / self._stride)) if start >= 0 else None for start in starts]
 
