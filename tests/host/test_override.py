@@ -29,7 +29,7 @@ def attended(pattern, *args, inside="self", **options):
     def work(start):
         rank, watch = start(), Watch()
         watch.inside = inside
-        override = Override(watch, rank, SimpleNamespace(before=0, guide_bias=None), lambda: 0)
+        override = Override(watch, rank, SimpleNamespace(before=0, guide_bias=None, attention=None), lambda: 0)
         q, k, v = rank.cut(QKV[:, None], 3)
         cut = [rank.cut(x, x.dim() - 1) if torch.is_tensor(x) else x for x in args]
         steering = {"optimized_attention_override": override}

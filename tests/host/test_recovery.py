@@ -19,6 +19,13 @@ from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, po
 pytestmark = pytest.mark.usefixtures("journals")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def spare_pools(spares):
+    """These tests count processes, so no pool is set aside."""
+    while spares:
+        spares.popitem()[1].close()
+
+
 def worker_pids():
     return {child.pid for child in psutil.Process().children() if "utf8" in child.cmdline()}
 
