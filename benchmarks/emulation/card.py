@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.emulation import GIGABYTE, Card
@@ -95,6 +95,11 @@ class EmulatedCard(Hardware):
             super().copy(pairs)
             seconds = sum(target.nbytes for target, _ in pairs) / self.card.upload_bytes
             time.sleep(max(0.0, began + seconds - time.perf_counter()))
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """This is a fetch, also in the middle of computing."""
+        with _disable_current_modes(), _Counting(self, computes=False):
+            return super().upload(tensor)
 
     def pin(self, memory: Tensor) -> bool:
         self.pinned += memory.nbytes

@@ -124,7 +124,7 @@ def test_a_workflow_runs(server, comfy_base, name):
     outcome = submit(server, graph)
     statuses = {status["node"]: status for status in outcome.of_kind("sparsp.status")}
     spread = [key for key, node in graph.items() if node["class_type"].startswith(("SparSPSampler", "SparSPVAEDecode"))]
-    assert len(spread) == 1 + (name == "ltx2_one_minute")
+    assert len(spread) == 1
     assert {len(statuses[key]["workers"]) for key in [*spread, *statuses]} == {2}
     files = [file for output in outcome.outputs.values() for file in output.get("images", ())]
     (video,) = (file for file in files if file["type"] == "output")

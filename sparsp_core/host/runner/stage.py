@@ -77,6 +77,7 @@ class Stage:
             return (self.network._forward if inner else self.network)(**{**inputs, "transformer_options": options})
         finally:
             heard.clear()
+            hooks.clear()  # they and the options refer to each other, which would keep the job's tensors on the card
 
     def run(self, request: RunJob, link: Link, cache: FeatureCache, feed: Feed, parcel: Parcel | None) -> Outcome:
         """The model's output, on the last stage's first rank."""
