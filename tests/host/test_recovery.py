@@ -60,6 +60,20 @@ def test_after_a_cancel_the_next_job_runs_on_the_same_workers(vae, phase):
     assert threading.active_count() <= threads + 1  # the idle timer that was cancelled may still be ending
 
 
+def test_a_cancel_amid_a_change_of_layout_leaves_no_worker_with_the_wrong_layers(small):
+    from comfy.model_management import InterruptProcessingException
+
+    def interrupt(*_):
+        raise InterruptProcessingException
+
+    inputs = job(small, empty(3))
+    ours(inputs, pool=pool(1, 2))
+    with before("Hold", 2, interrupt), pytest.raises(InterruptProcessingException):
+        ours(inputs, pool=pool(2))
+    for layout in (1, 2), (2, 1):
+        assert error(ours(inputs, pool=pool(*layout)).samples, stock(inputs)) < 1e-4
+
+
 @pytest.mark.parametrize("phase", PHASES)
 def test_after_one_death_the_run_carries_on(vae, encoded, tmp_path, phase):
     op, count, layout = PHASES[phase]

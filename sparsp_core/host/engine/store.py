@@ -15,7 +15,7 @@ from sparsp_core.network.shipper import Cargo
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.pool import ram
-from sparsp_core.pool.pool import Pool
+from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.transport.master import Contents, Master, State
 from sparsp_core.transport.regions import Region
 
@@ -34,6 +34,7 @@ class _Copy:
     patches: Region | None  # until they are merged
     filling: Future[None] | None = None
     layout: Layout | None = None
+    holds: list[Pending[None]] = field(default_factory=list)  # the requests that handed it out so
     prompt: str = ""  # the latest that used it
     users: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
 
@@ -148,14 +149,15 @@ class Store:
     def _hand_out(self, model: Model, copy: _Copy, layout: Layout) -> None:
         dynamic, contents = loras.is_dynamic(model.patcher), copy.master.contents
         hold = asks.Hold(model=model.key, blueprint=model.blueprint, dynamic=dynamic, contents=contents, layers=None)
+        again, copy.layout, copy.holds = bool(copy.holds), None, []
         for stage, workers in enumerate(layout.workers):
             layers = layout.cuts[stage], layout.cuts[stage + 1]
             for name, there in self._pool.machines.items():
                 own = self._pool.sites[name].shipper.mirrored(copy.cargo) if name else contents
                 if chosen := [worker for worker in workers if worker in there]:
-                    self._pool.submit(chosen, replace(hold, contents=own, layers=layers))
-        if left := set(copy.layout.members if copy.layout else ()) - set(layout.members):
-            self._pool.submit(left, hold)
+                    copy.holds.append(self._pool.submit(chosen, replace(hold, contents=own, layers=layers)))
+        if again and (left := set(self._pool.everyone) - set(layout.members)):
+            copy.holds.append(self._pool.submit(left, hold))
         copy.layout = layout
 
     def _check_stopped(self) -> None:
@@ -181,6 +183,8 @@ class Store:
         self._keep(() if self._pool.closed else whole)
         for copy in whole.values():
             copy.patches = copy.filling = None
+            if not all(hold.done for hold in copy.holds):  # a Cancel may have withdrawn one before it was served
+                copy.layout = None
 
     def close(self) -> None:
         self._copies = {}
