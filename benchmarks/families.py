@@ -47,7 +47,7 @@ def _wan_variants(video: torch.Tensor) -> dict[str, Case]:
         "Animate": case("animate", pose_video_latent=pose),
         "Animate 2": case("animate2", pose_video_latent=pose),
         "SCAIL-2": case("scail2", shorter, pose_video_latent=pose[..., ::2, ::2], reference_latents=[picture]),
-        "Dancer": case("dancer", audio_embed=torch.randn(1, 49, 35), fps=7.5),
+        "Dancer": case("dancer", torch.zeros(1, 16, 13, 24, 32), audio_embed=torch.randn(1, 49, 35), fps=7.5),
     }
 
 
