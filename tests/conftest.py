@@ -10,7 +10,9 @@ import torch
 from hypothesis import settings
 
 from scripts import comfyui
+from tests import forks
 
+forks.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -46,5 +48,5 @@ def comfy_base(host, tmp_path_factory):
 def server(host, tmp_path_factory):
     from tests.server import kit
 
-    with kit.start(host, tmp_path_factory.mktemp("server")) as running:
+    with kit.start(host, tmp_path_factory.mktemp("server"), forked=True) as running:
         yield running

@@ -4,7 +4,6 @@ import torch
 from sparsp_core.video import mp4
 from tests.host import kit
 from tests.host.faults import journals  # noqa: F401
-from tests.host.spare_pools import spare_pools, spares  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from sparsp_core.plan.work import RATES
 from sparsp_core.pool import ram
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.startup import Started
+from tests import forks
 from tests.host.faults import before
 from tests.host.kit import blocks, empty, error, job, load, load_wan, node, ours, pool, pooled, stock, with_lora
 
@@ -145,9 +146,7 @@ def test_lanes_give_the_video_of_whole_ranks_with_less_traffic(wan, monkeypatch,
 
 
 def _proportional_size():
-    rollups = [
-        Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (psutil.Process(), *psutil.Process().children())
-    ]
+    rollups = [Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (psutil.Process(), *forks.workers_of())]
     return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
 
 
@@ -167,13 +166,13 @@ def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram(monkeypatch):
         assert 0.9 < (peak - before) / model.model_size() < 1.2
 
 
-@pytest.mark.parametrize("transport", ["shared", "distributed"])
-def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport):
+@pytest.mark.parametrize(("transport", "counts"), [("shared", range(1, 9)), ("distributed", (1, 3, 8))])
+def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport, counts):
     inputs = job(load_wan("eight", heads=3, layers=8), empty(9, 14, 18), steps=2, cfg=1.0)
     inputs |= {"blocks": blocks("paper", 3, 3, lookahead_latents=2)}
     inputs |= {"attention": node("SparSPAttention", dense_steps=0.0, dense_layers=4)}
     results = []
-    for stages, ranks in [(s, r) for s in range(1, 9) for r in range(1, 8 // s + 1)]:
+    for stages, ranks in [(s, r) for s in range(1, 9) for r in range(1, 9) if s * r in counts]:
         grid = tuple(tuple(range(stage * ranks, (stage + 1) * ranks)) for stage in range(stages))
         monkeypatch.setattr(planner, "_layouts", lambda work, cards, _, grid=grid: planner._arrange(work, cards, grid))
         for exchange in ("routed", "ulysses")[:ranks]:

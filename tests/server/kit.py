@@ -9,11 +9,12 @@ import safetensors.torch
 from scripts.comfyui import ROOT
 from scripts.graph import Graph
 from scripts.server import Server, link
+from tests import forks
 
 
-def start(host, base, **options):
+def start(host, base, forked=False, **options):
     link(base / "custom_nodes" / "for_tests", Path(__file__).with_name("pack"))
-    return Server(host, base, environment={"OMP_NUM_THREADS": "1"}, **options)
+    return Server(host, base, environment={"OMP_NUM_THREADS": "1", "FORK_WORKERS": "1" * forked}, **options)
 
 
 def new_graph(server):
@@ -59,7 +60,7 @@ def twin(name):
 
 
 def workers_of(server):
-    return psutil.Process(server.process.pid).children(recursive=True)
+    return forks.workers_of(server.process.pid)
 
 
 def eventually(holds, seconds=60):

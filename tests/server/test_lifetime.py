@@ -16,12 +16,6 @@ from tests.host.kit import error
 from tests.server.kit import eventually, frames_in, gone, latents, path_of, start, toy_job, workers_of
 
 
-def freed(server):
-    """ComfyUI sleeps through a request that comes while it collects garbage, so ask until it has heard."""
-    server.request("/free", {"unload_models": True})
-    return not workers_of(server)
-
-
 def at_block(index, act):
     return lambda kind, data: kind == "sparsp.block" and data["index"] == index and act(data)
 
@@ -97,7 +91,7 @@ def test_workers_listen_nowhere_and_free_releases_them(server):
     workers = workers_of(server)
     assert len(workers) == 2
     assert not [connection for worker in workers for connection in worker.net_connections("all")]
-    assert eventually(lambda: freed(server))
+    server.free(lambda: not workers_of(server))
     assert gone(workers)
     if os.name != "nt":
         maps = psutil.Process(server.process.pid).memory_maps
@@ -114,7 +108,7 @@ def test_idle_workers_end_by_themselves(server):
 
 @pytest.mark.parametrize("used", [True, False])
 def test_workers_start_while_the_nodes_before_the_sampler_still_run(server, used):
-    assert eventually(lambda: freed(server))
+    server.free(lambda: not workers_of(server))
     graph = toy_job(server, seconds=1, seed=17)
     sampler = graph.nodes[graph.sampler.node]["inputs"]
     held = graph.add("TestAwaitWorkers", model=sampler["model"], seconds=60 if used else 2)

@@ -2,14 +2,22 @@
 
 import contextlib
 import functools
+import importlib
 import logging
+import os
+import sys
 import time
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import torch
+
+_TESTS = Path(__file__).resolve().parents[2]
+sys.path += [str(_TESTS), str(_TESTS.parent)]
+forks = importlib.import_module("forks")  # ComfyUI has a `tests` of its own
+if os.environ.get("FORK_WORKERS"):
+    forks.install()
 
 
 class Clip:
@@ -162,7 +170,7 @@ def _clogged(model):
 def _await_workers(model, seconds):
     """Like a slow loader, it holds up the sampler."""
     deadline = time.monotonic() + seconds
-    while (count := len(psutil.Process().children())) < 2 and time.monotonic() < deadline:
+    while (count := len(forks.workers_of())) < 2 and time.monotonic() < deadline:
         time.sleep(0.1)
     logging.warning("workers before the sampler: %d", count)
     return (model,)
