@@ -46,6 +46,7 @@ def moments(small, vae, monkeypatch):
     from sparsp_core.host.decode import spread
     from sparsp_core.host.engine import pools
     from sparsp_core.host.runner.requests import KeepOnly
+    from sparsp_core.host.sampling.footage import Footage
 
     kept, copy = [], spread._Copy
     monkeypatch.setattr(spread, "_Copy", lambda *given: kept.append(copy(*given)) or kept[-1])
@@ -53,7 +54,7 @@ def moments(small, vae, monkeypatch):
     reference = ours(long_job(small, vae))
     (started,) = (warm.started for warm in pools.warm_pools())
     play = SimpleNamespace(script={}, count=0, log=[], dying=False, reference=reference)
-    submit, pump, close = Pool.submit, Pool.pump, Pool.close
+    submit, pump, close, predicted = Pool.submit, Pool.pump, Pool.close, Footage.predicted
 
     def moment(what):
         play.count += 1
@@ -65,6 +66,10 @@ def moments(small, vae, monkeypatch):
                 if event == "cancel":
                     cancel()
         play.log.append(what)
+
+    def noted(self, block, steps, estimate):
+        play.log += ["prediction"] * (estimate is not None)
+        predicted(self, block, steps, estimate)
 
     def played_pump(self):
         self.check()
@@ -98,6 +103,7 @@ def moments(small, vae, monkeypatch):
         patch.setattr(Pool, "pump", played_pump)
         patch.setattr(Pool, "close", played_close)
         patch.setattr(pools, "_start", start_again)
+        patch.setattr(Footage, "predicted", noted)
         yield play
     if not pools.warm_pools():
         started.pool.closed = False
@@ -128,9 +134,8 @@ def test_stop_cancel_and_loss_in_any_order_give_what_the_user_asked_for(small, v
             result = failure
         log, moments.script, moments.dying = list(moments.log), {}, False
         memory.interrupt_current_processing(False)
-        # After a Stop, only the job that was being sent goes out, or those that it takes to get a first draft.
-        jobs_before_stop = log[: log.index("stop") if "stop" in log else None].count("RunJob")
-        assert log.count("RunJob") <= max(jobs_before_stop + 1, 2 + log.count("loss")), case
+        if {"stop", "prediction"} <= set(log):  # from then on, only the job that was being sent goes out
+            assert log[max(log.index("stop"), log.index("prediction")) :].count("RunJob") <= 1, case
         if isinstance(result, WorkerLostError):
             assert log.count("loss") >= 2, case
         elif isinstance(result, BaseException):

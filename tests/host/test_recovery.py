@@ -13,21 +13,15 @@ from sparsp_core.denoise.block_queue import NotFiniteError
 from sparsp_core.errors import WorkerError, WorkerLostError
 from sparsp_core.pool import pool as pool_module
 from sparsp_core.video import mp4
+from tests import forks
 from tests.host.faults import before, cancelled
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, pooled, stock, text
 
 pytestmark = pytest.mark.usefixtures("journals")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def spare_pools(spares):
-    """These tests count processes, so no pool is set aside."""
-    while spares:
-        spares.popitem()[1].close()
-
-
 def worker_pids():
-    return {child.pid for child in psutil.Process().children() if "utf8" in child.cmdline()}
+    return {child.pid for child in forks.workers_of() if "utf8" in child.cmdline()}
 
 
 def kill(pool, _):
@@ -60,16 +54,25 @@ def test_after_a_cancel_the_next_job_runs_on_the_same_workers(vae, phase):
     assert threading.active_count() <= threads + 1  # the idle timer that was cancelled may still be ending
 
 
-def test_a_cancel_amid_a_change_of_layout_leaves_no_worker_with_the_wrong_layers(small):
+@pytest.mark.parametrize(
+    ("op", "count", "old", "new"),
+    [("Hold", 2, (1, 2), (2, 1)), ("Arrange", 1, (2, 1), (1, 2))],
+    ids=["half is sent", "all is withdrawn"],
+)
+def test_a_cancel_amid_a_change_of_layout_leaves_no_worker_with_the_wrong_layers(small, op, count, old, new):
     from comfy.model_management import InterruptProcessingException
+
+    from sparsp_core.host.runner.requests import Hold
 
     def interrupt(*_):
         raise InterruptProcessingException
 
     inputs = job(small, empty(3))
-    ours(inputs, pool=pool(1, 2))
-    with before("Hold", 2, interrupt), pytest.raises(InterruptProcessingException):
-        ours(inputs, pool=pool(2))
+    ours(inputs, pool=pool(*old))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hold, "lag", lambda *_: 99 * (op == "Arrange"))  # it stays with the host
+        with before(op, count, interrupt), pytest.raises(InterruptProcessingException):
+            ours(inputs, pool=pool(*new))
     for layout in (1, 2), (2, 1):
         assert error(ours(inputs, pool=pool(*layout)).samples, stock(inputs)) < 1e-4
 

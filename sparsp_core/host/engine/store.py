@@ -149,14 +149,14 @@ class Store:
     def _hand_out(self, model: Model, copy: _Copy, layout: Layout) -> None:
         dynamic, contents = loras.is_dynamic(model.patcher), copy.master.contents
         hold = asks.Hold(model=model.key, blueprint=model.blueprint, dynamic=dynamic, contents=contents, layers=None)
-        again, copy.layout, copy.holds = bool(copy.holds), None, []
+        copy.layout, copy.holds = None, []
         for stage, workers in enumerate(layout.workers):
             layers = layout.cuts[stage], layout.cuts[stage + 1]
             for name, there in self._pool.machines.items():
                 own = self._pool.sites[name].shipper.mirrored(copy.cargo) if name else contents
                 if chosen := [worker for worker in workers if worker in there]:
                     copy.holds.append(self._pool.submit(chosen, replace(hold, contents=own, layers=layers)))
-        if again and (left := set(self._pool.everyone) - set(layout.members)):
+        if left := set(self._pool.everyone) - set(layout.members):
             copy.holds.append(self._pool.submit(left, hold))
         copy.layout = layout
 
