@@ -13,6 +13,16 @@ def loader(s: Sheet, kind: str, widget: str, file: str, title: str = "", **more:
     return s.add(kind, title, **{widget: f"{file}.safetensors"}, **more)
 
 
+def minimax_h3_files(s: Sheet) -> tuple[Output, Output, Output, Output]:
+    s.group("Models")
+    model = loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
+    clip = loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")
+    vae, audio_vae = (
+        loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32")
+    )
+    return model, clip, vae, audio_vae
+
+
 def prompt_pair(s: Sheet, clip: Output, text: str = PROMPT, negative: str = _NEGATIVE) -> dict[str, Output]:
     s.group("What to make")
     positive = s.add("CLIPTextEncode", "Prompt", clip=clip, text=text)

@@ -1,7 +1,7 @@
 """The workflows with a stock sampler between SparSP Model and SparSP VAE Decode."""
 
 from scripts.graph import Output
-from scripts.workflows.parts import PROMPT, loader, prompt_pair, save
+from scripts.workflows.parts import PROMPT, loader, minimax_h3_files, prompt_pair, save
 from scripts.workflows.sheet import Sheet
 
 
@@ -93,12 +93,7 @@ def minimax_h3(s: Sheet) -> None:
         "**MiniMax H3, video and sound, on all your GPUs.** SparSP Model goes before the stock guider.\n\nNeeds "
         "ComfyUI 0.33 or newer."
     )
-    s.group("Models")
-    model = loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
-    clip = loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")
-    vae, audio_vae = (
-        loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32")
-    )
+    model, clip, vae, audio_vae = minimax_h3_files(s)
     s.group("What to make")
     made = s.add("MiniMaxH3ImageToVideo", "Size and length", clip=clip, vae=vae, prompt=PROMPT, width=864, height=480)
     spread, pool = _pooled(s, model)

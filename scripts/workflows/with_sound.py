@@ -1,6 +1,6 @@
 """The long workflows of the models that make sound."""
 
-from scripts.workflows.parts import PROMPT, loader, prompt_pair
+from scripts.workflows.parts import PROMPT, loader, minimax_h3_files, prompt_pair
 from scripts.workflows.sheet import Sheet
 
 _HEARD = f"{PROMPT} Water laps at the hull, and birds call in the distance."
@@ -35,12 +35,7 @@ def minimax_h3_one_minute(s: Sheet) -> None:
         "**A minute of MiniMax H3 with sound**, streamed.\n\nEach part goes on from the last 22 frames and their "
         "sound. Needs ComfyUI 0.33 or newer."
     )
-    s.group("Models")
-    model = loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
-    clip = loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")
-    vae, audio_vae = (
-        loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32")
-    )
+    model, clip, vae, audio_vae = minimax_h3_files(s)
     s.group("What to make")
     size = {"width": 864, "height": 480, "length": 1450}
     made = s.add("MiniMaxH3ImageToVideo", "Size and length", clip=clip, vae=vae, prompt=_HEARD, **size)

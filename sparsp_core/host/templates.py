@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sparsp_core.host import sides
 from sparsp_core.host.families import FAMILIES
 
 Speed = Literal["split", "lanes", "one card", "unknown"]
@@ -44,7 +45,7 @@ _SETS = {  # conditioning values that some families cannot cut into windows
     "WanPhantomSubjectToVideo": "time_dim_concat",
     "HunyuanVideo15SuperResolution": "noise_augmentation",
 }
-_WHOLE_ONLY = {"MiniMaxH3FunControlNetApply", "WanUni3CControlnetApply"}
+_WHOLE_ONLY = {side.node for side in sides.KINDS.values() if not side.by_windows}
 _SWITCHED_OFF = (2, 4)  # muted, bypassed
 
 

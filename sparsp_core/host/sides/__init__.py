@@ -10,17 +10,17 @@ from sparsp_core.host.sides.talk import Talk
 from sparsp_core.host.sides.uni3c import Uni3c
 
 VALUES = "sparsp_sides"  # the transformer option with each side network's values for a call
-_KINDS = {kind.name: kind for kind in (Talk(), Uni3c(), MiniMaxControl())}
+KINDS = {kind.name: kind for kind in (Talk(), Uni3c(), MiniMaxControl())}
 
 
 def kind_of(name: str) -> Side:
-    return _KINDS[name.partition("_")[0]]
+    return KINDS[name.partition("_")[0]]
 
 
 def taken_from(options: Mapping[str, Any]) -> tuple[Args, dict[str, Any]]:
     """Transformer options without the side networks' patches, and those patches by name."""
     rest, found = dict(options), dict[str, Any]()
-    for kind in _KINDS.values():
+    for kind in KINDS.values():
         rest, patches = kind.take(rest)
         found |= {f"{kind.name}_{turn}": patch for turn, patch in enumerate(patches)}
     return rest, found

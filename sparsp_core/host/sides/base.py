@@ -40,6 +40,7 @@ class Side:
 
     name: str
     title: str
+    node: str  # the stock node that patches it in
     family: type[Family]
     forward: type[SideForward]
     by_windows = False  # whether its input can be cut into the windows of a long video

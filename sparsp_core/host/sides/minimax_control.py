@@ -33,7 +33,7 @@ class ControlForward(SideForward):
 
 
 class MiniMaxControl(Side):
-    name, title = "control", "the Fun ControlNet"
+    name, title, node = "control", "the Fun ControlNet", "MiniMaxH3FunControlNetApply"
     family = MiniMax
     forward = ControlForward
 

@@ -61,7 +61,7 @@ class TalkForward(SideForward):
 
 
 class Talk(Side):
-    name, title = "talk", "InfiniteTalk"
+    name, title, node = "talk", "InfiniteTalk", "WanInfiniteTalkToVideo"
     family = Wan
     forward = TalkForward
     by_windows = True

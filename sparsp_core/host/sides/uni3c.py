@@ -63,7 +63,7 @@ class Uni3cForward(SideForward):
 
 
 class Uni3c(Side):
-    name, title = "uni3c", "the Uni3C ControlNet"
+    name, title, node = "uni3c", "the Uni3C ControlNet", "WanUni3CControlnetApply"
     family = Wan
     forward = Uni3cForward
 
