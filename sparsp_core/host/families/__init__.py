@@ -8,9 +8,10 @@ from sparsp_core.host.families.kandinsky import Kandinsky
 from sparsp_core.host.families.ltx import Ltx, LtxWithAudio
 from sparsp_core.host.families.minimax import MiniMax
 from sparsp_core.host.families.unknown import Unknown
-from sparsp_core.host.families.wan import Camera, Scail, Wan
+from sparsp_core.host.families.wan import Scail, Wan
 from sparsp_core.host.families.wan_animate2 import Animate2
 from sparsp_core.host.families.wan_between import Animate, Dancer, SoundToVideo, Vace
+from sparsp_core.host.families.wan_camera import Camera
 from sparsp_core.host.families.wan_humo import Humo
 
 _WANS = (Wan, Vace, Camera, Scail, SoundToVideo, Dancer, Animate, Animate2, Humo)

@@ -93,13 +93,6 @@ class Wan(Family):
         return torch.addcmul(turns[..., 0] * pairs[..., :1], turns[..., 1], pairs[..., 1:]).flatten(-2).to(keys.dtype)
 
 
-class Camera(Wan):
-    classes = ("WAN21_Camera",)
-
-    def long_video(self, name: str) -> LongVideo:
-        return with_timed(super().long_video(name), camera_conditions=Timed(fits="length"))
-
-
 class ScailForward(WanForward):
     def leading(self) -> int:
         return tokens_in(self.inputs.get("reference_latent"))
