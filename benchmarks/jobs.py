@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from scripts.comfyui import ComfyUI
 from scripts.graph import Graph, Output
 from scripts.server import Server, link
@@ -22,6 +24,11 @@ def serve(base: Path, models: Path, flags: Sequence[str] = ("--cpu",), **environ
     link(base / "models", models)
     host = ComfyUI(Path(os.environ["COMFYUI_DIR"]), Path(sys.executable))
     return Server(host, base, flags=flags, environment=environment)
+
+
+def free(server: Server) -> None:
+    """End its workers."""
+    server.free(lambda: not psutil.Process(server.process.pid).children())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.common import Results, interleaved, speed_up
-from benchmarks.jobs import WINDOW, Job, serve
+from benchmarks.jobs import WINDOW, Job, free, serve
 from scripts import random_models
 from scripts.machines import Served, listing
 from scripts.server import Server
@@ -85,7 +85,7 @@ def _throttle(there: str, clip_seconds: float, network: str) -> float:
 
 def _compare(server: Server, there: str, name: str, repeats: int, results: Results) -> None:
     job, network = _ROWS[name]
-    server.request("/free", {"unload_models": True})  # a pool times its network when it starts
+    free(server)  # a pool times its network when it starts
     rate = _throttle(there, min(_CLIP.stock(server).seconds for _ in range(2)), network)
     dataclasses.replace(job, frames=min(job.frames, 193)).ours(server, "cpu,attic:0")  # the weights travel
     reports = []

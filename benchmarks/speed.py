@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from benchmarks.common import IMAGES, Results, interleaved, speed_up, spread, timed
-from benchmarks.jobs import Job, serve
+from benchmarks.jobs import Job, free, serve
 from scripts import random_models
 from scripts.server import Server
 from sparsp_core.host.bootstrap import import_comfy
@@ -102,9 +102,8 @@ class Bench:
     @contextlib.contextmanager
     def second_worker_at_half_speed(self) -> Iterator[None]:
         """A busy process shares its core, from before the workers measure themselves."""
-        self.pooled.request("/free", {"unload_models": True})
+        free(self.pooled)
         server, done = psutil.Process(self.pooled.process.pid), threading.Event()
-        psutil.wait_procs(server.children(), 30)
         spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
         psutil.Process(spinner.pid).cpu_affinity([1])
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,15 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.process.kill()
         self.process.wait()
+
+    def free(self, is_free: Callable[[], object], seconds: float = 60) -> None:
+        """ComfyUI sleeps through a request that comes while it collects garbage, so ask until it has heard."""
+        deadline = time.monotonic() + seconds
+        while not is_free():
+            if time.monotonic() > deadline:
+                raise TimeoutError("ComfyUI did not unload its models.")
+            self.request("/free", {"unload_models": True})
+            time.sleep(0.1)
 
     def request(self, route: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
