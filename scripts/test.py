@@ -17,6 +17,7 @@ PACKAGES = (
     "ruff==0.17.8",
     "mypy==2.5.0",
     "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
     "hypothesis==6.177.3",
     "playwright==1.66.1",
     "gguf==0.19.0",
@@ -34,6 +35,7 @@ QUICK = (
     "tests/host/test_samplers.py::test_two_experts_equal_two_chained_samplers",
     "tests/server/test_headless.py::test_run_saves_blocks_the_report_and_the_video",
 )
+_TWO_AT_ONCE = ("-n", "2", "--dist", "loadfile")
 
 
 def _install_browser() -> None:
@@ -58,7 +60,8 @@ def main() -> int:
         for platform in ("linux", "win32"):
             options = ["--platform", platform, "--cache-dir", str(comfyui.cache() / f"mypy-{platform}")]
             codes[f"mypy {platform}"] = tools.run(host, folder, "mypy", *options, *SOURCE, "__init__.py")
-    codes["pytest"] = tools.run(host, folder, "pytest", *(QUICK if quick else ()), *arguments)
+    chosen = QUICK if quick else () if arguments else _TWO_AT_ONCE
+    codes["pytest"] = tools.run(host, folder, "pytest", *chosen, *arguments)
     if failed := [name for name, code in codes.items() if code]:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)
