@@ -46,6 +46,10 @@ def speed_up(baseline: Sequence[float], ours: Sequence[float]) -> dict[str, floa
     return spread([theirs / mine for theirs, mine in zip(baseline, ours, strict=True)])
 
 
+def times_of_workers(report: Mapping[str, Any]) -> list[dict[str, float]]:
+    return [{key: value for key, value in worker.items() if key.endswith("_s")} for worker in report["workers"]]
+
+
 def peak_during(work: Callable[[], Any], measure: Callable[[], float], every: float) -> tuple[float, Any]:
     """The highest measurement, and the work's result."""
     done, seen = threading.Event(), [measure()]

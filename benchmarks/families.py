@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.common import Results, interleaved, speed_up, spread, timed, two_at_once
+from benchmarks.common import Results, interleaved, speed_up, spread, timed, times_of_workers, two_at_once
 from scripts import in_process, random_models
 from scripts.in_process import node
 
@@ -93,14 +93,9 @@ def ltx_stream(base: Path, results: Results) -> None:
     results.add("LTX stream", relative_error=round(float(miss.norm() / whole.norm()), 4), psnr=round(decibels, 1))
 
 
-def _times_of_workers() -> list[Any]:
+def speed(base: Path, results: Results, names: Sequence[str], repeats: int, ceiling: bool) -> None:
     from sparsp_core.host.ui import live
 
-    workers = live.runs[""].state["report"]["workers"]
-    return [{key: value for key, value in worker.items() if key.endswith("_s")} for worker in workers]
-
-
-def speed(base: Path, results: Results, names: Sequence[str], repeats: int, ceiling: bool) -> None:
     for name, case in cases().items():
         if names and name not in names:
             continue
@@ -119,7 +114,8 @@ def speed(base: Path, results: Results, names: Sequence[str], repeats: int, ceil
             runs["ceiling"] = functools.partial(two_at_once, work["stock"])
         seconds = interleaved(runs, repeats)
         figures = {key: speed_up(seconds["stock"], seconds[key]) for key in runs if key != "stock"}
-        results.add(name, **figures, stock_seconds=spread(seconds["stock"]), workers=_times_of_workers())
+        workers = times_of_workers(live.runs[""].state["report"])
+        results.add(name, **figures, stock_seconds=spread(seconds["stock"]), workers=workers)
 
 
 if __name__ == "__main__":

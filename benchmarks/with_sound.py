@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.common import Results, interleaved, peak_during, speed_up
+from benchmarks.common import Results, interleaved, peak_during, speed_up, times_of_workers
 from scripts import in_process, random_models, random_vaes
 from scripts.in_process import node
 
@@ -47,12 +47,16 @@ def speed(base: Path, name: str, results: Results) -> None:
     inputs = _job(base, name, 8, 6 if name == "LTX-2" else 2, 14 if name == "LTX-2" else 12)
     short = inputs | {"latent_image": _job(base, name, 8, 1, 2)["latent_image"], "steps": 1}
 
+    reports = {}
+
     def run(devices: str) -> float:
         _report(short, devices)
-        return float(_report(inputs, devices)["sampling_seconds"])
+        reports[devices] = _report(inputs, devices)
+        return float(reports[devices]["sampling_seconds"])
 
     seconds = interleaved({devices: functools.partial(run, devices) for devices in ("cpu", "cpu,cpu")}, 3)
-    results.add(name, two_workers=speed_up(seconds["cpu"], seconds["cpu,cpu"]))
+    workers = {devices: times_of_workers(report) for devices, report in reports.items()}
+    results.add(name, two_workers=speed_up(seconds["cpu"], seconds["cpu,cpu"]), seconds=seconds, workers=workers)
 
 
 def length(base: Path, name: str, results: Results) -> None:
