@@ -39,7 +39,7 @@ class _Sample(Rank):
         self.grid, self.link, self.count, self.carried = grid, link, len(tokens), len(tokens)
         self.routing: Any = SimpleNamespace(tokens=tokens, own=tokens.cpu())
         self.memos: Any = None
-        self.uncut, self.stock = len(tokens) == grid.tokens, False
+        self.stage, self.uncut, self.stock = 0, len(tokens) == grid.tokens, False
 
 
 def alike(got: Tensor, expected: Tensor) -> bool:
