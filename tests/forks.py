@@ -73,12 +73,12 @@ def install():
 
 
 def workers_of(pid=None):
-    """A process's descendants, except those that only fork."""
+    """A process's descendants, except those that only fork, and the servers that it has started with theirs."""
     process, found = psutil.Process(pid), []
-    for child in process.children(recursive=True):
+    for child in process.children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if child.ppid() != process.pid or Path(__file__).name not in str(child.cmdline()[:5]):
-                found.append(child)
+            if "--listen" not in (words := child.cmdline()):
+                found += [child] * (Path(__file__).name not in str(words[:5])) + child.children(recursive=True)
     return found
 
 

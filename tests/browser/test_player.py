@@ -23,8 +23,9 @@ def demo(open_editor, pause, seconds=30, **settings):
 
 @pytest.mark.parametrize(("vue", "palette", "strict"), [(False, "dark", False), (True, "light", True)])
 def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, server, vue, palette, strict):
-    editor = demo(open_editor, pause=0.7, seconds=40, vue=vue, palette=palette, strict=strict)
-    page = editor.page
+    editor = demo(open_editor, pause=0.2, seconds=40, vue=vue, palette=palette, strict=strict)
+    page, gate = editor.page, server.base / "gate"
+    gate.write_text("2")
     editor.press_run()
     page.locator(".sparsp .blocks .active[style*='data:image/jpeg']").first.wait_for()
     editor.wait_for_video("video.currentTime > 0.5 && video.videoWidth === 64")
@@ -33,8 +34,11 @@ def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, s
     assert server.request("/queue")["queue_running"]
     assert page.locator(".sparsp .workers > div").count() == 2
     assert "left" in page.locator(".sparsp .numbers").inner_text()
+    page.locator(".sparsp .blocks .finished").first.wait_for()
     editor.screenshot("running")
-    page.get_by_role("button", name="Stop and keep").click()
+    with page.expect_response(lambda response: response.request.method == "POST" and "sparsp" in response.url):
+        page.get_by_role("button", name="Stop and keep").click()
+    gate.unlink()
     editor.wait_for_text("Stopped")
     page.wait_for_function("app.runningNodeId === null")
     editor.set("Sampler", seed=0)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import logging
 import os
 import sys
@@ -125,11 +126,14 @@ def _checkpoint(unet_name):
 
 
 def _slowed(model, seconds):
-    """Each of a block's steps takes this much longer, so that a test can act in the middle of a run."""
+    """Each of a block's steps takes this much longer, and from the 40th on they wait at the gate."""
+    steps = itertools.count(1)
 
     def pause(args):
         if args["denoised"].shape[-1] > 2:  # else it is the sampler's rehearsal, which nobody watches
             time.sleep(seconds)
+            if next(steps) >= 40:
+                _wait_at_the_gate(args)
         return args["denoised"]
 
     slowed = model.clone()
