@@ -1,7 +1,6 @@
 """Interleaved timing, and the results' files."""
 
 import json
-import multiprocessing
 import statistics
 import threading
 import time
@@ -18,15 +17,6 @@ def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def two_at_once(work: Callable[[], object]) -> float:
-    """Seconds for each, when a copy of this process does the same work beside it. It needs `fork`."""
-    (twin := multiprocessing.get_context("fork").Process(target=work)).start()
-    seconds = timed(lambda: (work(), twin.join()))
-    if twin.exitcode:
-        raise RuntimeError("The second process failed.")
-    return seconds / 2
 
 
 def interleaved(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.common import Results, interleaved, speed_up, spread, timed, times_of_workers, two_at_once
+from benchmarks.common import Results, interleaved, speed_up, spread, timed, times_of_workers
 from scripts import in_process, random_models
 from scripts.in_process import node
 
@@ -93,7 +93,7 @@ def ltx_stream(base: Path, results: Results) -> None:
     results.add("LTX stream", relative_error=round(float(miss.norm() / whole.norm()), 4), psnr=round(decibels, 1))
 
 
-def speed(base: Path, results: Results, names: Sequence[str], repeats: int, ceiling: bool) -> None:
+def speed(base: Path, results: Results, names: Sequence[str], repeats: int) -> None:
     from sparsp_core.host.ui import live
 
     for name, case in cases().items():
@@ -109,13 +109,9 @@ def speed(base: Path, results: Results, names: Sequence[str], repeats: int, ceil
         models = {"stock": model, "pool": node("SparSPModel", model=model, pool=node("SparSPPool", devices="cpu,cpu"))}
         node("KSampler", **inputs | {"steps": 1}, model=models["pool"])
         work = {key: functools.partial(node, "KSampler", **inputs, model=each) for key, each in models.items()}
-        runs = {key: functools.partial(timed, each) for key, each in work.items()}
-        if ceiling:
-            runs["ceiling"] = functools.partial(two_at_once, work["stock"])
-        seconds = interleaved(runs, repeats)
-        figures = {key: speed_up(seconds["stock"], seconds[key]) for key in runs if key != "stock"}
-        workers = times_of_workers(live.runs[""].state["report"])
-        results.add(name, **figures, stock_seconds=spread(seconds["stock"]), workers=workers)
+        seconds = interleaved({key: functools.partial(timed, each) for key, each in work.items()}, repeats)
+        figures = {"pool": speed_up(seconds["stock"], seconds["pool"]), "stock_seconds": spread(seconds["stock"])}
+        results.add(name, **figures, workers=times_of_workers(live.runs[""].state["report"]))
 
 
 if __name__ == "__main__":
@@ -123,11 +119,10 @@ if __name__ == "__main__":
     parser.add_argument("--rows", nargs="+", choices=("speed", "ltx_stream"), default=["speed", "ltx_stream"])
     parser.add_argument("--families", nargs="+", default=(), help="as the table names them (default: all)")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--ceiling", action="store_true", help="also time two stock runs at once (not on Windows)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         in_process.start(Path(folder))
         if "speed" in args.rows:
-            speed(Path(folder), Results("families"), args.families, args.repeats, args.ceiling)
+            speed(Path(folder), Results("families"), args.families, args.repeats)
         if "ltx_stream" in args.rows:
             ltx_stream(Path(folder), Results("families"))
