@@ -62,7 +62,9 @@ def test_animate_2s_cache_works_on_the_workers(dtype, layout):
         moved.append(shown()["report"]["traffic"]["kv_bytes"])
     # Rounding can move a value to the next of int8's levels.
     assert error(got, expected) < (1e-4 if dtype == "default" else error(stock(plain), expected) / 3)
-    assert moved[1] <= 0.8 * moved[0]  # the pose attends to itself only while the cache is filled
+    # Both attentions move q, k, v and a result, 8 tensors in each of 6 calls. A remembered pose moves k and v alone.
+    computed = 1 if dtype == "default" else 2
+    assert moved[1] * 6 * 8 == moved[0] * (computed * 8 + (6 - computed) * 6)
 
 
 @pytest.mark.newer

@@ -44,41 +44,54 @@ class Animate2Forward(WanForward):
         self._memo = PoseMemo(self.rank, self.inputs)
         return hidden if self._memo.has_all else [*hidden, self._like_video(given["x"])]
 
-    def _with_pose(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, *pose: Tensor) -> Tensor:
+    def _with_pose(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, *recalled: Tensor) -> Tensor:
         area, length = self.rank.grid.area, q.shape[2]
         if (strength := self.inputs.get(_REFERENCE, 1)) != 1:
             v[:, :, :area] *= strength
-        if not pose:
+        if not self._pose:
             return attend(q, k, v)
+        pose = [x[:, :, area:] for x in recalled] or self._gathered.pop(0)
+        if (strength := self.inputs.get("pose_strength", 1)) != 1:
+            pose[1] = pose[1] * strength
         both = [torch.cat([x.transpose(1, 2), x[:, :, :area].transpose(1, 2)], 1).transpose(1, 2) for x in (k, v)]
         outs = [attend(q[:, :, :area], k, v)]
         for start in range(area, length, area):
             for joint, of_pose in zip(both, pose, strict=True):
-                joint[:, :, length:] = of_pose[:, :, start : start + area]
+                joint[:, :, length:] = of_pose[:, :, start - area : start]
             outs.append(attend(q[:, :, start : start + area], *both))
         return torch.cat([out.transpose(1, 2) for out in outs], 1).transpose(1, 2)
 
+    def _pose_attention(self, qkv: Sequence[Tensor], attend: Attend) -> Tensor:
+        """The video's attention takes the same heads in the same order, so these keys and values travel once."""
+
+        def keeping(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self._gathered.append([k, v])
+            return attend(q, k, v)
+
+        return self.among(slice(self.rank.grid.area, None), qkv, keeping)
+
     def _pose_layer(self, index: int, stream: list[Tensor], options: Args) -> tuple[list[Tensor], list[Tensor]]:
-        """The pose's next state, unless it is remembered, and its keys and values in this layer."""
+        """The pose's next state, unless it is remembered, and this layer's keys and values, if they are."""
         assert self._pose
-        block, pose, keys = self.network.blocks[index], self._pose, []
+        block, pose = self.network.blocks[index], self._pose
         if stream:
             self._memo.keep(index, stream[0])
-            self.attention = functools.partial(self.among, slice(self.rank.grid.area, None))
-            after, *keys = type(block).forward_pose(block, stream[0], **pose, transformer_options=options)
-            stream = [after]
-        if (kept := self._memo.recall(index, pose["e"], have_exact=bool(stream))) is not None:
-            keys = block.kv_from_input(kept, pose["e"], pose["freqs"], transformer_options=options)
-        strength = self.inputs.get("pose_strength", 1)
-        return stream, [keys[0].transpose(1, 2), (keys[1] if strength == 1 else keys[1] * strength).transpose(1, 2)]
+            self.attention = self._pose_attention
+            stream = [type(block).forward_pose(block, stream[0], **pose, transformer_options=options)[0]]
+        if (kept := self._memo.recall(index, pose["e"], have_exact=bool(stream))) is None:
+            return stream, []
+        self._gathered.clear()
+        keys = block.kv_from_input(kept, pose["e"], pose["freqs"], transformer_options=options)
+        return stream, [each.transpose(1, 2) for each in keys]
 
     def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
+        self._gathered: list[list[Tensor]] = []
         stream, keys = self._pose_layer(index, hidden[1:], args["transformer_options"]) if self._pose else ([], [])
 
         def attention(qkv: Sequence[Tensor], attend: Attend) -> Tensor:
             return self.in_order([*qkv, *keys], functools.partial(self._with_pose, attend))
 
-        self.attention = attention if keys or _REFERENCE in self.inputs else None
+        self.attention = attention if self._pose or _REFERENCE in self.inputs else None
         return [*super().layer(index, hidden, args, block), *stream]
 
 
