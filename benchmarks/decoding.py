@@ -28,7 +28,7 @@ CASES: dict[str, Case] = {
     "ltx": (48, {"layers": 2}, (4, 40, 2)),
     "hunyuan": (32, {}, (4, 104, 2)),
     "hunyuan15": (24, {}, (3, 80, 1)),
-    "minimax": (256, {"num_layers": 8}, (12, 16, 40)),
+    "minimax": (256, {"num_layers": 36}, (12, 16, 76)),
 }
 # Narrower, or the weights, which every band needs, would outweigh so small a picture.
 MEMORY_CASES: dict[str, Case] = {
