@@ -1,7 +1,8 @@
 """Two machines against stock on one device, in network namespaces joined by a throttled cable. It needs Linux.
 
 The cable's rate is chosen so that handing a window over takes the same share of its compute as for Wan 14B at 480p on
-RTX 4090s. `predicted` is the simulator's word on those cards themselves.
+RTX 4090s: as hidden states between stages, or as latents to a guidance branch. `predicted` is the simulator's word on
+those cards themselves.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.work import Work
 
 _HERE, _THERE, _INSIDE = "10.77.0.1", "10.77.0.2", "--inside-namespace"
-_WIDTH = 256
+_WIDTH, _LATENT_BYTES = 256, 16 * 2 * 2 * 4  # of one token
 _CLIP = Job(model="wan.safetensors", width=192, height=160, text_tokens=8)
 _ROWS = {  # the job, and Gbit/s
     "1025 frames, 2.5": (dataclasses.replace(_CLIP, frames=1025), "2.5"),
@@ -73,11 +74,12 @@ def _second_namespace() -> Iterator[str]:
         yield there
 
 
-def _throttle(there: str, clip_seconds: float, network: str) -> float:
+def _throttle(there: str, clip_seconds: float, network: str, guided: bool) -> float:
     """It gives the cable's bytes per second. The throttle counts packets' headers, as a real cable's rate does."""
     real = _real(81, 1, 1)
-    share = WINDOW * real.area * real.network.width * 2 / (float(network) * 1e9 / 8) / _seconds(real, "4090")
-    rate = WINDOW * (_CLIP.width // 16) * (_CLIP.height // 16) * _WIDTH * 4 / (share * clip_seconds / _CLIP.steps)
+    real_bytes, our_bytes = (_LATENT_BYTES, _LATENT_BYTES) if guided else (real.network.width * 2, _WIDTH * 4)
+    share = WINDOW * real.area * real_bytes / (float(network) * 1e9 / 8) / _seconds(real, "4090")
+    rate = WINDOW * (_CLIP.width // 16) * (_CLIP.height // 16) * our_bytes / (share * clip_seconds / _CLIP.steps)
     for inside in "", there:
         _run(f"{inside} tc qdisc replace dev cable root tbf rate {8 * rate:.0f}bit burst 16k latency 200ms")
     return rate
@@ -86,7 +88,7 @@ def _throttle(there: str, clip_seconds: float, network: str) -> float:
 def _compare(server: Server, there: str, name: str, repeats: int, results: Results) -> None:
     job, network = _ROWS[name]
     free(server)  # a pool times its network when it starts
-    rate = _throttle(there, min(_CLIP.stock(server).seconds for _ in range(2)), network)
+    rate = _throttle(there, min(_CLIP.stock(server).seconds for _ in range(2)), network, job.cfg != 1)
     dataclasses.replace(job, frames=min(job.frames, 193)).ours(server, "cpu,attic:0")  # the weights travel
     reports = []
 

@@ -44,7 +44,7 @@ def _report(inputs: dict[str, Any], devices: str) -> dict[str, Any]:
 
 def speed(base: Path, name: str, results: Results) -> None:
     """Changing the number of workers starts a new pool, so each run follows a short one that loads it."""
-    inputs = _job(base, name, 8, 6 if name == "LTX-2" else 2, 14 if name == "LTX-2" else 12)
+    inputs = _job(base, name, 8, 6 if name == "LTX-2" else 2, 14 if name == "LTX-2" else 12) | {"steps": 4}
     short = inputs | {"latent_image": _job(base, name, 8, 1, 2)["latent_image"], "steps": 1}
 
     reports = {}
