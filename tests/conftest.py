@@ -24,6 +24,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs ComfyUI 0.33 or newer")
 
 
+@pytest.fixture(scope="module")
+def without_comfyui():
+    """For workers that import a service from `tests`. An earlier test may have put ComfyUI's `tests` on the path."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [entry for entry in sys.path if not Path(entry, "comfy", "cli_args.py").exists()])
+        yield
+
+
 @pytest.fixture(scope="session")
 def host():
     if "COMFYUI_DIR" not in os.environ:

@@ -63,6 +63,8 @@ def install():
         if environment.get("CUDA_VISIBLE_DEVICES") != "-1" or "MALLOC_MMAP_THRESHOLD_" in environment:
             return spawn(command, ends, environment)
         setup = server_setup() if "comfy.cli_args" in sys.modules else None
+        if setup and Path(setup[0]) not in [Path(entry).resolve() for entry in sys.path]:
+            setup = None
         with lock:
             if repr(setup) not in parents:  # ComfyUI's modules read its flags on import
                 parents[repr(setup)] = _Parent(setup, environment)

@@ -14,6 +14,7 @@ from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
 from sparsp_core.transport import distributed
 
+pytestmark = pytest.mark.usefixtures("without_comfyui")
 FAULTY = "tests.core.faulty_services"
 
 

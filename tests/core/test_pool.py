@@ -3,10 +3,14 @@
 import contextlib
 import time
 
+import pytest
+
 from sparsp_core.pool import pool as pool_module
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
 from tests.core.faulty_services import Think
+
+pytestmark = pytest.mark.usefixtures("without_comfyui")
 
 
 def test_a_disturbed_probe_is_repeated_at_once_and_after_an_uneven_run():

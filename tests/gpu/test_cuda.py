@@ -17,7 +17,7 @@ from tests.core import definitions
 from tests.core.test_exchange import PATTERNS, attend, tensors
 from tests.gpu.link_service import SERVICE, Starve, Swap
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_comfyui")]
 
 
 @pytest.fixture(scope="module", params=["shared", "distributed"])

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import itertools
 import logging
 import os
 import sys
@@ -19,6 +18,7 @@ sys.path += [str(_TESTS), str(_TESTS.parent)]
 forks = importlib.import_module("forks")  # ComfyUI has a `tests` of its own
 if os.environ.get("FORK_WORKERS"):
     forks.install()
+_STEPS = []  # in a patch's closure it would be part of the job's identity, and a stopped run would not resume
 
 
 class Clip:
@@ -127,12 +127,13 @@ def _checkpoint(unet_name):
 
 def _slowed(model, seconds):
     """Each of a block's steps takes this much longer, and from the 40th on they wait at the gate."""
-    steps = itertools.count(1)
+    _STEPS.clear()
 
     def pause(args):
         if args["denoised"].shape[-1] > 2:  # else it is the sampler's rehearsal, which nobody watches
             time.sleep(seconds)
-            if next(steps) >= 40:
+            _STEPS.append(None)
+            if len(_STEPS) >= 40:
                 _wait_at_the_gate(args)
         return args["denoised"]
 
