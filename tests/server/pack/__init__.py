@@ -1,5 +1,6 @@
 """Nodes for the tests: they stand in for the text encoders and the large VAEs."""
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -18,7 +19,7 @@ sys.path += [str(_TESTS), str(_TESTS.parent)]
 forks = importlib.import_module("forks")  # ComfyUI has a `tests` of its own
 if os.environ.get("FORK_WORKERS"):
     forks.install()
-_STEPS = []  # in a patch's closure it would be part of the job's identity, and a stopped run would not resume
+_STEPS = collections.Counter()  # by prompt. In a patch's closure it would change the job's identity
 
 
 class Clip:
@@ -126,14 +127,15 @@ def _checkpoint(unet_name):
 
 
 def _slowed(model, seconds):
-    """Each of a block's steps takes this much longer, and from the 40th on they wait at the gate."""
-    _STEPS.clear()
+    """Each of a block's steps takes this much longer, and from a prompt's 40th on they wait at the gate."""
 
     def pause(args):
+        from server import PromptServer
+
         if args["denoised"].shape[-1] > 2:  # else it is the sampler's rehearsal, which nobody watches
             time.sleep(seconds)
-            _STEPS.append(None)
-            if len(_STEPS) >= 40:
+            _STEPS[prompt := PromptServer.instance.last_prompt_id] += 1
+            if _STEPS[prompt] >= 40:
                 _wait_at_the_gate(args)
         return args["denoised"]
 
