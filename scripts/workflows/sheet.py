@@ -66,8 +66,8 @@ class Sheet(Graph):
             "properties": {"Node name for S&R": kind, **({"models": models} if models else {})},
             "widgets_values": values,
         }
-        has_badge = kind.startswith("SparSP") or "Loader" in kind
-        badges = (36 if has_badge else 8) + 12 * bool(info.get("experimental"))
+        marks = (kind.startswith("SparSP") or "Loader" in kind) + bool(info.get("experimental"))
+        badges = (8, 36, 48)[marks]
         return layout.Box(node, layout.TITLE + height + 4 * len(values) + badges)
 
     def _link(self, nodes: dict[str, dict[str, Any]]) -> list[list[Any]]:

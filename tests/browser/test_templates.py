@@ -48,7 +48,7 @@ def assert_tidy(editor, name):
         editor.screenshot(f"{name} {editor.page.evaluate('LiteGraph.vueNodesMode')}")
     assert not [(a, b) for a, b in itertools.combinations(boxes["nodes"], 2) if overlap(a[1], b[1])]
     for kind, box in boxes["nodes"]:
-        assert kind == "MarkdownNote" or any(inside(box, group) for group in boxes["groups"]), kind
+        assert kind == "MarkdownNote" or any(inside(box, group) for group in boxes["groups"]), (name, kind, box)
         assert kind not in ("SparSPSampler", "SaveVideo") or not overlap(box, boxes["minimap"])
     return boxes
 
