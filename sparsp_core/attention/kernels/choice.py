@@ -50,16 +50,17 @@ def for_tiles(device: torch.device, dtype: torch.dtype, width: int, tile_sizes: 
     elif device.type == "cuda":
         fault = fault_of(lambda: ways.update(triton_kernels(device, width, tile_sizes)))
 
+    tokens, heads = (_TRIAL_TOKENS, _TRIAL_HEADS) if len(ways) > 1 else (256, 1)  # a lone kernel's time decides nothing
+
     @functools.cache
     def problem() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, TileMask]:
-        tokens, heads = (_TRIAL_TOKENS, _TRIAL_HEADS) if device.type == "cuda" else (256, 1)
         queries, keys = (Packing(torch.full((tokens // size,), size), device) for size in tile_sizes)
         ranks = torch.rand(heads, len(queries), len(keys), generator=torch.Generator().manual_seed(0)).argsort(2)
         q, k, v = made_up(tokens, heads, width, device, dtype)
         return q, k, v, TileMask((ranks < _TRIAL_DENSITY * len(keys)).to(device), queries, keys)
 
     check = functools.partial(check_kernel, device=device, dtype=dtype, width=width)
-    subject = f"sparse kernels for {dtype}, width {width}, tiles {tile_sizes}"
+    subject = f"sparse kernels for {dtype}, width {width}, tiles {tile_sizes}, {tokens} tokens"
     variant, verdicts = fastest_correct(ways, check, lambda kernel: kernel(*problem()), device, subject)
     if fault:
         verdicts["triton"] = f"triton {fault}"
