@@ -11,12 +11,12 @@ from unittest import mock
 
 import torch
 
-from benchmarks import emulation
 from benchmarks.common import Results, interleaved, speed_up, spread, timed
 from scripts import in_process, random_vaes
 from scripts.in_process import node
 from sparsp_core.plan import shares
 from sparsp_core.pool.settings import PoolSettings
+from tests.simulated_card.machine import Machine
 
 # The width of a VAE, what else differs from the released one, and the latents' length, rows and columns.
 Case = tuple[int, dict[str, Any], tuple[int, int, int]]
@@ -66,28 +66,23 @@ def speed(kind: str, repeats: int, ceiling: bool) -> dict[str, Any]:
 
 @torch.inference_mode()
 def peak_bytes(vae: Any, latents: torch.Tensor, workers: int) -> int:
-    """The most that any worker holds at once, when so many of four emulated cards are given work."""
+    """The most that any worker holds at once, when so many of four simulated cards are given work."""
     from sparsp_core.host.decode import whole
     from sparsp_core.host.ui.live import Live
 
     speeds = [1.0] * workers + [0.001] * (4 - workers)
     with Live(lambda: None) as live, mock.patch.object(shares, "relative", return_value=speeds):
-        whole.on_pool(vae, latents, PoolSettings(devices="cpu,cpu,cpu,cpu"), live)
+        whole.on_pool(vae, latents, PoolSettings(devices="0,1,2,3"), live)
     assert len(live.state["workers"]) == workers
-    return max(worker["card_peak_bytes"] for worker in live.state["workers"])
+    return max(worker["peak_bytes"] for worker in live.state["workers"])
 
 
 def memory(kinds: list[str], cards: Path, results: Results) -> None:
-    from sparsp_core.host.engine import pools
-
-    pools.close_idle()
-    emulation.describe(cards, [emulation.Card(10**6)] * 4)
-    os.environ[emulation.VARIABLE] = str(cards)
-    with mock.patch.object(pools, "SERVICE", emulation.SERVICE):
-        for kind in kinds:
-            case = _case(kind, MEMORY_CASES)
-            one, two, four = (peak_bytes(*case, workers) for workers in (1, 2, 4))
-            results.add(f"{kind}, memory", two=round(two / one, 2), four=round(four / one, 2))
+    os.environ |= Machine(cards).fit(*["4090"] * 4).environment()  # only the workers get them
+    for kind in kinds:
+        case = _case(kind, MEMORY_CASES)
+        one, two, four = (peak_bytes(*case, workers) for workers in (1, 2, 4))
+        results.add(f"{kind}, memory", two=round(two / one, 2), four=round(four / one, 2))
 
 
 def main() -> None:
@@ -104,7 +99,7 @@ def main() -> None:
         for kind in kinds if "speed" in args.rows else ():
             results.add(kind, **speed(kind, args.repeats, args.ceiling))
         if "memory" in args.rows:
-            memory(kinds, Path(folder, "cards.json"), results)
+            memory(kinds, Path(folder, "cards"), results)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Size:
 
 
 REAL = Size(heads=40, feed_forward=13824, lora_rank=64, width=832, height=480, text_tokens=512)
-SCALED = Size(heads=2, feed_forward=688, lora_rank=3, width=208, height=48, text_tokens=13)  # for emulated cards
+SCALED = Size(heads=2, feed_forward=688, lora_rank=3, width=208, height=48, text_tokens=13)  # for scaled-down cards
 QUICK = replace(SCALED, patched=r"self_attn\.q|9\.ffn\.0")  # for tests, since a CPU merges slowly
 
 

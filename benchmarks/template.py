@@ -1,7 +1,7 @@
 """The Wan 2.2 I2V template with SparSP Model against stock: a first run, the next seed and a new LoRA strength.
 
 With a GPU it uses random weights of the real size, which take 30 GB of disk once, and fills each card until the given
-number of gigabytes is free. Without one, it uses emulated cards.
+number of gigabytes is free. Without one, it uses simulated cards.
 """
 
 import argparse
@@ -18,12 +18,13 @@ import psutil
 import safetensors.torch
 import torch
 
-from benchmarks import emulation, experts
+from benchmarks import experts
 from benchmarks.common import Results, timed
-from benchmarks.template_job import Template, serve
+from benchmarks.template_job import Template, scale_down, serve
 from scripts import comfyui, in_process
 from scripts.server import Server
 from scripts.submit import submit
+from tests.simulated_card.machine import Machine
 
 _FILL = """
 import sys, torch
@@ -74,7 +75,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--free", type=float, nargs="+", default=[23, 16] if on_gpu else [16], help="gigabytes")
-    parser.add_argument("--devices", nargs="+", default=["0", "auto"] if on_gpu else ["cpu", "cpu,cpu"])
+    parser.add_argument("--devices", nargs="+", default=["0", "auto" if on_gpu else "0,1"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     size, results = experts.REAL if on_gpu else experts.SCALED, Results("template")
@@ -85,9 +86,11 @@ def main() -> None:
         experts.write(models := comfyui.cache() / f"experts-{size.heads}", size)
         for free in options.free:
             with _leaving_free(free) if on_gpu else contextlib.nullcontext():
-                cards = [] if on_gpu else [emulation.Card(free)] * 16
+                simulated = None if on_gpu else Machine(Path(scratch, "cards")).fit("4090", "4090")
+                for card in simulated.cards if simulated else ():
+                    scale_down(card, free)
                 for number, devices in enumerate([None, *options.devices]):
-                    with serve(Path(scratch, f"{free}-{number}"), models, cards) as server:
+                    with serve(Path(scratch, f"{free}-{number}"), models, simulated) as server:
                         row, latents = _row(server, Template(size=size, devices=devices), options.repeats)
                     if devices is None:
                         stock, expected = row, latents

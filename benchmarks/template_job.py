@@ -2,28 +2,41 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import emulation, experts
+from benchmarks import experts
 from scripts.comfyui import ComfyUI
 from scripts.graph import Graph, Output
 from scripts.server import Server, link
+from tests.simulated_card.machine import Card, Machine
+
+# The scaled job is 400 times smaller than the real one: Wan 14B is 20 times narrower, and a clip has a fortieth of its
+# tokens in values of twice the size.
+GIGABYTE = (1 << 30) // 400
+_UNSCALED_BYTES = (1024 + 400) << 20  # what a plan leaves free for workspaces, and ComfyUI's reserve
+_CONTEXTS_AND_RESERVE = 1.6  # gigabytes: ComfyUI's context and the worker's, and ComfyUI's reserve
 
 
-def serve(base: Path, models: Path, cards: Sequence[emulation.Card] = ()) -> Server:
-    """On this machine's GPUs, or on emulated `cards`, which can be described anew in base/cards.json."""
-    pack = Path(__file__).parent / ("emulation/pack" if cards else "pack")
-    link(base / "custom_nodes" / "benchmarks", pack)
+def scale_down(card: Card, gigabytes: float, unseen: float | None = None) -> None:
+    """Make a simulated card look this large to a plan for the scaled job.
+
+    With `unseen`, it has no more than that either, less so many gigabytes. Workers must then have started already.
+    """
+    card.total_bytes = _UNSCALED_BYTES + int((gigabytes - _CONTEXTS_AND_RESERVE - 1) * GIGABYTE)
+    card.unseen_bytes = 0 if unseen is None else _UNSCALED_BYTES + int((unseen - 1) * GIGABYTE)
+
+
+def serve(base: Path, models: Path, simulated: Machine | None = None) -> Server:
+    """On this machine's GPUs, or on simulated cards in fp32."""
+    link(base / "custom_nodes" / "benchmarks", Path(__file__).with_name("pack"))
     link(base / "models", models)
     host, flags = ComfyUI(Path(os.environ["COMFYUI_DIR"]), Path(sys.executable)), ["--disable-api-nodes"]
-    if not cards:
+    if not simulated:
         return Server(host, base, flags=flags, environment={"OMP_NUM_THREADS": str(os.cpu_count())})
-    emulation.describe(base / "cards.json", cards)
-    environment = {emulation.VARIABLE: str(base / "cards.json"), "OMP_NUM_THREADS": "1"}
-    return Server(host, base, flags=[*flags, "--cpu"], environment=environment)
+    environment = simulated.environment() | {"OMP_NUM_THREADS": "1"}
+    return Server(host, base, flags=[*flags, "--fp32-unet"], environment=environment)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,11 +16,11 @@ _EXTRAS = (
 )
 
 
-def start(base: Path, cpu: bool = True) -> None:
+def start(base: Path, cpu: bool = True, **flags: Any) -> None:
     """Import the ComfyUI in COMFYUI_DIR, with its files under `base`."""
     folder = Path(os.environ["COMFYUI_DIR"])
     (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    import_comfy(str(folder), {"cpu": cpu, "use_pytorch_cross_attention": True, "base_directory": str(base)})
+    import_comfy(str(folder), {"cpu": cpu, "use_pytorch_cross_attention": True, "base_directory": str(base)} | flags)
     import comfy.utils
 
     comfy.utils.set_progress_bar_enabled(False)

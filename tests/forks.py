@@ -1,4 +1,4 @@
-"""Most of a CPU worker's start is imports, and the tests start hundreds. Here one process imports, and forks them.
+"""Most of a worker's start is imports, and the tests start hundreds. Here one process imports, and forks them.
 
 The tests of installing, of killing ComfyUI, of RAM and of other machines start their workers as users do.
 """
@@ -56,19 +56,22 @@ class _Child:
 def install():
     from sparsp_core.host.bootstrap import server_setup
     from sparsp_core.transport import wiring
+    from tests.simulated_card import machine
 
     spawn, parents, lock = wiring.spawn, {}, threading.Lock()
 
     def fork(command, ends, environment):
-        if environment.get("CUDA_VISIBLE_DEVICES") != "-1" or "MALLOC_MMAP_THRESHOLD_" in environment:
+        card = environment.get("CUDA_VISIBLE_DEVICES")
+        if (card != "-1" and machine.VARIABLE not in environment) or "MALLOC_MMAP_THRESHOLD_" in environment:
             return spawn(command, ends, environment)
         setup = server_setup() if "comfy.cli_args" in sys.modules else None
         if setup and Path(setup[0]) not in [Path(entry).resolve() for entry in sys.path]:
             setup = None
+        key = repr((setup, card))  # ComfyUI's modules read its flags and its card on import
         with lock:
-            if repr(setup) not in parents:  # ComfyUI's modules read its flags on import
-                parents[repr(setup)] = _Parent(setup, environment)
-        return _Child(parents[repr(setup)], ends.descriptors(), dict(environment))
+            if key not in parents:
+                parents[key] = _Parent(setup, environment)
+        return _Child(parents[key], ends.descriptors(), dict(environment))
 
     if sys.platform == "linux":
         wiring.spawn = fork
@@ -110,7 +113,7 @@ def _serve(path, setup):
     if setup:
         from sparsp_core.host.bootstrap import import_comfy
 
-        import_comfy(setup[0], setup[1] | {"cpu": True})
+        import_comfy(setup[0], setup[1] | {"cpu": os.environ["CUDA_VISIBLE_DEVICES"] == "-1"})
         import sparsp_core.host.runner.build
         import sparsp_core.host.runner.service  # noqa: F401
     host = socket.socket(fileno=0)

@@ -1,4 +1,4 @@
-"""Weights from a master copy, through a card's slots, with torch alone. On a real card too, where there is one."""
+"""Weights from a master copy, through a card's slots, with torch alone."""
 
 import collections
 import itertools
@@ -10,8 +10,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.emulation import Card
-from benchmarks.emulation.card import EmulatedCard
 from sparsp_core.transport.master import Contents, Master, Need, State, lay_out
 from sparsp_core.transport.regions import File, Region
 from sparsp_core.worker.feed import Feed
@@ -22,9 +20,9 @@ LAYERS, WIDTH = 12, 256
 LAYER_BYTES = 4 * WIDTH * WIDTH
 
 
-@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def residency(request):
-    residency = Residency(Cuda(torch.device("cuda:0")) if request.param == "cuda" else EmulatedCard(Card(1000)))
+    residency = Residency(Cuda(torch.device(request.param)))
     yield residency
     for model in list(residency.shelves):
         residency.remove(model)
@@ -69,8 +67,7 @@ class Chain:
         with Feed(self.residency, self.residency.shelves[self.name], range(LAYERS), link) as feed:
             for index in range(LAYERS):
                 with feed.layer(index):
-                    if x.is_cuda:
-                        torch.cuda._sleep(20_000_000)  # so that a slot which is filled too early shows
+                    torch.cuda._sleep(20_000_000)  # so that a slot which is filled too early shows
                     during(index)
                     x = x @ self.bound[index]["layer"]["weight"]
         for matrix in self.matrices:
@@ -100,9 +97,9 @@ def test_a_model_that_is_not_in_use_keeps_what_room_is_left_and_vacating_drops_a
     assert not second.bound
 
 
-def test_the_next_layer_is_fetched_while_this_one_computes(tmp_path):
-    card, copies = EmulatedCard(Card(1000)), threading.Semaphore(0)
-    copy, residency = card.copy, Residency(card)
+def test_the_next_layer_is_fetched_while_this_one_computes(residency, tmp_path):
+    card, copies = residency.hardware, threading.Semaphore(0)
+    copy = card.copy
     card.copy = lambda pairs: (copy(pairs), pairs[-1][0].numel() and copies.release())
     chain, ahead = Chain(residency, tmp_path, 0), []
     residency.arrange(["0"], 2 * LAYER_BYTES, 0)

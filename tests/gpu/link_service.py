@@ -1,6 +1,7 @@
 """Workers that put their links to the tests that only a card can fail."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -22,17 +23,28 @@ class Starve(Request):
     """Worker 0 sends what worker 1 has no room for, and then something small. Worker 1 says what it got."""
 
 
+@dataclass(frozen=True)
+class Break(Request):
+    """From now on this function of `copier` orders nothing."""
+
+    function: str
+
+
 class LinkTestService(AttentionService):
+    @serves(Break)
+    def break_function(self, request):
+        mock.patch(f"sparsp_core.transport.copier.{request.function}", lambda *_: None).start()
+
     @serves(Swap)
     def swap(self, request):
         link, me, wrong = self.link, self.link.mesh.me, []
-        busy, places = torch.ones(2048, 2048, device=self.device), torch.arange(request.count, device=self.device)
+        places = torch.arange(request.count, device=self.device)
         for number in range(6):
-            busy @ busy @ busy  # the card falls behind this thread
+            torch.cuda._sleep(10_000_000)  # the card falls behind this thread
             link.send([1 - me], "kv", [places + 2 * number + me])
             torch.full_like(places, -1)  # which takes the sent tensor's memory, if that was let go too early
         for number in range(6):
-            busy @ busy @ busy
+            torch.cuda._sleep(10_000_000)
             wrong.append((link.receive(1 - me, "kv")[0] != places + 2 * number + 1 - me).sum())
         return int(sum(wrong))
 

@@ -24,7 +24,7 @@ from tests.core.threads import Threads
 
 pytestmark = pytest.mark.gpu
 CARD, HALVES = torch.device("cuda", 0), [torch.float16, torch.bfloat16]
-GRID, TEXT = (16, 10, 13), 70
+GRID, TEXT, WAN_480P = (16, 10, 13), 70, ((21, 30, 52), 12)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -32,6 +32,7 @@ def test_the_portable_kernel(dtype):
     check_kernel(gathered, CARD, dtype, 128)
 
 
+@pytest.mark.real_card
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("width", [64, 128])
 def test_each_shape_of_the_triton_kernel(dtype, width):
@@ -61,18 +62,21 @@ def compiled_sol():
     return kitchen.installed(CARD)
 
 
+@pytest.mark.real_card
 @pytest.mark.parametrize("dtype", HALVES)
 def test_comfy_kitchens_kernel(dtype):
     check_sol(compiled_sol(), CARD, dtype, 128)
     assert choice.choose(CARD, dtype, 128, Sol(1.0)).name == "comfy-kitchen"
 
 
-@pytest.fixture(params=[*PATTERNS, None], ids=lambda pattern: pattern.name if pattern else "comfy-kitchen")
+@pytest.fixture(
+    params=[*PATTERNS, pytest.param(None, marks=pytest.mark.real_card)],
+    ids=lambda pattern: pattern.name if pattern else "comfy-kitchen",
+)
 def fast(request):
-    """A pattern, and a fast kernel for it."""
+    """A pattern, and the card's fastest kernel for it."""
     if request.param is None:
         return Sol(1.0), choice.Choice("comfy-kitchen", "", "", sol=compiled_sol())
-    pytest.importorskip("triton")
     return request.param, choice.for_tiles(CARD, torch.float16, 128, (64, 64))
 
 
@@ -92,7 +96,9 @@ def test_a_whole_call_with_a_fast_kernel_equals_the_definition(fast, ranks, exch
         assert (out.cpu() - own).norm() / own.norm() < (0.1 if chosen.sol else 0.02)
 
 
+@pytest.mark.real_card
 def test_one_rank_never_waits_for_the_card(fast):
+    pytest.importorskip("triton")
     (pattern, chosen), qkv = fast, made_up(TEXT + 2080, 5, 128, CARD, torch.float16)
     job, threads = job_for(even_spread(Grid(*GRID), pattern, 1), "routed"), Threads([chosen], CARD)
     first = threads.run(job, functools.partial(attend, qkv))
@@ -104,12 +110,12 @@ def test_one_rank_never_waits_for_the_card(fast):
     torch.testing.assert_close(second, first)
 
 
-def test_a_worker_times_each_pattern_against_dense_attention():
-    cards = devices.list_cards(None)[:1]
+def test_a_worker_times_each_pattern_against_dense_attention(pytestconfig):
+    cards, (grid, heads) = devices.list_cards(None)[:1], (GRID, 1) if pytestconfig.getoption("cards") else WAN_480P
     with contextlib.closing(startup.start(cards, "shared", SERVICE, {}, lambda: None).pool) as pool:
         assert "For dense parts" in pool.call([0], ChooseKernel(torch.float16, 128))[0][1]
         for pattern in PATTERNS[1:]:
-            question = pool, [0], Attention(pattern=pattern), Grid(21, 30, 52), 12, 128, torch.float16
+            question = pool, [0], Attention(pattern=pattern), Grid(*grid), heads, 128, torch.float16
             verdict = judge(*question)
             assert verdict.dense == (verdict.timings[0].ratio > CLEAR_LOSS) == (verdict.note is not None)
             assert judge(*question) == verdict

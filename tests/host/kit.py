@@ -47,8 +47,15 @@ def with_lora(model, weights, seed, strength=1.0):
     return node("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=strength)
 
 
+def devices(count):
+    """CPU workers or, with --cards, workers on the two cards in turn."""
+    import comfy.cli_args
+
+    return ",".join("cpu" if comfy.cli_args.args.cpu else str(worker % 2) for worker in range(count))
+
+
 def pool(stages=1, ranks=1, **more):
-    return node("SparSPPool", devices=",".join(["cpu"] * stages * ranks), stages=stages, **more)
+    return node("SparSPPool", devices=devices(stages * ranks), stages=stages, **more)
 
 
 def blocks(mode="blend", block=4, context=2, **more):

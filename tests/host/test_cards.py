@@ -1,43 +1,41 @@
-"""The Wan 2.2 I2V template on emulated cards of 8 to 24 GB, against stock."""
+"""The Wan 2.2 I2V template on simulated cards that stand for 8 to 24 GB, against stock."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from benchmarks import emulation, experts
-from benchmarks.emulation import GIGABYTE, Card
+from benchmarks import experts
+from benchmarks.template_job import GIGABYTE, scale_down
 from sparsp_core.errors import WorkerError
 from sparsp_core.plan import planner, shares
 from sparsp_core.plan.memory import NoRoomError
-from sparsp_core.worker.service import MeasureMemory
+from sparsp_core.pool.settings import PoolSettings
 from tests.host import test_families, test_vae_decode, test_weights
+from tests.host.cards import forget_margins, usage
 from tests.host.kit import empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text, with_lora
+from tests.simulated_card import machine
 
-
-@pytest.fixture(scope="module", autouse=True)
-def emulating(comfy_base, tmp_path_factory):
-    from sparsp_core.host.engine import pools
-
-    find, path = pools.find_devices, tmp_path_factory.mktemp("cards") / "cards.json"
-    pools.close_idle()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(emulation.VARIABLE, str(path))
-        patch.setattr(pools, "SERVICE", emulation.SERVICE)
-        patch.setattr(pools, "find_devices", lambda settings: emulation.apart(find(settings)))
-        yield path
-        pools.close_idle()
+pytestmark = pytest.mark.simulated
 
 
 @pytest.fixture
-def cards(emulating, comfy_base):
-    """Call it with each worker's card, or its gigabytes."""
-    for path in comfy_base.glob("user/__sparsp/measured/*"):
-        if '"margin' in path.read_text():
-            path.unlink()
-    return lambda *each: emulation.describe(
-        emulating, [card if isinstance(card, Card) else Card(card) for card in each]
-    )
+def cards(machine_with):
+    """Call it with the two cards' gigabytes. So many of the second's are `unseen`: they seem free, but are not."""
+    from sparsp_core.host.engine import pools
+
+    forget_margins()
+    with pools.borrow(PoolSettings(devices="0,1"), lambda _: None, lambda: None) as warm:
+        warm.started.cards()  # the probes are not scaled down
+
+    def scaled(first, second, unseen=0):
+        found = machine.current().cards
+        scale_down(found[0], first, 0)
+        scale_down(found[1], second, unseen)
+        return found
+
+    yield scaled
+    forget_margins()
 
 
 class Template:
@@ -69,7 +67,7 @@ class Template:
     def by_our_sampler(self, models=None, **more):
         high, low = models or self.experts
         inputs = job(high, self.latent, positive=self.prompt, negative=self.prompt, steps=2, cfg=1.0)
-        return ours(inputs, low_noise_model=low, **{"pool": node("SparSPPool", devices="cpu,cpu"), **more})
+        return ours(inputs, low_noise_model=low, **{"pool": node("SparSPPool", devices="0,1"), **more})
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +104,7 @@ def test_a_pair_runs_the_template(template, cards, sizes):
     cards(*sizes)
     check(result := template.by_our_sampler(), template)
     assert len(result.report["workers"]) == 2
-    assert 8 in sizes or not any(each(result, "unfetched_bytes"))
+    assert 8 in sizes or max(usage("default_stream_upload_bytes")) < 0.001 * template.size
 
 
 def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(template, cards):
@@ -114,12 +112,13 @@ def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(templa
 
     cards(16, 16)
     template.by_our_sampler()
+    written_back = usage("unpinned_download_bytes")
     models = [node("SparSPModel", model=model, pool=pool(1, 2)) for model in template.experts]
     assert error(template.by_stock_samplers(models), template.expected) < 1e-4
     report = live.runs[""].state["report"]
     assert report["traffic"]["weight_bytes"] == 0
+    assert usage("unpinned_download_bytes") == written_back
     for worker in report["workers"]:
-        assert worker["written_back_bytes"] == 0
         assert 0.5 * template.size < worker["weight_bytes"] < template.size
 
 
@@ -128,32 +127,30 @@ def test_a_new_strength_is_merged_once_by_the_workers_side_by_side_into_the_same
 
     cards(16, 16)
     template.by_our_sampler()
-    made, region = [], store.Region
+    made, region, earlier = [], store.Region, usage("unpinned_download_bytes")
     monkeypatch.setattr(store, "Region", lambda size: made.append(size) or region(size))
     result = template.by_our_sampler(weaker := template.with_loras(0.5))
+    written_back = [now - then for now, then in zip(usage("unpinned_download_bytes"), earlier, strict=True)]
+    cards(1000, 1000)
     expected = template.by_stock_samplers(weaker)
     assert error(result.samples, expected) < 1e-4 < 1e-3 < error(expected, template.expected)
     patched = 2 * (40 * 256 * 256 + 4 * 688 * 256)  # bytes in the matrices that the two LoRAs change
-    assert patched < sum(each(result, "written_back_bytes")) < 1.05 * patched
-    assert min(each(result, "written_back_bytes")) > 0.3 * patched
+    assert patched < sum(written_back) < 1.05 * patched
+    assert min(written_back) > 0.3 * patched
     assert 0 < sum(made) < 0.2 * template.size  # only for the LoRAs
 
 
 @pytest.mark.parametrize("order", [((0,), (1,)), ((1,), (0,))])
-def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small, vae, cards, monkeypatch, order):
+def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small, vae, monkeypatch, order):
     """Worker 0 shares ComfyUI's card. The planner would order the stages by speeds that a busy machine skews."""
-    from sparsp_core.host.engine import pools
-
     monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, order))
-    cards(24, 24)
     inputs = job(small, empty(3))
     first, warm = ours(inputs), ours(inputs)
     assert (each(first, "uploads"), each(warm, "uploads"), each(warm, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
     own, far = (each(first, "weight_bytes")[order.index((worker,))] for worker in (0, 1))
     for _ in range(2):  # the second time, ComfyUI finds the VAE in its list
         node("VAEDecode", samples=first.latent, vae=vae)
-        (workers,) = (found.pool for found in pools.warm_pools())
-        beside_host, other = (memory.held for memory in workers.call([0, 1], MeasureMemory()))
+        beside_host, other = usage("held_bytes")
         assert beside_host < 0.1 * own < far <= other
         again = ours(inputs)
         assert dict(zip(order, each(again, "uploads"), strict=True)) == {(0,): 1, (1,): 0}
@@ -161,18 +158,16 @@ def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small
         assert torch.equal(again.samples, first.samples)
 
 
-@pytest.mark.parametrize("kind", ["OutOfMemoryError", "AcceleratorError"])
-def test_a_worker_that_runs_out_keeps_less_and_the_next_run_remembers(template, cards, kind):
-    from sparsp_core.host.engine import pools
-
-    cards(Card(24, unseen=9, error=kind), 16)
-    pids = {process.pid for warm in pools.warm_pools() for process in warm.pool.processes}
+@pytest.mark.parametrize("runtime_error", [False, True])
+def test_a_worker_that_runs_out_keeps_less_and_the_next_run_remembers(template, cards, runtime_error):
+    cards(16, 24, unseen=9)[1].runtime_error = runtime_error
+    pids = usage("pid")
     result = template.by_our_sampler()
     assert error(result.samples, template.expected) < 1e-4
     assert "ran out of memory, and now keeps fewer" in result.report["notes"][-1]
-    assert pids <= {process.pid for warm in pools.warm_pools() for process in warm.pool.processes}
+    assert usage("pid") == pids
     check(later := template.by_our_sampler(), template)
-    assert each(later, "weight_bytes")[0] > 4 * GIGABYTE
+    assert min(each(later, "weight_bytes")) > 4 * GIGABYTE
 
 
 def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards, monkeypatch):
@@ -180,8 +175,8 @@ def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards,
 
     rooms, arrange = [], session.Arrange
     monkeypatch.setattr(session, "Arrange", lambda **given: rooms.append(given["room"]) or arrange(**given))
-    cards(Card(16, unseen=13), 24)
-    with pytest.raises(WorkerError, match=r"number 0\) ran out of memory|number 1\) ran out of memory"):
+    cards(24, 16, unseen=13)
+    with pytest.raises(WorkerError, match=r"cuda:1 \(number 1\) ran out of memory"):
         template.by_our_sampler()
     assert 0 in rooms[-2:]
     assert len(rooms) > 4
@@ -189,7 +184,7 @@ def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards,
 
 def test_a_card_that_is_too_small_is_refused_before_anything_is_loaded(template, cards, alone):
     cards(4, 4)
-    with pytest.raises(NoRoomError, match=r"needs at least 0\.01 GB on cpu"):
+    with pytest.raises(NoRoomError, match=r"needs at least 1\.\d+ GB on cuda:0"):
         template.by_our_sampler()
 
 
@@ -203,8 +198,9 @@ def test_the_workers_pin_within_one_budget(template, cards, monkeypatch, share):
     budget = share * template.size
     monkeypatch.setattr(memory, "TOTAL_PINNED_MEMORY", 1000, raising=False)
     monkeypatch.setattr(memory, "MAX_PINNED_MEMORY", 1000 + ring_bytes(2) + budget, raising=False)
-    template.by_our_sampler()
-    assert 0.8 * budget <= sum(each(template.by_our_sampler(), "pinned_bytes")) <= budget
+    for _ in range(2):
+        template.by_our_sampler()
+    assert 0.8 * budget <= sum(usage("pinned_bytes")) - 2 * ring_bytes(2) <= budget
 
 
 @pytest.fixture
@@ -212,8 +208,8 @@ def decode(cards, monkeypatch):
     """Call it with the cards. It gives the node's status, once its frames are found to be stock's."""
     monkeypatch.setattr(shares, "relative", lambda *_: [1, 1])
 
-    def on(*each):
-        cards(*each)
+    def on(*sizes, unseen=0):
+        cards(*sizes, unseen=unseen)
         assert test_vae_decode.miss(test_vae_decode.tiny("wan21"), test_vae_decode.latents("wan21", 2, 8, 16), 2) < 1e-4
         return test_vae_decode.state()
 
@@ -227,22 +223,21 @@ def test_two_cards_halve_a_decodes_memory_and_one_with_no_room_is_left_out(decod
     for warm in pools.warm_pools():  # earlier tests' weights would count
         warm.pool.call(warm.pool.everyone, Vacate())
     (alone,), pair = decode(100, 1.7)["workers"], decode(100, 100)["workers"]
-    assert [worker["card_peak_bytes"] < 0.65 * alone["card_peak_bytes"] for worker in pair] == [True, True]
+    assert [worker["peak_bytes"] < 0.65 * alone["peak_bytes"] for worker in pair] == [True, True]
 
 
 def test_a_decode_that_runs_out_drops_the_models_weights_and_then_goes_to_the_host(template, cards, decode, caplog):
     cards(24, 24)
     template.by_our_sampler(pool=pool(2))
-    assert "on 2 workers" in decode(24, Card(24, unseen=9))["text"]
+    assert "on 2 workers" in decode(24, 24, unseen=9)["text"]
     assert caplog.text.count("ran out of memory") == 1
-    assert "ran out of memory on the workers" in decode(24, Card(24, unseen=22.3))["text"]
+    assert "ran out of memory on the workers" in decode(24, 24, unseen=22.3)["text"]
     assert "on 2 workers" in decode(24, 24)["text"]
 
 
 @pytest.fixture
-def no_room(cards, monkeypatch):
+def no_room(monkeypatch):
     """Every layer passes through one slot, and the weights outside the layers stay in RAM."""
-    cards(1000, 1000)
     choose = planner.choose
 
     def without_room(*given):

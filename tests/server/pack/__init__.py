@@ -15,8 +15,9 @@ from types import SimpleNamespace
 import torch
 
 _TESTS = Path(__file__).resolve().parents[2]
-sys.path += [str(_TESTS), str(_TESTS.parent)]
-forks = importlib.import_module("forks")  # ComfyUI has a `tests` of its own
+sys.path.insert(0, str(_TESTS.parent))  # for a moment, since ComfyUI has a `tests` of its own
+forks = importlib.import_module("tests.forks")
+sys.path.append(sys.path.pop(0))
 if os.environ.get("FORK_WORKERS"):
     forks.install()
 _STEPS = collections.Counter()  # by prompt. In a patch's closure it would change the job's identity
