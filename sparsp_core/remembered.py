@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
+
+from sparsp_core import files
 
 VERSION = 1
 _folder: Path | None = None
@@ -37,6 +38,5 @@ def keep(key: str, value: Any) -> None:
     if path := _path(key):
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}")  # workers on alike cards may write at once
-            partial.write_text(json.dumps({"version": VERSION, "key": key, "value": value}), encoding="utf-8")
-            partial.replace(path)
+            with files.replacing(path) as partial:
+                partial.write_text(json.dumps({"version": VERSION, "key": key, "value": value}), encoding="utf-8")

@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from sparsp_core import files
 from sparsp_core.cli.workflow import Graph, title
 
 
@@ -41,7 +42,6 @@ class Client:
 
     async def download(self, file: dict[str, str], path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
         query = {key: file[key] for key in ("filename", "subfolder", "type")}
         async with self._http.get(f"{self.address}/view", params=query) as response:
             if response.status == 404:
@@ -50,10 +50,9 @@ class Client:
                     "has the run that made it in its cache. Change the seed or filename_prefix, or restart ComfyUI."
                 )
             response.raise_for_status()
-            with partial.open("wb") as out:
+            with files.replacing(path) as partial, partial.open("wb") as out:
                 async for chunk in response.content.iter_chunked(1 << 20):
                     out.write(chunk)
-        partial.replace(path)
 
     async def cancel(self) -> None:
         for route, body in (("queue", {"delete": [self.prompt_id]}), ("interrupt", {"prompt_id": self.prompt_id})):

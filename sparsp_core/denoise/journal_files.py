@@ -11,6 +11,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from sparsp_core import files
 from sparsp_core.transport.message import as_bytes
 
 
@@ -41,16 +42,11 @@ def write(path: Path, entry: Entry, durable: bool) -> None:
     tensors = {key: tensor.cpu().contiguous() for key, tensor in entry.tensors.items()}
     tensors = {key: t if t.nbytes == t.untyped_storage().nbytes() else t.clone() for key, t in tensors.items()}
     data = safetensors.torch.save(tensors, {"sparsp": _label(path.stem, Entry(tensors, entry.facts, entry.version))})
-    partial = path.with_name("partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.replacing(path) as partial, partial.open("wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def read(path: Path, version: int) -> Entry | None:

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from sparsp_core import files
 from sparsp_core.errors import InputError
 from sparsp_core.network.line import Line
 from sparsp_core.transport import mirror
@@ -22,7 +23,7 @@ class Depot:
         self.folder, self.limit = folder / f"weights-{mirror.VERSION}", limit
         self.folder.mkdir(parents=True, exist_ok=True)
         for partial in self.folder.glob("*.partial"):
-            partial.unlink()
+            files.discard(partial)
         self._checked: set[str] = set()  # found whole, and marked as used, in this visit
         self._in_use: dict[tuple[str, int], str] = {}
 
@@ -37,16 +38,18 @@ class Depot:
                 while piece := file.read(_PIECE_BYTES):
                     found.update(piece)
             if found.hexdigest() != digest:
-                path.unlink()
-            else:
+                with contextlib.suppress(PermissionError):  # one that is held is replaced when the part arrives
+                    path.unlink()
+                return False
+            with contextlib.suppress(PermissionError):
                 os.utime(path)
         return path.exists()
 
     def _make_room(self, size: int) -> None:
-        files = sorted((self.folder / name for name in self.stored()), key=lambda path: path.stat().st_mtime)
-        used = sum(path.stat().st_size for path in files)
+        parts = sorted((self.folder / name for name in self.stored()), key=lambda path: path.stat().st_mtime)
+        used = sum(path.stat().st_size for path in parts)
         limit = min(self.limit, used + shutil.disk_usage(self.folder).free - _SPARE_BYTES)
-        for path in files:
+        for path in parts:
             if used + size > limit and path.name not in self._in_use.values():
                 with contextlib.suppress(PermissionError):  # Windows keeps a file that a worker still maps
                     freed = path.stat().st_size
@@ -56,18 +59,14 @@ class Depot:
             raise InputError(f"has no room for the weights in {self.folder}. Free its disk, or raise --disk-gb.")
 
     def _receive(self, line: Line, digest: str, size: int) -> None:
-        partial, found, buffer = self.folder / f"{digest}.partial", hashlib.sha256(), bytearray(_PIECE_BYTES)
-        try:
-            with partial.open("wb") as file:
-                for start in range(0, size, _PIECE_BYTES):
-                    line.fill(piece := memoryview(buffer)[: size - start])
-                    found.update(piece)
-                    file.write(piece)
+        found, buffer = hashlib.sha256(), bytearray(_PIECE_BYTES)
+        with files.replacing(self.folder / digest) as partial, partial.open("wb") as file:
+            for start in range(0, size, _PIECE_BYTES):
+                line.fill(piece := memoryview(buffer)[: size - start])
+                found.update(piece)
+                file.write(piece)
             if found.hexdigest() != digest:
                 raise InputError("got weights that differ from their digest. Check both machines' RAM.")
-            partial.replace(self.folder / digest)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def admit(self, shipment: dict[str, Any]) -> None:
         """`keep` names the copies that the run uses, which together take `total` bytes."""
@@ -91,8 +90,8 @@ class Depot:
             self._receive(line, digest, part["size"])
         self._checked.add(digest)
         if not (pointer := mirror.pointer(pointers, name, index)).exists():
-            pointer.with_suffix(".new").write_text(str(self.folder / digest), encoding="utf-8")
-            pointer.with_suffix(".new").replace(pointer)
+            with files.replacing(pointer) as partial:
+                partial.write_text(str(self.folder / digest), encoding="utf-8")
         line.tell(stored=self.stored())
 
     def end_visit(self) -> None:

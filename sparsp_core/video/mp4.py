@@ -11,6 +11,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
+from sparsp_core import files
 from sparsp_core.video.aac import PACKET, Track
 
 # Fragments are what a browser's media source takes. With no B-frames, segments join without a gap.
@@ -135,25 +136,28 @@ def _packets(segments: Sequence[Path], kind: str) -> Iterator[Any]:
             yield from piece.demux(getattr(piece.streams, kind)[0])
 
 
-def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+def _mux(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
     ticks = frame_rate(fps).numerator  # in a second, so that every frame's time is exact
     options = {"movflags": "use_metadata_tags+faststart", "video_track_timescale": str(ticks * -(-10_000 // ticks))}
+    with av.open(str(path), "w", format="mp4", options=options) as whole:
+        whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
+        with av.open(str(segments[0])) as first:
+            # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
+            video, *audio = (whole.add_stream_from_template(stream, opaque=True) for stream in first.streams)
+            rates = [stream.rate for stream in first.streams.audio]
+        streams = [_retimed(_packets(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
+        for stream, rate in zip(audio, rates, strict=True):
+            streams.append(_retimed(_packets(segments, "audio"), stream, 0, PACKET, Fraction(1, rate)))
+        for packet in _in_time_order(*streams):
+            whole.mux(packet)
+
+
+def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
     try:
-        with av.open(str(partial), "w", format="mp4", options=options) as whole:
-            whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
-            with av.open(str(segments[0])) as first:
-                # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
-                video, *audio = (whole.add_stream_from_template(stream, opaque=True) for stream in first.streams)
-                rates = [stream.rate for stream in first.streams.audio]
-            streams = [_retimed(_packets(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
-            for stream, rate in zip(audio, rates, strict=True):
-                streams.append(_retimed(_packets(segments, "audio"), stream, 0, PACKET, Fraction(1, rate)))
-            for packet in _in_time_order(*streams):
-                whole.mux(packet)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with files.replacing(path) as partial:
+            _mux(segments, partial, fps, metadata)
+    except PermissionError:  # another program holds the temporary file, and does not even let it be read
+        _mux(segments, path, fps, metadata)
 
 
 def read_planes(path: Path) -> list[Any]:

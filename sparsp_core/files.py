@@ -1,0 +1,49 @@
+"""Replacing and deleting files that another program may hold, as virus scanners on Windows hold new ones."""
+
+import contextlib
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_RENAME_SECONDS = 2.0
+_DELETE_SECONDS = 300.0
+
+
+def _retried(action: Callable[[], object], seconds: float) -> bool:
+    """Whether the action succeeded within this time."""
+    deadline, pause = time.monotonic() + seconds, 0.01
+    while True:
+        with contextlib.suppress(PermissionError):
+            action()
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause := min(2 * pause, seconds / 10))
+
+
+def discard(path: Path) -> None:
+    """Delete a file whose name is never used again. One that is held is deleted in the background, once it is free."""
+
+    def delete() -> None:
+        path.unlink(missing_ok=True)
+
+    if not _retried(delete, 0):
+        threading.Thread(target=_retried, args=(delete, _DELETE_SECONDS), name="sparsp-delete", daemon=True).start()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary file to write, which becomes `path` if the block ends well.
+
+    One that stays held is copied, since a scanner lets others read. PermissionError means that this failed too.
+    """
+    partial = path.with_name(f"{secrets.token_hex(6)}.partial")
+    try:
+        yield partial
+        if not _retried(lambda: partial.replace(path), _RENAME_SECONDS):
+            shutil.copyfile(partial, path)
+    finally:
+        discard(partial)
