@@ -10,7 +10,7 @@ from typing import Any
 
 import folder_paths
 
-from sparsp_core import limits
+from sparsp_core import files, limits
 from sparsp_core.errors import InputError
 from sparsp_core.video import aac, mp4
 from sparsp_core.video.drafts import Draft
@@ -86,7 +86,7 @@ class Output:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 probe.touch()
-                probe.unlink()
+                files.discard(probe)
             except OSError as error:
                 raise InputError(
                     f"The video could not be saved, because {folder} cannot be written ({error.strerror}). "
