@@ -16,7 +16,7 @@ from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.routes import Routes
 from sparsp_core.pool.speeds import Speeds
-from sparsp_core.worker.service import MeasureMemory
+from sparsp_core.worker.service import MeasureMemory, ShareMemory
 
 
 @dataclass(kw_only=True)
@@ -29,12 +29,17 @@ class Started:
     routes: Routes = field(default_factory=dict)
 
     def cards(self, reserve: int = 0) -> list[Card]:
-        """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card."""
+        """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card.
+
+        Each is held to its share from now on, because all of them would otherwise count the same free memory as theirs.
+        """
         pool, cards = self.pool, []
         memories = pool.call(pool.everyone, MeasureMemory())
         for worker, (device, own) in enumerate(zip(pool.devices, memories, strict=True)):
             held = [theirs.held for other, theirs in zip(pool.devices, memories, strict=True) if other == device]
             memory = (own.free + sum(held) - (0 if device.index is None else reserve)) // len(held)
+            if len(held) > 1 and device.index is not None:
+                pool.call([worker], ShareMemory((own.free + sum(held)) // len(held)))
             measured = self.links[worker] | self.speeds.by_worker[worker]
             reached = {max(ends - {device.place}): route for ends, route in self.routes.items() if device.place in ends}
             measured |= {"machine": device.place, "routes": reached}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.transport.values import record
+from sparsp_core.transport.wiring import map_named
 
 
 def _as_tensor(mapping: mmap.mmap) -> Tensor:
@@ -32,7 +33,7 @@ class Address:
 
     def map(self) -> Tensor:
         if sys.platform == "win32":
-            return _as_tensor(mmap.mmap(-1, self.size, tagname=self.name))
+            return _as_tensor(map_named(self.name, self.size))
         with Path(self.name).open("r+b") as file:
             return _as_tensor(mmap.mmap(file.fileno(), self.size))
 

@@ -11,9 +11,12 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from sparsp_core.plan.memory import NoRoomError
 
 if sys.platform == "win32":
     import msvcrt
@@ -23,6 +26,28 @@ SLOTS = 8
 SMALL_SLOT_BYTES = 2 << 20
 _LARGE_SLOT_BYTES = 16 << 20
 _WORKERS_RING_BYTES = 896 << 20  # for all of them together
+_NO_MEMORY = (8, 14, 1450, 1455)  # Windows' error codes; the last says that the page file is too small
+_GROWTH_PAUSES = (0.1, 0.5, 1.5, 3.0)  # seconds, between tries while the page file grows
+
+
+def windows_lacks_memory(error: BaseException) -> bool:
+    return getattr(error, "winerror", None) in _NO_MEMORY
+
+
+def map_named(name: str, size: int) -> mmap.mmap:
+    """Make or open shared memory on Windows, which refuses new memory for as long as its page file is growing."""
+    options: dict[str, Any] = {"tagname": name}
+    for pause in (0, *_GROWTH_PAUSES):
+        time.sleep(pause)
+        try:
+            return mmap.mmap(-1, size, **options)
+        except OSError as error:
+            if not windows_lacks_memory(error):
+                raise
+    raise NoRoomError(
+        f"The pool needs {size / 1e9:.1f} GB of RAM more, which Windows refused. Close other programs, use a smaller "
+        "format such as fp8 or GGUF, or enlarge the page file."
+    )
 
 
 def slot_bytes(workers: int) -> list[int]:
@@ -49,7 +74,7 @@ class Wiring:
         """Every process's ring, in worker order with the host's last."""
         size = ring_bytes(len(self.reads))
         if sys.platform == "win32":
-            return mmap.mmap(-1, size, tagname=self.memory)
+            return map_named(self.memory, size)
         os.ftruncate(self.memory, size)
         rings = mmap.mmap(self.memory, size)
         os.close(self.memory)

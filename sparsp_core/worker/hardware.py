@@ -1,6 +1,7 @@
 """What a worker needs of its device to keep weights there: its memory, side streams, copies and pinning."""
 
 import contextlib
+import errno
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,10 +12,16 @@ from torch import Tensor
 
 from sparsp_core.pool import nvml
 from sparsp_core.transport.values import record
+from sparsp_core.transport.wiring import windows_lacks_memory
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 _CPU_OVERHEAD = 64 << 20
 _CUDA_OVERHEAD = 1 << 30
+_OUT_OF_MEMORY = (
+    *("out of memory", "alloc_failed", "allocation_failed"),  # the CUDA runtime (AcceleratorError), cuBLAS and cuDNN
+    *("allocate memory", "bad_alloc"),  # torch's allocator for RAM, and C++, on Linux
+    *("not enough memory", "bad allocation"),  # and on Windows
+)
 
 
 @record
@@ -37,6 +44,9 @@ class Hardware:
 
     def memory(self) -> Memory:
         return Memory(free=psutil.virtual_memory().available, held=0, overhead=_CPU_OVERHEAD)
+
+    def cap(self, share: int | None) -> None:
+        """Make allocations fail beyond what the device has free now, or beyond this worker's `share` of it."""
 
     def release(self) -> None:
         """Give cached memory back to the system."""
@@ -79,13 +89,21 @@ class Cuda(Hardware):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._uuid = str(torch.cuda.get_device_properties(device).uuid)
+        card = torch.cuda.get_device_properties(device)
+        self._uuid, self._total = str(card.uuid), card.total_memory
         self._streams = threading.local()  # one for each thread, since the allocator caches memory by stream
 
     def memory(self) -> Memory:
         free, by_driver = torch.cuda.mem_get_info(self.device)[0], nvml.free_bytes(self._uuid)
         free = free if by_driver is None else min(free, by_driver)  # on Windows, the first misses other processes
         return Memory(free=free, held=torch.cuda.memory_reserved(self.device), overhead=_CUDA_OVERHEAD)
+
+    def cap(self, share: int | None) -> None:
+        """Windows' driver, also under WSL, would not fail. It would move tensors to RAM, and every run be slow."""
+        now = self.memory()
+        allowed = now.held + max(0, now.free - now.overhead // 4)  # the rest is for kernels that are yet to be loaded
+        allowed = allowed if share is None else min(allowed, share)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / self._total), self.device)
 
     def release(self) -> None:
         torch.cuda.empty_cache()
@@ -121,6 +139,10 @@ def hardware_of(device: torch.device) -> Hardware:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The allocator, the CUDA runtime (AcceleratorError), cuBLAS, cuDNN and the CPU each say it in their own way."""
-    phrases = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "allocate memory")
-    return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+    """Whether a card or the RAM was full. The system's own errors go by number, since their texts are translated."""
+    return (
+        isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or windows_lacks_memory(error)
+        or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
+    )

@@ -22,9 +22,21 @@ class MeasureMemory(Request[Memory]):
     """The device's memory."""
 
 
+@dataclass(frozen=True)
+class ShareMemory(Request[None]):
+    """The most that a worker may hold of a card that it shares with other workers."""
+
+    share: int
+
+
 class Service(LinkService, KernelService):
     def __init__(self, link: Link, hardware: Hardware | None = None) -> None:
         self.link, self.device, self.hardware = link, link.device, hardware or hardware_of(link.device)
+        self._memory_share: int | None = None
+
+    def cap_memory(self) -> None:
+        """Before each request, since ComfyUI and other programs take and free the card's memory at any time."""
+        self.hardware.cap(self._memory_share)
 
     def release(self) -> None:
         gc.collect()
@@ -47,3 +59,8 @@ class Service(LinkService, KernelService):
     @serves(MeasureMemory)
     def measure_memory(self, _: MeasureMemory) -> Memory:
         return self.hardware.memory()
+
+    @serves(ShareMemory)
+    def share_memory(self, request: ShareMemory) -> None:
+        self._memory_share = request.share
+        self.cap_memory()
