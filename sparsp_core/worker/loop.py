@@ -72,6 +72,7 @@ class Worker:
             link.meter.enter("compute")
             asked = values.unpack(request.body["request"], request.tensors)
             link.meter.label = type(asked).__name__
+            service.cap_memory()
             result = protocol.answer(service, asked)
         except Aborted:
             return
