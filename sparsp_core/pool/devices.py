@@ -22,7 +22,7 @@ import json, torch
 count = torch.cuda.device_count() if torch.cuda.is_available() else 0
 cards = [torch.cuda.get_device_properties(i) for i in range(count)]
 peers = [[j for j in range(count) if i != j and torch.cuda.can_device_access_peer(i, j)] for i in range(count)]
-print(json.dumps([[i, card.name, str(card.uuid), peers[i]] for i, card in enumerate(cards)]))
+print(json.dumps([[i, card.name, str(card.uuid), peers[i], [card.major, card.minor]] for i, card in enumerate(cards)]))
 """
 
 
@@ -40,7 +40,7 @@ Entry = int | Far | None
 class Device:
     """`index` is a card's number in nvidia-smi, or None for the CPU. It has direct access to the cards in `peers`.
 
-    One on another `machine` has a `position` in that machine's offer.
+    One on another `machine` has a `position` in that machine's offer. `capability` is CUDA's, where it is known.
     """
 
     index: int | None = None
@@ -49,6 +49,7 @@ class Device:
     peers: tuple[int, ...] = ()
     machine: Machine | None = None
     position: int = field(default=0, compare=False)
+    capability: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def place(self) -> str:
@@ -115,7 +116,51 @@ def list_cards(mask: str | None) -> tuple[Device, ...]:
         key = f"cards {mask} {os.environ.get('CUDA_DEVICE_ORDER')} {listed}"
         listed = (listed and remembered.recall(key)) or _ask_torch(mask)
         remembered.keep(key, listed)
-    return tuple(Device(index, model, uuid, tuple(peers)) for index, model, uuid, peers in listed)
+    return tuple(
+        Device(index, model, uuid, tuple(peers), capability=tuple(capability))
+        for index, model, uuid, peers, capability in listed
+    )
+
+
+def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
+    """A binary (sm) runs on later cards of its generation, and PTX (compute) on all later cards.
+
+    With the suffix a, either runs on one kind of card only, and with f only in its generation.
+    """
+    if not (found := re.fullmatch(r"(sm|compute)_([0-9]+)([0-9])([af]?)", architecture)):
+        return True  # ROCm's, or a form that is not known: the worker will find out
+    built = int(found[2]), int(found[3])
+    if found[4] == "a":
+        return built == capability
+    return built <= capability and (built[0] == capability[0] or (found[1], found[4]) == ("compute", ""))
+
+
+def _why_unsupported(card: Device) -> str | None:
+    """Why this PyTorch cannot run on a card, unless it can or nothing is known."""
+    import torch
+
+    built = torch.cuda.get_arch_list() if card.capability else []
+    if not built or any(_runs_on(architecture, card.capability) for architecture in built):
+        return None
+    capability = ".".join(map(str, card.capability))
+    return f"has compute capability {capability}, and this PyTorch is built only for {', '.join(built)}"
+
+
+def _visible(mask: str | None) -> list[Device]:
+    """The cards that a mask lets through, with their numbers in nvidia-smi."""
+    cards = list_cards(None)
+    allowed = {card.uuid for card in list_cards(mask)} if cards else set()
+    return [card for card in cards if card.uuid in allowed]
+
+
+def left_out(mask: str | None) -> list[str]:
+    """Notes on the cards that `auto` cannot take. `mask` is the user's own CUDA_VISIBLE_DEVICES, if they set one."""
+    visible = _visible(mask)
+    notes = [f"{c.name} ({c.model}) is left out, because it {why}." for c in visible if (why := _why_unsupported(c))]
+    if hidden := ", ".join(c.name for c in list_cards(None) if c not in visible and not _why_unsupported(c)):
+        fix = "If you set neither, close ComfyUI and start it anew, or start it with --cuda-device all."
+        notes.append(f"CUDA_VISIBLE_DEVICES or --cuda-device ({mask}) hides {hidden}. {fix}")
+    return notes
 
 
 def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...]:
@@ -123,16 +168,12 @@ def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...
     if wanted and all(index is None for index in wanted):
         return (Device(),) * len(wanted)
     cards = list_cards(None)
-    allowed = {card.uuid for card in list_cards(mask)} if cards else set()
-    usable = {card.index: card for card in cards if card.uuid in allowed}
+    usable = {card.index: card for card in _visible(mask) if not _why_unsupported(card)}
     for index in wanted:
         if index is not None and index not in usable:
             have = ", ".join(f"{card.name} ({card.model})" for card in usable.values()) or "no GPU"
-            why = (
-                f"is hidden by CUDA_VISIBLE_DEVICES or --cuda-device ({mask})"
-                if index < len(cards)
-                else "does not exist"
-            )
+            hidden = f"is hidden by CUDA_VISIBLE_DEVICES or --cuda-device ({mask})"
+            why = (_why_unsupported(cards[index]) or hidden) if index < len(cards) else "does not exist"
             raise InputError(f"devices names cuda:{index}, which {why}. This ComfyUI has {have}. Set devices to auto.")
     if not wanted:
         return tuple(usable.values())[: limits.WORKERS] or (Device(),)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 Answer = TypeVar("Answer")
+Listed = tuple[int, str, str, list[int], list[int]]  # number, model, UUID as torch writes it, peers, compute capability
 
 
 @functools.cache
@@ -41,10 +42,14 @@ def _reads(first: Any, second: Any) -> bool:
     return _ask(lambda nvml: nvml.nvmlDeviceGetP2PStatus(first, second, 0)) == 0
 
 
-def cards() -> list[tuple[int, str, str, list[int]]] | None:
-    """Each card's number, model, UUID as torch writes it, and peers, in the order of nvidia-smi."""
+def _capability(handle: Any) -> list[int]:
+    return list(_ask(lambda nvml: nvml.nvmlDeviceGetCudaComputeCapability(handle)) or ())
 
-    def listed(nvml: Any) -> list[tuple[int, str, str, list[int]]]:
+
+def cards() -> list[Listed] | None:
+    """The cards in the order of nvidia-smi."""
+
+    def listed(nvml: Any) -> list[Listed]:
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
         return [
             (
@@ -52,6 +57,7 @@ def cards() -> list[tuple[int, str, str, list[int]]] | None:
                 nvml.nvmlDeviceGetName(handle),
                 nvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-"),
                 [other for other, peer in enumerate(handles) if other != index and _reads(handle, peer)],
+                _capability(handle),
             )
             for index, handle in enumerate(handles)
         ]

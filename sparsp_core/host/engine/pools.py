@@ -116,13 +116,10 @@ def find_all(settings: PoolSettings) -> tuple[tuple[Device, ...], list[str]]:
 
 
 def hidden_cards(settings: PoolSettings) -> list[str]:
-    """A note, if a mask keeps cards from `auto`."""
-    mask, chosen = bootstrap.user_mask(), find_devices(settings)
-    if mask is None or devices.parse(settings.devices) or chosen == (Device(),):
+    """Notes on the cards that a mask keeps from `auto`, and on those that this PyTorch cannot run."""
+    if devices.parse(settings.devices) or memory.get_torch_device().type != "cuda":
         return []
-    hidden = ", ".join(card.name for card in devices.list_cards(None) if card not in chosen)
-    fix = "If you set neither, close ComfyUI and start it anew, or start it with --cuda-device all."
-    return [f"CUDA_VISIBLE_DEVICES or --cuda-device ({mask}) hides {hidden}. {fix}"] if hidden else []
+    return devices.left_out(bootstrap.user_mask())
 
 
 def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]) -> Warm:
