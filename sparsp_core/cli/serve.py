@@ -65,6 +65,8 @@ def main(args: argparse.Namespace) -> int:
     offered = devices.resolve(devices.own(wanted), os.environ.get("CUDA_VISIBLE_DEVICES"))
     desk = Desk(offered, str(comfyui), depot := Depot(folder, int(args.disk_gb * 1e9)))
     print(f"Offering {', '.join(f'{device.name} {device.model}'.strip() for device in offered)}.")
+    for note in [] if wanted else devices.left_out(os.environ.get("CUDA_VISIBLE_DEVICES")):
+        print(note)
     print(f"Weights are kept in {depot.folder}, up to {args.disk_gb:g} GB.")
     print(_instructions(address[0], door.port, key_file), flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
