@@ -21,7 +21,8 @@ _PYTHON, _TORCH = "3.11", "torch==2.7.1"
 # pip chooses dependencies as for the system that it runs on, so torch's and pytest's on Windows are named here.
 _PACKAGES = (
     *("filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-extensions", "colorama"),
-    *("numpy==1.26.4", "psutil", "safetensors==0.5.3", "av==14.2.0", "aiohttp"),
+    *("numpy==1.26.4", "psutil", "av==14.2.0", "aiohttp"),
+    "safetensors==0.4.2",  # later ones need a library that Wine 8 lacks
     *(package for package in test.PACKAGES if package.startswith(("pytest==", "hypothesis=="))),
 )
 
