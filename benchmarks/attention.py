@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.attention_calls import RADIAL, calls
 from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
 from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
 from benchmarks.link import link
@@ -24,6 +23,8 @@ from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.packing import Packing
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.diagnostics import attention_calls
+from sparsp_core.diagnostics.attention_calls import RADIAL
 from sparsp_core.plan import cost, profiles
 from sparsp_core.plan.windows import whole_clip
 from sparsp_core.plan.work import Work
@@ -117,8 +118,9 @@ if __name__ == "__main__":
     parser.add_argument("--grids", nargs="+", type=_grid, default=GRIDS, help="for calls and exchanges")
     parser.add_argument("--heads", type=int, default=12, help="for calls")
     args = parser.parse_args()
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     parts: dict[str, Callable[[Results], None]] = {
-        "calls": functools.partial(calls, grids=args.grids, heads=args.heads),
+        "calls": lambda results: results.extend(attention_calls.rows(device, args.grids, args.heads, flex=True)),
         "kernel": kernel,
         "link": link,
         "exchanges": functools.partial(exchanges, grids=args.grids),

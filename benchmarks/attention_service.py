@@ -1,58 +1,28 @@
-"""Workers that run attention alone, on made-up tensors. They need only torch. The tests use them too."""
+"""Workers that time attention alone, on made-up tensors. They need only torch. The tests use them too."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from benchmarks.slow_link import SlowLink
-from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.kernels.choice import choose
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.partial import Partial
-from sparsp_core.attention.patterns import Pattern
-from sparsp_core.attention.placement import owners_for
-from sparsp_core.attention.routing import Spread
-from sparsp_core.attention.tiles import Grid
+from sparsp_core.diagnostics.service import Attend as Attend
+from sparsp_core.diagnostics.service import CheckService
+from sparsp_core.diagnostics.service import even_spread as even_spread
+from sparsp_core.diagnostics.service import job_for as job_for
 from sparsp_core.parallel.job import Job
 from sparsp_core.parallel.rank import Rank
 from sparsp_core.plan import groups
 from sparsp_core.pool.protocol import Request, serves
 from sparsp_core.timing import clock
-from sparsp_core.worker.service import Service
 
 SERVICE = "benchmarks.attention_service:AttentionService"
-
-
-def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
-    sparse = None if spread.pattern.name == "dense" else 0
-    workers = (tuple(range(spread.ranks)),)
-    return Job(
-        model="",
-        label="",
-        workers=workers,
-        spread=spread,
-        first_sparse=sparse,
-        exchange=exchange,
-        dense_exchange=exchange,
-        **more,
-    )
-
-
-def even_spread(grid: Grid, pattern: Pattern, ranks: int) -> Spread:
-    return Spread(grid, pattern, ranks, owners_for(pattern, grid, (1.0,) * ranks))
-
-
-@dataclass(frozen=True)
-class Attend(Request[Tensor | None]):
-    """Attention on whole tensors [3, heads, tokens, width], answered by the first rank."""
-
-    job: Job
-    qkv: Tensor
 
 
 @dataclass(frozen=True)
@@ -64,17 +34,7 @@ class TimeAttention(Request[float]):
     way: str
 
 
-class AttentionService(SlowLink, Service):
-    _cache = FeatureCache()
-
-    def _rank(self, job: Job) -> Rank:
-        return Rank(job, self.link, self._cache, lambda keys, _: keys)
-
-    @serves(Attend)
-    def attend(self, request: Attend) -> Tensor | None:
-        rank, qkv = self._rank(request.job), request.qkv
-        return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, sdpa), 1, 0)
-
+class AttentionService(SlowLink, CheckService):
     def _ring(self, rank: Rank, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The baseline: all K/V goes round, and each part travels while the one before is attended."""
         routing, part = rank.routing, Partial.nothing(q)

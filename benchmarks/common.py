@@ -1,39 +1,19 @@
-"""Interleaved timing, and the results' files."""
+"""What the benchmarks share: timing, peaks and the results' files."""
 
 import json
-import statistics
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from scripts.comfyui import ROOT
+from sparsp_core.diagnostics.figures import Row
+from sparsp_core.diagnostics.figures import interleaved as interleaved
+from sparsp_core.diagnostics.figures import speed_up as speed_up
+from sparsp_core.diagnostics.figures import spread as spread
+from sparsp_core.diagnostics.figures import timed as timed
 
 RESULTS = ROOT / "benchmarks" / "results"
 IMAGES = ROOT / "docs" / "images"
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def interleaved(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
-    """Each run's seconds. They take turns, so that a change in the machine meets them all."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(repeats):
-        for name, run in runs.items():
-            seconds[name].append(run())
-    return seconds
-
-
-def spread(values: Sequence[float]) -> dict[str, float]:
-    return {"median": round(statistics.median(values), 3), "low": round(min(values), 3), "high": round(max(values), 3)}
-
-
-def speed_up(baseline: Sequence[float], ours: Sequence[float]) -> dict[str, float]:
-    return spread([theirs / mine for theirs, mine in zip(baseline, ours, strict=True)])
 
 
 def times_of_workers(report: Mapping[str, Any]) -> list[dict[str, float]]:
@@ -71,3 +51,7 @@ class Results:
         print(name, json.dumps(figures), flush=True)
         RESULTS.mkdir(exist_ok=True)
         self._path.write_text(json.dumps({**self.rows, name: figures}, indent=1))
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        for name, figures in rows:
+            self.add(name, **figures)

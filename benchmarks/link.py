@@ -1,91 +1,22 @@
 """The link between two workers, beside the plainest way to move the same bytes. It needs only torch."""
 
 import argparse
-import contextlib
-import functools
 import os
-import statistics
 from collections.abc import Sequence
 
-import torch
+from benchmarks.common import Results
+from sparsp_core.diagnostics.link import rows
+from sparsp_core.pool import devices
 
-from benchmarks.common import Results, interleaved, speed_up
-from sparsp_core.pool import devices, links
-from sparsp_core.pool.devices import Device
-from sparsp_core.pool.pool import Pool
-from sparsp_core.pool.protocol import Reset
-from sparsp_core.timing import best_time
-from sparsp_core.worker.link_service import ProbeLink
-
-_SERVICE = "sparsp_core.worker.service:Service"
-_MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 MEGABYTES = (1, 16, 200)
-_BURST_BYTES = 200 << 20  # small messages follow each other, as in a layer
-
-
-def _plain_seconds(device: Device, size: int) -> float:
-    """On a card, copies to and from pinned memory, both ways at once. On a CPU, one copy."""
-    if device.index is None:
-        source, target = torch.ones(2, size, dtype=torch.uint8)
-        return best_time(lambda: target.copy_(source), torch.device("cpu"))
-    card = next(
-        torch.device("cuda", index)
-        for index in range(torch.cuda.device_count())
-        if str(torch.cuda.get_device_properties(index).uuid) == device.uuid
-    )
-    pinned = torch.ones(2, size, dtype=torch.uint8, pin_memory=True)
-    on_card, streams = pinned.to(card), [torch.cuda.Stream(card), torch.cuda.Stream(card)]
-
-    def both_ways() -> None:
-        for stream, target, source in zip(streams, (pinned[0], on_card[1]), (on_card[0], pinned[1]), strict=True):
-            with torch.cuda.stream(stream):
-                target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize(card)
-
-    return best_time(both_ways, card)
-
-
-def _seconds(pool: Pool, senders: list[int], size: int, burst: int) -> float:
-    """For each message."""
-    answers = pool.call([0, 1], ProbeLink(workers=[0, 1], senders=senders, size=size, burst=burst, rounds=2))
-    assert not any(wrong for _, wrong in answers), "wrong bytes arrived"
-    return max(answers[sender][0] for sender in senders) / burst
-
-
-def pair() -> list[Device]:
-    """The first two cards, or the only one twice, or two CPU workers."""
-    return [*(devices.resolve((), _MASK) * 2)][:2]
 
 
 def link(
-    results: Results, two: Sequence[Device] | None = None, megabytes: Sequence[int] = MEGABYTES, repeats: int = 5
+    results: Results, wanted: Sequence[int | None] = (), megabytes: Sequence[int] = MEGABYTES, repeats: int = 5
 ) -> None:
-    two = two or pair()
-    with contextlib.ExitStack() as stack:
-        pools = {}
-        for way in sorted(set(links.ways(two, "distributed", [])) - {"unpinned"}, reverse=True):
-            pools[way] = pool = stack.enter_context(contextlib.closing(Pool(two, _SERVICE, {})))
-            pool.call(pool.everyone, Reset())
-            probed = min(links.open_links(pool, way, True)[1])
-            trip = min(_seconds(pool, [0], 1024, 1) for _ in range(20))
-            results.add(
-                f"link, {way}",
-                devices=[f"{device.name} {device.model}".strip() for device in two],
-                probed_gigabytes_per_second=round(probed / 1e9, 1),
-                round_trip_milliseconds=round(1e3 * trip, 2),
-            )
-        for size in (count << 20 for count in megabytes):
-            burst = max(1, min(16, _BURST_BYTES // size))
-            runs = {"plain": functools.partial(_plain_seconds, two[0], size)}
-            for way, pool in pools.items():
-                runs[way] = functools.partial(_seconds, pool, [0], size, burst)
-                runs[f"{way}, both ways"] = functools.partial(_seconds, pool, [0, 1], size, burst)
-            seconds = interleaved(dict(runs), repeats)
-            figures = {"share_of_plain": speed_up(seconds["plain"], seconds["shared"])}
-            if "distributed" in pools:
-                figures["over_distributed"] = speed_up(seconds["distributed"], seconds["shared"])
-            rates = {name: round(size / statistics.median(each) / 1e9, 1) for name, each in seconds.items()}
-            results.add(f"link at {size >> 20} MB", gigabytes_per_second=rates, **figures)
+    """Unless two devices are `wanted`: the first two cards, or the only one twice, or two CPU workers."""
+    two = (devices.resolve(wanted, os.environ.get("CUDA_VISIBLE_DEVICES")) * 2)[:2]
+    results.extend(rows(two, megabytes, repeats))
 
 
 if __name__ == "__main__":
@@ -96,4 +27,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if len(wanted := devices.own(devices.parse(args.devices))) not in (0, 2):
         parser.error(f"--devices is {args.devices!r}. Name two, such as 0,1.")
-    link(Results("link"), devices.resolve(wanted, _MASK) if wanted else None, args.megabytes, args.repeats)
+    link(Results("link"), wanted, args.megabytes, args.repeats)

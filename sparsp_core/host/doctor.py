@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import logging
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -14,10 +15,11 @@ import comfy.utils
 import psutil
 import torch
 
-from sparsp_core import toy
+from sparsp_core import files, toy
 from sparsp_core.attention.settings import AttentionSettings
+from sparsp_core.diagnostics.figures import compared
 from sparsp_core.errors import InputError, MachineError
-from sparsp_core.host import bootstrap, seams
+from sparsp_core.host import bootstrap, doctor_full, seams
 from sparsp_core.host.engine import pools
 from sparsp_core.host.sampling import pooled_model
 from sparsp_core.host.sampling.recipe import Sampling, make_recipe
@@ -27,6 +29,7 @@ from sparsp_core.host.ui.live import Live, workflow_id
 from sparsp_core.host.ui.output import OutputSettings
 from sparsp_core.network import machines
 from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.pool import nvml
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.video import mp4
 from sparsp_core.video.frames import bt709_planes
@@ -46,7 +49,7 @@ def _version(*packages: str) -> str:
     return "none"
 
 
-def _machine() -> Iterator[str]:
+def _machine(settings: PoolSettings) -> Iterator[str]:
     import comfyui_version
 
     yield (
@@ -57,7 +60,9 @@ def _machine() -> Iterator[str]:
     nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     triton = _version("triton", "triton-windows")
     yield f"torch {torch.__version__}, CUDA {torch.version.cuda}, NCCL {nccl}, Triton {triton}, PyAV {_version('av')}"
+    yield f"NVIDIA driver {nvml.driver_version()}, comfy-kitchen {_version('comfy-kitchen')}"
     yield f"GPU mask set by the user: {bootstrap.user_mask()}"
+    yield from pools.hidden_cards(settings)
     seams.require()
 
 
@@ -116,12 +121,12 @@ class _Toy:
     def against_one_process(self) -> Iterator[str]:
         workers, expected = len(pools.find_all(self._settings)[0]), self._sample(self._model)
         stages = max(count for count in range(1, 6) if workers % count == 0)
-        yield _compared(f"{stages} stage(s)", self._on_pool(stages, "auto"), expected)
+        yield compared(f"{stages} stage(s)", self._on_pool(stages, "auto"), expected, _TOLERANCE)
         if workers > 1:
             for exchange in ("routed", "ulysses"):
-                yield _compared(f"{workers} ranks, {exchange}", self._on_pool(1, exchange), expected)
+                yield compared(f"{workers} ranks, {exchange}", self._on_pool(1, exchange), expected, _TOLERANCE)
         routed, blocking = self._on_pool(1, "routed", "radial"), self._on_pool(stages, "ulysses", "radial")
-        yield _compared("radial as ranks against radial as stages", routed, blocking)
+        yield compared("radial as ranks against radial as stages", routed, blocking, _TOLERANCE)
 
     def streaming(self) -> Iterator[str]:
         vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(toy.VAE_FILE)))
@@ -136,30 +141,26 @@ class _Toy:
         blocks = BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2)
         result = run(Task(recipe, OutputSettings(save_output=False, crf=1), vae, self._settings, blocks))
         planes = torch.stack([torch.from_numpy(frame) for frame in mp4.read_planes(result.videos[0])])
-        result.videos[0].unlink()
+        files.discard(result.videos[0])
         assert result.latent
         expected = bt709_planes(vae.decode(result.latent["samples"])[0].float())
-        yield _compared(f"{len(planes)} frames in H.264 against ComfyUI's decode", planes, expected, _VIDEO_TOLERANCE)
+        yield compared(f"{len(planes)} frames in H.264 against ComfyUI's decode", planes, expected, _VIDEO_TOLERANCE)
 
 
-def _compared(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> str:
-    error = float((got.cpu() - expected.cpu()).norm() / expected.cpu().norm())
-    if not error < tolerance:
-        raise RuntimeError(f"{what}: relative error {error:.1e}, over {tolerance:.0e}")
-    return f"{what}: relative error {error:.1e}"
-
-
-def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda _: None) -> tuple[str, bool]:
+def examine(
+    settings: PoolSettings | None, show: Callable[[str], None] = lambda _: None, *, full: bool = False
+) -> tuple[str, bool]:
     """The report, with its verdict first, and whether all is well. Its lines go to `show` as they come."""
     names = ",".join(device.name for device in pools.find_all(settings or PoolSettings())[0])
     chosen = PoolSettings(devices=names, transport=settings.transport if settings else "auto")
     toy_run = functools.cache(lambda: _Toy(chosen))
     checks: dict[str, Callable[[], Iterator[str]]] = {
-        "Machine": _machine,
+        "Machine": lambda: _machine(settings or PoolSettings()),
         **({"Other machines": _other_machines} if machines.listed() else {}),
         "Workers": lambda: _workers(chosen),
         "The toy on the pool against one process": lambda: toy_run().against_one_process(),
         "The feature cache, decoding and streaming": lambda: toy_run().streaming(),
+        **(doctor_full.checks(chosen) if full else {}),
     }
     lines: list[str] = []
     failed, began = 0, time.monotonic()
@@ -174,9 +175,12 @@ def examine(settings: PoolSettings | None, show: Callable[[str], None] = lambda 
             with torch.inference_mode():
                 for line in check():
                     say(f"  {line}")
-        except (RuntimeError, OSError, InputError) as error:
+        except memory.InterruptProcessingException:
+            raise
+        except Exception as error:
+            logging.error("SparSP: a check failed.", exc_info=not isinstance(error, InputError))
             failed += 1
-            say(f"  FAILED: {error}")
+            say(f"  FAILED: {str(error) or type(error).__name__}")
     say(f"{f'{failed} check(s) FAILED' if failed else 'All checks passed'} in {time.monotonic() - began:.0f} s.")
     return "\n".join([lines.pop(), *lines]), not failed
 

@@ -37,6 +37,10 @@ def free_bytes(uuid: str) -> int | None:
     return _ask(lambda nvml: int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")).free))
 
 
+def driver_version() -> str | None:
+    return _ask(lambda nvml: str(nvml.nvmlSystemGetDriverVersion()))
+
+
 def _reads(first: Any, second: Any) -> bool:
     # The index of the capability to read, and the status that says yes, are both 0.
     return _ask(lambda nvml: nvml.nvmlDeviceGetP2PStatus(first, second, 0)) == 0

@@ -1,10 +1,12 @@
 """The doctor's checks can fail."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from sparsp_core.errors import InputError
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.video import mp4
 
@@ -19,3 +21,33 @@ def test_the_video_check_fails_on_the_wrong_colour_matrix(monkeypatch):
         monkeypatch.setattr(mp4, "Colorspace", type("Wrong", (), {"ITU709": mp4.Colorspace.ITU601}))
         with pytest.raises(RuntimeError, match=r"H\.264.*relative error"):
             list(toy.streaming())
+
+
+def test_the_template_check_fails_if_the_pool_loses_a_lora_or_leaves_the_model_to_comfyui(monkeypatch):
+    from sparsp_core.host import doctor_full
+    from sparsp_core.host.sampling import pooled_model
+
+    def refuse(_):
+        raise InputError("It is not known.")
+
+    def check():
+        with torch.inference_mode():
+            return list(doctor_full._template(PoolSettings(devices="cpu,cpu"), doctor_full.ON_CPUS))
+
+    on_pool = pooled_model.on_pool
+    monkeypatch.setattr(pooled_model, "on_pool", lambda model, *rest: on_pool(model.parent, *rest))
+    with pytest.raises(RuntimeError, match=r"first run.*relative error"):
+        check()
+    monkeypatch.setattr(pooled_model, "_models", refuse)
+    with pytest.raises(RuntimeError, match=r"as it would without SparSP\. It is not known"):
+        check()
+
+
+def test_a_check_that_fails_in_any_way_is_reported_and_the_rest_still_run(monkeypatch, caplog):
+    from sparsp_core.host import doctor
+
+    monkeypatch.setattr(doctor, "_workers", lambda _: [][0])
+    monkeypatch.setattr(doctor, "_Toy", lambda _: SimpleNamespace(against_one_process=list, streaming=lambda: ["last"]))
+    report, well = doctor.examine(PoolSettings(devices="cpu"))
+    assert (well, "FAILED: list index" in report, report.endswith("last")) == (False, True, True)
+    assert "IndexError" in caplog.text

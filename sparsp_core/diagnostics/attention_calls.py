@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common import Results
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.exchanges.routed import routed
 from sparsp_core.attention.kernels import choice, kitchen
@@ -21,7 +20,9 @@ from sparsp_core.attention.kernels.dense import attend_fast
 from sparsp_core.attention.patterns import Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.race import lone_call
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.diagnostics.figures import Row
 from sparsp_core.timing import best_time
+from sparsp_core.worker.probes import has_bf16
 
 RADIAL, SOL, SPARGE = Radial(0.2, True), Sol(1.0), Sparge(0.5, 0.4)
 WIDTH = 128
@@ -59,7 +60,7 @@ def _kitchen_sol(qkv: Tensor) -> Work:
     return lambda: comfy_kitchen.sol_attn(*qkv.transpose(1, 2)[:, None], tau=SOL.tau)[0].transpose(0, 1)
 
 
-def _rows(grid: Grid, qkv: Tensor) -> Iterator[tuple[str, Pattern, Callable[[], Work]]]:
+def _rows(grid: Grid, qkv: Tensor, flex: bool) -> Iterator[tuple[str, Pattern, Callable[[], Work]]]:
     """Each row's name, its pattern and what prepares its work. A pattern's first row is the others' reference."""
     heads = qkv.device, qkv.dtype, WIDTH
 
@@ -76,7 +77,8 @@ def _rows(grid: Grid, qkv: Tensor) -> Iterator[tuple[str, Pattern, Callable[[], 
         yield f"{pattern.name}, as chosen", pattern, ours(pattern, functools.partial(choice.choose, *heads, pattern))
     yield "sol, without comfy-kitchen", SOL, ours(SOL, lambda: choice.for_tiles(*heads, SOL.tile_sizes(grid)))
     yield "comfy-kitchen sol_attn", SOL, functools.partial(_kitchen_sol, qkv)
-    yield "FlexAttention, the radial mask", RADIAL, functools.partial(_flex, grid, qkv)
+    if flex:
+        yield "FlexAttention, the radial mask", RADIAL, functools.partial(_flex, grid, qkv)
     shapes: dict[str, Any] = {}
     if qkv.is_cuda:
         fault_of(lambda: shapes.update(choice.triton_kernels(qkv.device, WIDTH, RADIAL.tile_sizes(grid))))
@@ -84,7 +86,7 @@ def _rows(grid: Grid, qkv: Tensor) -> Iterator[tuple[str, Pattern, Callable[[], 
         yield f"radial, {name}", RADIAL, ours(RADIAL, functools.partial(choice.Choice, "", "", "", kernel))
 
 
-def _table(grid: Grid, qkv: Tensor) -> dict[str, Any]:
+def _table(grid: Grid, qkv: Tensor, flex: bool) -> dict[str, Any]:
     table: dict[str, Any] = {}
     references: dict[Pattern, Tensor] = {}
 
@@ -98,23 +100,21 @@ def _table(grid: Grid, qkv: Tensor) -> dict[str, Any]:
             "error": round(float((out - reference).norm() / reference.norm()), 4),
         }
 
-    for row in _rows(grid, qkv):
+    for row in _rows(grid, qkv, flex):
         if fault := fault_of(functools.partial(measure, *row)):
             table[row[0]] = {"missing": fault}
     for name, rival in _GOALS.items():
-        if all("milliseconds" in table[row] for row in (name, rival)):
+        if all("milliseconds" in table.get(row, ()) for row in (name, rival)):
             table[name][f"over {rival}"] = round(table[name]["milliseconds"] / table[rival]["milliseconds"], 2)
     return table
 
 
 @torch.inference_mode()
-def calls(results: Results, grids: Sequence[Grid], heads: int) -> None:
-    device, dtype = torch.device("cpu"), torch.float32
-    if torch.cuda.is_available():
-        device = torch.device("cuda", 0)
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+def rows(device: torch.device, grids: Sequence[Grid], heads: int, *, flex: bool) -> Iterator[Row]:
+    """`flex` adds FlexAttention, which takes long to compile."""
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16(device) else torch.float16
     chosen = {pattern.name: choice.choose(device, dtype, WIDTH, pattern).variant for pattern in (RADIAL, SOL, SPARGE)}
-    results.add("calls", on=setting(device), dtype=str(dtype), heads=heads, chosen=chosen)
+    yield "calls", {"on": setting(device), "dtype": str(dtype), "heads": heads, "chosen": chosen}
     for grid in grids:
-        for name, figures in _table(grid, made_up(grid.tokens, heads, WIDTH, device, dtype)).items():
-            results.add(f"call at {grid.tokens} tokens: {name}", **figures)
+        for name, figures in _table(grid, made_up(grid.tokens, heads, WIDTH, device, dtype), flex).items():
+            yield f"call at {grid.tokens} tokens: {name}", figures
