@@ -28,6 +28,7 @@ from sparsp_core.worker.probes import has_bf16
 from sparsp_core.worker.service import Service
 
 SERVICE = "sparsp_core.diagnostics.service:CheckService"
+_BUSY_CYCLES = 10_000_000
 
 
 def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
@@ -96,13 +97,13 @@ class CheckService(Service):
     @serves(Swap)
     def swap(self, request: Swap) -> int:
         link, me, wrong = self.link, self.link.mesh.me, []
-        busy, places = torch.ones(2048, 2048, device=self.device), torch.arange(request.count, device=self.device)
+        places = torch.arange(request.count, device=self.device)
         for number in range(6):
-            busy @ busy @ busy  # the card falls behind this thread
+            torch.cuda._sleep(_BUSY_CYCLES)  # the card falls behind this thread
             link.send([1 - me], "kv", [places + 2 * number + me])
             torch.full_like(places, -1)  # which takes the sent tensor's memory, if that was let go too early
         for number in range(6):
-            busy @ busy @ busy
+            torch.cuda._sleep(_BUSY_CYCLES)
             wrong.append((link.receive(1 - me, "kv")[0] != places + 2 * number + 1 - me).sum())
         return int(sum(wrong))
 

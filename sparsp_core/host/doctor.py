@@ -29,7 +29,6 @@ from sparsp_core.host.ui.live import Live, workflow_id
 from sparsp_core.host.ui.output import OutputSettings
 from sparsp_core.network import machines
 from sparsp_core.plan.blocks import BlockSettings
-from sparsp_core.pool import nvml
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.video import mp4
 from sparsp_core.video.frames import bt709_planes
@@ -60,7 +59,6 @@ def _machine(settings: PoolSettings) -> Iterator[str]:
     nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     triton = _version("triton", "triton-windows")
     yield f"torch {torch.__version__}, CUDA {torch.version.cuda}, NCCL {nccl}, Triton {triton}, PyAV {_version('av')}"
-    yield f"NVIDIA driver {nvml.driver_version()}, comfy-kitchen {_version('comfy-kitchen')}"
     yield f"GPU mask set by the user: {bootstrap.user_mask()}"
     yield from pools.hidden_cards(settings)
     seams.require()

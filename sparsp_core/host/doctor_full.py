@@ -22,7 +22,7 @@ from sparsp_core.host import experts
 from sparsp_core.host.engine import pools
 from sparsp_core.host.sampling import pooled_model
 from sparsp_core.host.ui import live
-from sparsp_core.pool import links, startup
+from sparsp_core.pool import links, nvml, startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.settings import PoolSettings
@@ -83,6 +83,12 @@ def _start(devices: Sequence[Device], transport: str) -> "contextlib.closing[Poo
         started.pool.close()
         raise RuntimeError(" ".join(started.notes))
     return contextlib.closing(started.pool)
+
+
+def _cards() -> Iterator[str]:
+    yield f"NVIDIA driver {nvml.driver_version()}"
+    for _, model, _, _, capability in nvml.cards() or ():
+        yield f"{model}, compute capability {'.'.join(map(str, capability))}"
 
 
 def _across(devices: Sequence[Device], transport: str, scale: Scale) -> Iterator[str]:
@@ -158,7 +164,7 @@ def checks(settings: PoolSettings) -> dict[str, Callable[[], Iterator[str]]]:
     own = pools.find_devices(settings) or (Device(),)
     several = own * 2 if len(own) == 1 else own
     scale = ON_CARDS if all(device.index is not None for device in own) else ON_CPUS
-    found: dict[str, Callable[[], Iterator[str]]] = {}
+    found: dict[str, Callable[[], Iterator[str]]] = {"The driver": _cards}
     for way in sorted(set(links.ways(several, "distributed", [])) - {"unpinned"}, reverse=True):
         found[f"Attention across workers, with the {way} transport"] = functools.partial(_across, several, way, scale)
     for device in {device.model: device for device in reversed(own)}.values():

@@ -89,8 +89,7 @@ class Cuda(Hardware):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        card = torch.cuda.get_device_properties(device)
-        self._uuid, self._total = str(card.uuid), card.total_memory
+        self._uuid = str(torch.cuda.get_device_properties(device).uuid)
         self._streams = threading.local()  # one for each thread, since the allocator caches memory by stream
 
     def memory(self) -> Memory:
@@ -100,10 +99,10 @@ class Cuda(Hardware):
 
     def cap(self, share: int | None) -> None:
         """Windows' driver, also under WSL, would not fail. It would move tensors to RAM, and every run be slow."""
-        now = self.memory()
+        now, total = self.memory(), torch.cuda.mem_get_info(self.device)[1]
         allowed = now.held + max(0, now.free - now.overhead // 4)  # the rest is for kernels that are yet to be loaded
         allowed = allowed if share is None else min(allowed, share)
-        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / self._total), self.device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), self.device)
 
     def release(self) -> None:
         torch.cuda.empty_cache()
