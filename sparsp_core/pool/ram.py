@@ -38,7 +38,7 @@ def _commit() -> tuple[int, int, list[str]] | None:
             with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _PAGE_FILES) as key:
                 settings = winreg.QueryValueEx(key, "PagingFiles")[0]
             limit, free = _MEMORY_STATUS.unpack(status.raw)[4:6]
-            found = limit, free, settings
+            found = limit, free, [settings] if isinstance(settings, str) else settings  # Wine has no list
     return found
 
 

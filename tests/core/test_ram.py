@@ -81,6 +81,7 @@ def test_the_commit_is_read_from_windows():
     total = psutil.virtual_memory().total
     assert 0 < free < limit
     assert total / 2 < limit < 100 * total
+    assert settings
     assert all(":\\" in setting for setting in settings if setting)
 
 
