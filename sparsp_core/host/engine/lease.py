@@ -20,11 +20,12 @@ class Lease(memory.LoadedModel):
     def __eq__(self, other: object) -> bool:
         """Before ComfyUI loads a model, it looks for it in the list.
 
-        It would not ask for memory on Windows, where it cannot see what other processes hold.
+        It would not ask for memory on Windows, where it cannot see what other processes hold. Some nodes have it load
+        all that it lists again, and it puts a plain entry in the place of one that it does not find then.
         """
-        if other is not self:
+        if not (same := getattr(other, "model", None) is self._patcher):
             self._vacate()
-        return other is self
+        return same
 
     def model_offloaded_memory(self) -> int:
         return -1  # which puts it last in the order of unloading
@@ -36,21 +37,28 @@ class Lease(memory.LoadedModel):
         return False
 
 
-def _listed() -> list[Lease]:
-    return [entry for entry in memory.current_loaded_models if isinstance(entry, Lease)]
+_held: list[Lease] = []  # at most one
+
+
+def _list() -> None:
+    """ComfyUI takes an entry off while it loads it, and leaves it off if that fails."""
+    if not any(isinstance(entry, Lease) for entry in memory.current_loaded_models):
+        memory.current_loaded_models.extend(_held)
 
 
 def take(vacate: Callable[[], None], close: Callable[[], bool]) -> Lease:
     """Any thread may call this: appending moves none of the entries that ComfyUI is going through."""
-    if not _listed():
-        memory.current_loaded_models.append(Lease(vacate, close))
-    return _listed()[0]
+    _held[:] = _held or [Lease(vacate, close)]
+    _list()
+    return _held[0]
 
 
 def put_first() -> None:
     """So that ComfyUI's search meets it even when the model that it looks for is listed."""
+    _list()
     memory.current_loaded_models.sort(key=lambda entry: not isinstance(entry, Lease))
 
 
 def give_up() -> None:
+    _held.clear()
     memory.current_loaded_models[:] = [entry for entry in memory.current_loaded_models if not isinstance(entry, Lease)]
