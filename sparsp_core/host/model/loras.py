@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
+import comfy.lora
 import comfy.model_management
 import comfy.model_patcher
 import torch
@@ -39,25 +40,28 @@ def applied(patcher: Any, twin: Any) -> dict[str, dict[str, Patches]]:
     return found
 
 
-def new_shape(patches: Patches) -> torch.Size | None:
-    """The shape that these patches pad their tensor to, if they name one."""
-    shape = None
+def patched_shape(patches: Patches, weight: torch.Tensor, path: str) -> torch.Size:
+    """The shape that these patches give the weight. A newer host is asked first, as it may have more kinds of patch."""
+    shape = weight.shape
+    if hasattr(comfy.lora, "calculate_shape") and (told := comfy.lora.calculate_shape(patches, weight, path)) != shape:
+        return torch.Size(told)
     for _, change, _, offset, _ in patches:
         if offset is None and getattr(change, "name", None) == "lora" and change.weights[5] is not None:
             shape = torch.Size(change.weights[5])
-        elif offset is None and isinstance(change, tuple) and len(change) == 2 and change[0] == "diff":
-            difference, *options = change[1]
-            shape = difference.shape if options and options[0]["pad_weight"] else shape
+        elif offset is None and isinstance(change, tuple) and len(change) == 2 and change[0] in ("diff", "set"):
+            kind, (tensor, *options) = change
+            shape = tensor.shape if kind == "set" or (options and options[0]["pad_weight"]) else shape
     return shape
 
 
-def widens(module: Any, patches: Mapping[str, Patches]) -> bool:
-    return any(new_shape(each) not in (None, getattr(module, key).shape) for key, each in patches.items())
+def resizes(module: Any, patches: Mapping[str, Patches]) -> bool:
+    weights = {key: getattr(module, key) for key in patches}
+    return any(patched_shape(patches[key], weight, key) != weight.shape for key, weight in weights.items())
 
 
 def patched_at_use(patcher: Any, module: Any, patches: Mapping[str, Patches]) -> bool:
     """Whether dynamic VRAM would cast and patch this module on its way to the card, which rounds differently."""
-    if not is_dynamic(patcher) or not twins.can_cast(module) or widens(module, patches):
+    if not is_dynamic(patcher) or not twins.can_cast(module) or resizes(module, patches):
         return False
     return comfy.model_management.module_size(module) > _SMALL_BYTES or getattr(patcher.model, "comfy_writable", False)
 
@@ -65,10 +69,11 @@ def patched_at_use(patcher: Any, module: Any, patches: Mapping[str, Patches]) ->
 def with_patched_shapes(patcher: Any) -> Any:
     """The network, for its shapes: a model's conditioning follows the width of its first layer."""
     network = patcher.get_model_object("diffusion_model")
-    shapes = {path: backup.weight.shape for path, backup in patcher.backup.items()}  # another clone's may be in place
-    shapes |= {path: shape for path, patches in patcher.patches.items() if (shape := new_shape(patches))}
-    tensors = dict(network.named_parameters(prefix=PREFIX.rstrip("."))) if shapes else {}
-    changed = {path: shape for path, shape in shapes.items() if path in tensors and tensors[path].shape != shape}
+    tensors, changed = dict(network.named_parameters(prefix=PREFIX.rstrip("."))), {}
+    for path in tensors.keys() & {*patcher.backup, *patcher.patches}:
+        original = patcher.backup[path].weight if path in patcher.backup else tensors[path]  # clones share one module
+        if (shape := patched_shape(patcher.patches.get(path, []), original, path)) != tensors[path].shape:
+            changed[path] = shape
     network = twins.shallow(network, deep=True) if changed else network
     for path, shape in changed.items():
         empty = torch.empty(shape, dtype=tensors[path].dtype, device="meta")

@@ -64,7 +64,7 @@ class Supply:
         patches = {key: each for key, each in applied.items() if not gguf.is_quantised(getattr(module, key))}
         at_use = loras.patched_at_use(self._patcher, module, patches)
         casts = at_use or not (self._is_gguf or (loras.is_dynamic(self._patcher) and twins.can_cast(module)))
-        if loras.widens(module, patches):  # only the result shows how much space it needs
+        if loras.resizes(module, patches):  # only the result shows how much space it needs
             self._merger.merge(name, patches, at_use=False)
             patches, casts = {}, False
         described = {key: loras.describe(each) for key, each in patches.items()} if self._delegate else {}
