@@ -14,6 +14,7 @@ import torch
 
 from sparsp_core.errors import MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
 from sparsp_core.pool.devices import Device
+from sparsp_core.pool.failure import RequestError
 from sparsp_core.pool.process import Process, Watch
 from sparsp_core.pool.protocol import Reply, Request, Reset
 from sparsp_core.pool.site import Site
@@ -221,4 +222,5 @@ class Pool:
         logging.error("SparSP: %s failed.\n%s", label, body["traceback"])
         if device.machine:  # if the cause is not that machine's own, the run meets it again here
             raise MachineLostError(device.place, f"failed: {body['cause']}")
-        raise WorkerError(f"{label} failed: {body['cause']}")
+        request = self._open.get(body["serving"])
+        raise RequestError(f"{label} failed: {body['cause']}", body["cause"], request.kind if request else None)

@@ -10,4 +10,5 @@ from sparsp_core.worker.link import Link
 def report(link: Link, error: BaseException, request: int | None) -> None:
     """The host ends the pool, unless all that happened is that a `request` ran out of memory."""
     body = {"cause": f"{type(error).__name__}: {error}", "traceback": "".join(traceback.format_exception(error))}
-    link.mesh.send([HOST], "failed", {**body, "memory": is_out_of_memory(error), "id": request})
+    serving = link.request if request is None else request
+    link.mesh.send([HOST], "failed", {**body, "memory": is_out_of_memory(error), "id": request, "serving": serving})
