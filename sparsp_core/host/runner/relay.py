@@ -1,4 +1,7 @@
-"""Makes a transformer's layers run on several workers in turn, so that its tiles pass through them as on a line."""
+"""Makes a transformer's layers run on several workers in turn, so that its tiles pass through them as on a line.
+
+ComfyUI may batch the tiles by each card's free memory, so they travel singly, and each worker makes its own batches.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from sparsp_core.worker.link import Link
 
-_AHEAD = 3  # tiles that may wait on the next worker's card
+_AHEAD = 4  # tiles that may wait on the next worker's card; ComfyUI's largest batch
 
 
 class _Receive(torch.nn.Module):
@@ -16,10 +19,12 @@ class _Receive(torch.nn.Module):
         super().__init__()
         self._link, self._worker = link, worker
 
-    def forward(self, *_: Any) -> Tensor:
-        (hidden,) = self._link.receive(self._worker, "tile")
-        self._link.send([self._worker], "taken", [])
-        return hidden
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        tiles: list[Tensor] = []
+        while len(tiles) < len(hidden):
+            tiles += self._link.receive(self._worker, "tile")
+            self._link.send([self._worker], "taken", [])
+        return torch.cat(tiles)
 
 
 class _Send(torch.nn.Module):
@@ -27,12 +32,14 @@ class _Send(torch.nn.Module):
         super().__init__()
         self._link, self._worker, self._request, self._sent = link, worker, -1, 0
 
-    def forward(self, hidden: Tensor, *_: Any) -> Tensor:
-        self._sent = self._sent + 1 if self._request == self._link.request else 1
-        self._request = self._link.request
-        if self._sent > _AHEAD:
-            self._link.receive(self._worker, "taken")
-        self._link.send([self._worker], "tile", [hidden])
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        if self._request != self._link.request:
+            self._request, self._sent = self._link.request, 0
+        for tile in hidden.split(1):
+            self._sent += 1
+            if self._sent > _AHEAD:
+                self._link.receive(self._worker, "taken")
+            self._link.send([self._worker], "tile", [tile])
         return hidden
 
 
