@@ -14,6 +14,7 @@ import comfy.ops
 import comfy.sd
 import torch
 
+from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.host.model import weights
 from sparsp_core.transport import values
 
@@ -26,13 +27,9 @@ _OF_PATCHER = re.compile(
 )
 
 
-class UnfitError(Exception):
-    """Why workers cannot decode with a VAE. The text follows "The vae"."""
-
-
 def _name(thing: Any) -> str:
     if not thing.__module__.startswith(("comfy.", "torch.nn.")) or "<" in thing.__qualname__:
-        raise UnfitError(f"was changed by another node ({thing.__name__})")
+        raise UnfitVaeError(f"was changed by another node ({thing.__name__})")
     return f"{thing.__module__}:{thing.__qualname__}"
 
 
@@ -64,7 +61,7 @@ def _children(module: Any, path: str) -> Iterator[tuple[str, Any]]:
 def _describe(module: Any, path: str) -> Blueprint:
     changed = [key for key in vars(module) if callable(getattr(type(module), key, None))]
     if changed or module._forward_hooks or module._forward_pre_hooks:
-        raise UnfitError(f"was changed by another node (at {path.rstrip('.') or 'its top'})")
+        raise UnfitVaeError(f"was changed by another node (at {path.rstrip('.') or 'its top'})")
     if _is_quantised(module):
         return {"path": path, "quantised": (module.in_features, module.out_features, module.bias is not None)}
     own = {key: value for key, value in vars(module).items() if key not in _OF_TORCH and not _OF_PATCHER.fullmatch(key)}
@@ -80,12 +77,12 @@ def _describe(module: Any, path: str) -> Blueprint:
 
 
 def describe(vae: Any) -> Blueprint:
-    """It raises UnfitError if the workers would not do all that `vae.decode` does."""
+    """It raises UnfitVaeError if the workers would not do all that `vae.decode` does."""
     own_code = getattr(vae.decode, "__func__", None) is not comfy.sd.VAE.decode
     if own_code or getattr(vae.process_output, "__module__", None) != "comfy.sd":
-        raise UnfitError("decodes with another node's code")
+        raise UnfitVaeError("decodes with another node's code")
     if vae.patcher.patches or vae.patcher.object_patches:
-        raise UnfitError("has patches")
+        raise UnfitVaeError("has patches")
     return _describe(vae.first_stage_model, "")
 
 

@@ -1,40 +1,60 @@
 """A VAE on a pool's workers: what it needs of them, how they divide it, and the requests that decode with it."""
 
 import collections
+import contextlib
+import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsp_core.host import mismatch
 from sparsp_core.host.decode import blueprint as blueprints
-from sparsp_core.host.decode.blueprint import UnfitError
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.families import vaes
+from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.host.runner.bands import LEAST_ROWS
 from sparsp_core.host.runner.requests import Arrange, Decode, LoadDecoder, Split, TimeDecoder, TryDecoder
 from sparsp_core.network.shipper import Cargo
 from sparsp_core.plan import shares
 from sparsp_core.plan.work import Card, Decoding
 from sparsp_core.pool import ram
+from sparsp_core.pool.failure import RequestError
 from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.transport.master import Contents, Master, Need, State, lay_out
 from sparsp_core.transport.regions import Region
 
 _CACHE = 0.35  # the share of a carried decoder's peak that stays between its pieces
 _CARRIED_LATENTS = 5  # with more, a carried decoder needs no more memory
+REQUESTS = (LoadDecoder, TryDecoder, TimeDecoder, Decode)
+
+_failures: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()  # by the VAE's network
+
+
+@contextlib.contextmanager
+def left_to_host(vae: Any, error: RequestError) -> Iterator[UnfitVaeError]:
+    """Keep a VAE that failed on a worker from the workers: in this block, and for good if it would fail again."""
+    logging.warning(mismatch.LOGGED, exc_info=error)
+    _failures[vae.first_stage_model] = str(unfit := mismatch.of_vae(error))
+    try:
+        yield unfit
+    finally:
+        if not mismatch.is_lasting(error):
+            del _failures[vae.first_stage_model]
 
 
 class _Copy:
     """A decoder's weights, which all workers map. `problems` is what its trials found, by the number of workers."""
 
+    @mismatch.raised_as(mismatch.of_vae)
     def __init__(self, network: Any, blueprint: blueprints.Blueprint) -> None:
         self.source, self.problems = (weakref.ref(network), blueprint), dict[int, str]()
         states = dict(blueprints.states(network))
         (part,) = lay_out([{path: Need.of(state) for path, state in states.items()}])
         if part.stop > ram.free_bytes()[1]:
-            raise UnfitError(f"needs {part.stop / 1e9:.1f} GB of RAM for the workers' copy, which is not free")
+            raise UnfitVaeError(f"needs {part.stop / 1e9:.1f} GB of RAM for the workers' copy, which is not free")
         self._region = Region(part.stop)
         self.contents = Contents(self._region.address, None, (part,))
         self.cargo, self.machines = Cargo(Master(self.contents, self._region.memory)), set[str]()
@@ -52,20 +72,24 @@ def _problem(pool: Pool, trial: TryDecoder) -> str:
 
 
 class Spread:
-    """For latents of this `shape`. Making one raises UnfitError for a VAE that workers cannot run."""
+    """For latents of this `shape`. Making one raises UnfitVaeError for a VAE that workers cannot run."""
 
+    @mismatch.raised_as(mismatch.of_vae)
     def __init__(self, vae: Any, shape: Sequence[int]) -> None:
         self._vae, self._shape = vae, tuple(shape)
         self._network: Any = getattr(vae, "first_stage_model", None)  # another pack's VAE need only have `decode`
         if not (family := vaes.family_of(self._network)):
-            raise UnfitError("is not of a kind that SparSP can divide")
+            raise UnfitVaeError("is not of a kind that SparSP can divide")
+        if self._network in _failures:
+            raise UnfitVaeError(_failures[self._network])
         if len(shape) != 5 or not all(shape):
-            raise UnfitError("was not given the latents of a video")
+            raise UnfitVaeError("was not given the latents of a video")
         self.family, self._blueprint = family, blueprints.describe(vae)
         self.carries, self._layers = family.carries(self._network), family.layers(self._network)
         self._units, self._least = (shape[3], LEAST_ROWS) if self._layers is None else (len(self._layers), 1)
         self.most = max(1, self._units // self._least)
 
+    @mismatch.raised_as(mismatch.of_vae)
     def needs(self, latents: int) -> Decoding:
         """When it is given so many `latents` at a time."""
         vae, (batch, channels, length, *cells) = self._vae, self._shape
@@ -88,7 +112,7 @@ class Spread:
         return Split(workers=tuple(parts), cuts=(0, *(part.stop for part in parts.values())), dtype=dtype)
 
     def load(self, warm: Warm, workers: Sequence[int]) -> None:
-        """Have these workers' machine map it, and two of them try it. It raises UnfitError if that goes wrong."""
+        """Have these workers' machine map it, and two of them try it. It raises UnfitVaeError if that goes wrong."""
         pool, trying = warm.pool, workers[:2]
         if not warm.decoder or warm.decoder.source != (weakref.ref(self._network), self._blueprint):
             warm.decoder = None
@@ -106,7 +130,7 @@ class Spread:
             shape = (1, self._shape[1], self.family.shortest, len(trying) * LEAST_ROWS, LEAST_ROWS)
             warm.decoder.problems[len(trying)] = _problem(pool, TryDecoder(self.split(parts, warm), shape))
         if problem := warm.decoder.problems[len(trying)]:
-            raise UnfitError(problem)
+            raise UnfitVaeError(problem)
 
     def seconds(self, warm: Warm, parts: Mapping[int, range], cards: Sequence[Card], alone: int) -> tuple[float, float]:
         """For one latent of each video: on these workers together, and on the worker `alone`."""

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from sparsp_core.errors import InputError, WorkerError, WorkerLostError, WorkerMemoryError
-from sparsp_core.host.decode.blueprint import UnfitError
-from sparsp_core.host.decode.spread import Requests, Spread
+from sparsp_core.host import mismatch
+from sparsp_core.host.decode.spread import Requests, Spread, left_to_host
 from sparsp_core.host.engine import pools
 from sparsp_core.host.engine.session import pin_budget
+from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.host.runner.requests import Arrange
 from sparsp_core.host.ui.live import Live
+from sparsp_core.pool.failure import RequestError
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.worker.link_service import Begin
 
@@ -87,9 +89,9 @@ def _check(vae: Any, latents: Tensor, settings: PoolSettings) -> None:
             f"samples has {latents.shape[1]} channels, but vae decodes {vae.latent_channels}. Load the model's own VAE."
         )
     if len(pools.find_devices(settings)) < 2:
-        raise UnfitError("has only one device to run on")
+        raise UnfitVaeError("has only one device to run on")
     if spread.most < 2:
-        raise UnfitError("cannot divide so small a picture")
+        raise UnfitVaeError("cannot divide so small a picture")
 
 
 def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, live: Live) -> Tensor:
@@ -100,11 +102,14 @@ def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, live: Live) -> Te
         try:
             with pools.borrow(settings, live.say, live.check, near=True) as warm:
                 return _attempt(vae, spread, latents, warm, live, WorkerMemoryError in faults)
+        except RequestError as error:
+            with left_to_host(vae, error) as unfit:
+                raise unfit from None
         except WorkerError as error:
             logging.warning("SparSP: %s", error)
             if type(error) in faults or not isinstance(error, WorkerLostError | WorkerMemoryError):
                 cause = "ran out of memory" if isinstance(error, WorkerMemoryError) else "failed"
-                raise UnfitError(f"{cause} on the workers, as the log tells") from None
+                raise UnfitVaeError(f"{cause} on the workers, as the log tells") from None
             faults.append(type(error))
 
 
@@ -117,9 +122,10 @@ def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
     settings = settings or next((warm.settings for warm in reversed(pools.warm_pools())), PoolSettings())
     with Live(memory.throw_exception_if_processing_interrupted) as live:
         try:
-            _check(vae, latents, settings)
-            frames = on_pool(vae, latents, settings, live)
-        except UnfitError as error:
+            with mismatch.raised_as(mismatch.of_vae):
+                _check(vae, latents, settings)
+                frames = on_pool(vae, latents, settings, live)
+        except UnfitVaeError as error:
             note = f"The vae {error}, so it runs as in VAE Decode."
         else:
             workers = len(live.state["decoders"])

@@ -14,6 +14,7 @@ from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.engine.pools import own_versions
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.families.pose_memo import SESSION
+from sparsp_core.host.mismatch import NEWER
 from sparsp_core.host.model import adapters, packing, patches, preferences, titles
 from sparsp_core.host.model.model import Grain, Model
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
@@ -125,7 +126,7 @@ class Courier:
             if not problem or problem.kind != "failed":
                 known[kind] = problem
         if problem and problem.kind != "whole":
-            raise patches.AdapterError(f"This ComfyUI's {model.name} {problem.cause}", "A newer SparSP may know it.")
+            raise patches.AdapterError(f"This ComfyUI's {model.name} {problem.cause}", NEWER)
         if problem and not model.fit.whole:
             model.fit.keep_tokens_together(f"This ComfyUI's {model.name}", problem.cause)
             raise ReplanError

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsp_core.attention.settings import Published
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.families.long_video import LongVideo
+from sparsp_core.host.mismatch import Adapter, MismatchError
 from sparsp_core.parallel.rank import Rank
 
 Args = dict[str, Any]
@@ -79,13 +80,16 @@ class Forward:
         return self.in_order(qkv, inside)
 
 
-class Family:
+class Family(Adapter):
     classes: tuple[str, ...]  # exact names in comfy.model_base; a subclass must pass a trial first
     forward: type[Forward]
     patch: int = 2  # latent cells along each side of a token
     prompt_side: str  # a regular expression for a layer's linear modules that see no video tokens
     weighted_calls: tuple[str, ...] = ()  # methods with weights that the host calls outside the forward
     dense_only = False  # whether the sparse patterns do not fit its attention
+
+    def _unfit(self, error: Exception) -> Exception:
+        return MismatchError(" or ".join(self.classes) or "model", error)
 
     def layers(self, network: Any) -> list[Layer]:
         raise NotImplementedError

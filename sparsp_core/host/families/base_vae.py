@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from sparsp_core.host import mismatch
+
 
 class Steps(Protocol):
     """One video's way through a decoder."""
@@ -33,12 +35,15 @@ class Overlap:
     step: int = 1
 
 
-class VaeFamily:
+class VaeFamily(mismatch.Adapter):
     """The defaults suit a decoder of convolutions. Workers divide its picture into bands of rows."""
 
     signed = True  # its pixels are in -1..1, and not in 0..1
     piece = 4  # latents that it is fed at a time, when all are at hand
     shortest = 3  # latents in a video that is long enough to try and to time it
+
+    def _unfit(self, error: Exception) -> Exception:
+        return mismatch.of_vae(error)
 
     def owns(self, network: Any) -> bool:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core.host.families.base_vae import Steps, VaeFamily
+from sparsp_core.host.mismatch import UnfitVaeError
 
 
 class _ChunkSteps:
@@ -19,9 +20,9 @@ class _ChunkSteps:
         self._latest: Tensor | None = None  # the pixels of the first chunk that is held
         self._again = False
 
-    def _chunk(self, latents: Tensor) -> Tensor | None:
+    def _chunk(self, *args: Any, **kwargs: Any) -> Tensor | None:
         if not self._again:
-            self._latest = self._decode_chunk(latents)
+            self._latest = self._decode_chunk(*args, **kwargs)
         self._again = False
         return self._latest
 
@@ -38,6 +39,8 @@ class _ChunkSteps:
         batch, channels, frames, *picture = network.decode_output_shape(held.shape)
         length = (frames if last else chunks * network.clip_length) if self._shows or frames == 1 else 0
         pixels = network.decode(held, held.new_empty((batch, channels, length, *picture), dtype=torch.float32))
+        if self._latest is None:
+            raise NotImplementedError("it does not decode chunk by chunk")
         yield pixels[:, :, shown:]
 
 
@@ -48,7 +51,10 @@ class MiniMaxVae(VaeFamily):
         return type(network).__module__ == "comfy.ldm.minimax.vae"
 
     def layers(self, network: Any) -> Any:
-        return network.decoder.transformer_blocks
+        if getattr(network, "noncausal", False):  # the Sol decoder, which also goes around its layers' forward
+            raise UnfitVaeError("decodes a whole clip at once, with no tiles for the workers to pass on")
+        (layers,) = (child for child in network.decoder.children() if isinstance(child, torch.nn.ModuleList))
+        return layers
 
     def steps(self, network: Any, share: tuple[int, int], shows: bool) -> Steps:
         return _ChunkSteps(network, shows)

@@ -17,9 +17,10 @@ def carries_cache(network: Any) -> bool:
 
 
 def colour_channels(network: Any) -> int:
-    """Some 2.1 VAEs give 4, with transparency, or 12, for a picture of twice the size."""
-    folded = 4 if type(network).__module__ == _MODULES[1] else 1
-    return network.decoder.head[-1].out_channels // folded
+    """Some 2.1 VAEs give 4, with transparency, or 12, for a larger picture. One of an unknown build counts as 3."""
+    folded = getattr(network, "patch_size", 2) ** 2 if type(network).__module__ == _MODULES[1] else 1
+    last = [module for name, module in network.named_modules() if name.startswith("decoder.head.")][-1:]
+    return next((module.out_channels // folded for module in last if hasattr(module, "out_channels")), 3)
 
 
 class CausalSteps:
@@ -39,7 +40,7 @@ class CausalSteps:
             x, self._held = torch.cat(self._held[:count], 2), self._held[count:]
             if hasattr(self._source, "unpatchify"):
                 out = self._network.decoder(x, feat_cache=self._cache, feat_idx=[0], first_chunk=self._first)
-                out = self._source.unpatchify(out, patch_size=2)
+                out = self._source.unpatchify(out, patch_size=getattr(self._network, "patch_size", 2))
             else:
                 out = self._network.decoder(x, feat_cache=self._cache, feat_idx=[0])
             self._first = False

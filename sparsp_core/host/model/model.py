@@ -11,7 +11,7 @@ import torch
 from sparsp_core import limits
 from sparsp_core.attention.settings import Attention, AttentionSettings
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.host import sides
+from sparsp_core.host import mismatch, sides
 from sparsp_core.host.families import family_of
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.families.long_video import LongVideo
@@ -50,15 +50,17 @@ class Model:
 
     def __init__(self, patcher: Any, socket: str = "model") -> None:
         self.patcher, self.socket, self.name = patcher, socket, type(patcher.model).__name__
-        patches.check_model(patcher)
-        self.fit = patches.fit_of(patcher)
         self.switches: dict[str, Any] = {}
-        self.blueprint = weights.blueprint(patcher, socket)
-        self.network = patcher.get_model_object("diffusion_model")
-        self.dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
-        self.grafts = grafts.Grafts(patcher)
         self.dense = True
-        self.use_adapter(adapters.chosen(patcher.model))
+        with mismatch.of_model(self.name):
+            patches.check_model(patcher)
+            self.fit = patches.fit_of(patcher)
+            self.blueprint = weights.blueprint(patcher, socket)
+            self.network = patcher.get_model_object("diffusion_model")
+            self.dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
+            self.grafts = grafts.Grafts(patcher)
+            self.use_adapter(adapters.chosen(patcher.model))
+            self.facts(0)  # which reads all that the adapter names, before any worker is started for it
 
     def use_adapter(self, adapter: str) -> None:
         self.adapter, self.family = adapter, family_of(self.patcher.model, adapter)

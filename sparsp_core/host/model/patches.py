@@ -9,6 +9,7 @@ from typing import Any
 from sparsp_core.errors import InputError
 from sparsp_core.host import sides
 from sparsp_core.host.families.pose_memo import CACHE
+from sparsp_core.host.mismatch import NEWER, UnfitError
 from sparsp_core.host.model import preferences, titles
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel, leaves
 from sparsp_core.host.sides import talk
@@ -37,15 +38,6 @@ _COSTS = {
 }
 
 
-class UnfitError(InputError):
-    """The pool cannot run this model. SparSP Model then runs it as stock would, and the samplers refuse it."""
-
-    def __init__(self, reason: str, fix: str = "Bypass that node to use the pool.") -> None:
-        told = f"{reason}. {fix}".strip()
-        super().__init__(f"{told} SparSP Model with a stock sampler runs it as it is, on one card.")
-        self.reason, self.fix = reason, fix
-
-
 class AdapterError(UnfitError):
     """A model's trial has shown that its adapter does not fit."""
 
@@ -70,7 +62,7 @@ class Fit:
 
     def keep_tokens_together(self, who: str, cause: str) -> None:
         self.whole = True
-        self.note(f"{who} {cause}, {_COSTS['whole']}. A newer SparSP may know it.")
+        self.note(f"{who} {cause}, {_COSTS['whole']}. {NEWER}")
 
     def learn(self, problem: Problem, patches: list[Any]) -> None:
         if problem.kind == "unfit" or getattr(self, problem.kind):
@@ -90,6 +82,11 @@ def fit_of(patcher: Any) -> Fit:
     if fit.unfit:
         raise UnfitError(*fit.unfit)
     return fit
+
+
+def remember(patcher: Any, error: UnfitError) -> None:
+    """Later runs of this MODEL do not try the pool again."""
+    _fits.setdefault(patcher, Fit()).unfit = error.reason, error.fix
 
 
 def divide(

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ class _Elsewhere:
 class Remote:
     """It looks like the network, but its forward is the given function.
 
-    `call` runs the `weighted` methods, given their name. If the network is `strange`, any part may need weights.
+    `call` runs the `weighted` methods, given their name. Any other part may need weights too if the network is
+    `strange`, or if it is ComfyUI's model class that calls it, as none does on the hosts that the adapters know.
     """
 
     def __init__(
@@ -47,7 +49,8 @@ class Remote:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._network, name)
         runs = inspect.ismethod(found) or (name in self._network._modules and not hasattr(found, "__len__"))
-        own = self._strange and runs and not hasattr(torch.nn.Module, name)
+        unknown = self._strange or sys._getframe(1).f_globals.get("__name__") == "comfy.model_base"
+        own = unknown and runs and not hasattr(torch.nn.Module, name)
         if self._call and (own or name in self._weighted):
             return _Elsewhere(found, functools.partial(self._call, name))
         return found

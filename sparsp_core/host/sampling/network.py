@@ -9,6 +9,7 @@ from sparsp_core import limits
 from sparsp_core.attention.settings import Attention, AttentionSettings
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.errors import WorkerError
+from sparsp_core.host import mismatch
 from sparsp_core.host.engine.engine import Engine
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
@@ -91,20 +92,27 @@ class Network:
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """A method of the network that needs its weights, or that may."""
         if not self._sampling.left and method not in self._model.family.weighted_calls:
-            self._sampling.left = error = self._model.no_adapter(f"ComfyUI runs a part of it by itself ({method})")
-            self._model.fit.unfit = error.reason, error.fix
+            part = f"the part of {self._model.name} that ComfyUI runs by itself ({method})"
+            self._sampling.left = error = patches.UnfitError(f"SparSP has no adapter for {part}", "")
+            patches.remember(self._model.patcher, error)
             self._engine.give_back()
-        if self._sampling.left:
-            return self._on_host.call(None, method, *args, **kwargs)
-        request = CallMethod(self._model.key, method, args, kwargs)
-        replies = self._engine.run(lambda session: session.pool.call(session.layout.members[:1], request))
-        assert replies
-        return replies[0].to(args[0].device)
+        if not self._sampling.left:
+            request = CallMethod(self._model.key, method, args, kwargs)
+            try:
+                with mismatch.of_model(self._model.name):
+                    replies = self._engine.run(lambda session: session.pool.call(session.layout.members[:1], request))
+                    assert replies
+                    return replies[0].to(args[0].device)
+            except patches.UnfitError as unfit:
+                self._sampling.left = unfit
+            self._engine.give_back()
+        return self._on_host.call(None, method, *args, **kwargs)
 
     def _forward(self, inputs: Args, inner: bool = False) -> Any:
         if not self._sampling.left:
             try:
-                return self._on_fitting_pool(inputs, inner)
+                with mismatch.of_model(self._model.name):
+                    return self._on_fitting_pool(inputs, inner)
             except patches.UnfitError as error:
                 self._sampling.left = error
             except NoRoomError as error:

@@ -15,6 +15,7 @@ from comfy.patcher_extension import WrappersMP
 from sparsp_core.attention.settings import AttentionSettings
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.errors import InputError, WorkerError
+from sparsp_core.host import mismatch
 from sparsp_core.host.engine import pools
 from sparsp_core.host.engine.engine import engine
 from sparsp_core.host.model import patches
@@ -109,6 +110,8 @@ def _sample(
         def end_without_pool(error: Exception) -> None:
             logging.warning("SparSP: %s", stock.note(error))
             live.update(phase="done", text=stock.note(error))
+            if isinstance(error, mismatch.MismatchError) and error.lasting:  # ComfyUI ran it, so no input was at fault
+                patches.remember(guider.model_patcher, error)
 
         def without_pool(error: Exception) -> Any:
             live.say(stock.note(error))
@@ -116,27 +119,31 @@ def _sample(
             end_without_pool(error)
             return samples
 
-        choice, unfit = chosen(guider.model_patcher, None, None), None
+        choice, unfit, name = chosen(guider.model_patcher, None, None), None, type(guider.model_patcher.model).__name__
         try:
-            models = _models(guider)
-            grid, jobs, prompt_tokens = _expected(guider, models[0], (kwargs.get("latent_shapes") or [noise.shape])[0])
-            _check_worthwhile(models[0], choice.pool, jobs)
+            with mismatch.of_model(name):
+                models, shapes = _models(guider), kwargs.get("latent_shapes") or [noise.shape]
+                grid, jobs, prompt_tokens = _expected(guider, models[0], shapes[0])
+                _check_worthwhile(models[0], choice.pool, jobs)
         except InputError as error:
             unfit = error
         if unfit:
             return without_pool(unfit)
-        sampling = Sampling(models, sigmas, choice.pool, choice.attention)
-        running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live))
         try:
-            running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, which the stand-ins must know
+            with mismatch.of_model(name):
+                sampling = Sampling(models, sigmas, choice.pool, choice.attention)
+                running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live))
+                running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, for the stand-ins
+                first, *others = (Network(sampling, model, running, grid, jobs) for model in models)
+        except mismatch.UnfitError as error:
+            unfit = error
         except (NoRoomError, WorkerError) as error:
             if models[0].adapter:
                 raise
             unfit = models[0].no_adapter(f"it could not be put on the cards whole ({str(error).splitlines()[0]})")
         if unfit:
-            running.give_back()
+            stack.close()
             return without_pool(unfit)
-        first, *others = (Network(sampling, model, running, grid, jobs) for model in models)
         _load_by(guider.model_options, first.prepare)  # they are this sampling's own copy
         for model, network in zip(models[1:], others, strict=True):
             stack.callback(setattr, model.patcher, "model_options", model.patcher.model_options)

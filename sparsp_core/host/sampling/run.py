@@ -10,8 +10,10 @@ from sparsp_core.denoise import timeline
 from sparsp_core.denoise.block_queue import BlockQueue, NotFiniteError
 from sparsp_core.denoise.journal import Journal
 from sparsp_core.errors import InputError, MachineLostError, WorkerError, WorkerLostError
+from sparsp_core.host import mismatch
+from sparsp_core.host.decode import spread
 from sparsp_core.host.decode.decoders import Vae
-from sparsp_core.host.engine.engine import engine
+from sparsp_core.host.engine.engine import Engine, engine
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.runner.requests import Decode
@@ -24,9 +26,14 @@ from sparsp_core.host.ui import live
 from sparsp_core.host.ui.output import journal_root
 from sparsp_core.host.ui.progress import Progress
 from sparsp_core.plan.schedule import Schedule
+from sparsp_core.pool.failure import RequestError
 from sparsp_core.video.stream import Stream
 
 _DECODING = "Decoding the finished blocks"
+_ADVICE = (
+    "\nIf a stock sampler runs this workflow, SparSP's adapter does not fit this ComfyUI's {}. {} SparSP Model with a "
+    "stock sampler runs it as it is, on one card."
+)
 
 
 def run(task: Task) -> Result:
@@ -76,6 +83,7 @@ class _Run:
         shape = recipe.samples[:, :, : task.length].shape
         self.vae = None if task.no_video else Vae(task.vae, recipe.video, shape, task.grid.latents)
         self.passes = self.resumed = 0
+        self._answered = False  # whether a model call has come back from the workers
         seconds = recipe.video.last_frame(task.length - 1) / task.fps
         unused = [note for side in (recipe.positive, recipe.negative) for note in timeline.unused(side, seconds)]
         for note in dict.fromkeys(unused):
@@ -108,6 +116,7 @@ class _Run:
         passed = 0
 
         def stepped(block: int, steps: int, estimate: torch.Tensor | None) -> None:
+            self._answered |= estimate is not None
             progress.step(block, steps, estimate)
             footage.predicted(block, steps, estimate)
 
@@ -166,6 +175,17 @@ class _Run:
             self.passes += queue.passes
             self.resumed = queue.resumed
 
+    def _go_through(self, running: Engine) -> None:
+        """A VAE that fails on a worker is left to ComfyUI, and the journal keeps what was sampled until then."""
+        try:
+            running.run(self._attempt, self._needs_workers)
+        except RequestError as error:
+            if error.request not in spread.REQUESTS:
+                raise
+            running.give_back()
+            with spread.left_to_host(self.task.vae, error):
+                running.run(self._attempt, self._needs_workers)
+
     def _on_pool(self) -> dict[str, Any]:
         task = self.task
         order = Order(
@@ -178,7 +198,7 @@ class _Run:
             vae=self.vae,
         )
         with engine(order, self.live) as running:
-            running.run(self._attempt, self._needs_workers)
+            self._go_through(running)
             self.live.may_stop = False
             self.footage.segments.finish()
             counts = {"resumed_blocks": self.resumed, "window_passes": self.passes}
@@ -191,6 +211,8 @@ class _Run:
             safe = self.ending.salvage()
             if isinstance(error, memory.InterruptProcessingException | InputError) or not isinstance(error, Exception):
                 raise
+            if not self._answered and (isinstance(error, RequestError) or mismatch.is_lasting(error)):
+                safe = _ADVICE.format(self.task.models[0].name, mismatch.NEWER) + safe
             kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
             kind = WorkerLostError if kind is MachineLostError else kind  # which is made of a text alone
             raise kind(f"{str(error) or type(error).__name__}{safe}") from error

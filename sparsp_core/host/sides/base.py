@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsp_core.host.families.base import Args, Family, Forward
 from sparsp_core.host.families.long_video import LongVideo
+from sparsp_core.host.mismatch import Adapter, MismatchError
 
 Block = Callable[[Args], Args]
 
@@ -35,7 +36,7 @@ class SideForward:
         raise NotImplementedError
 
 
-class Side:
+class Side(Adapter):
     """Its weights go to the workers with the model's, layer by layer, and this adapter takes its patch's place."""
 
     name: str
@@ -44,6 +45,9 @@ class Side:
     family: type[Family]
     forward: type[SideForward]
     by_windows = False  # whether its input can be cut into the windows of a long video
+
+    def _unfit(self, error: Exception) -> Exception:
+        return MismatchError(self.title.removeprefix("the "), error)
 
     def take(self, options: Mapping[str, Any]) -> tuple[Args, list[Any]]:
         """Transformer options without this kind's patches, and those patches. Each has its weights in `model_patch`."""
