@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsp_core.host.decode.blueprint import UnfitError
 from sparsp_core.host.decode.spread import Requests, Spread
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
 from sparsp_core.host.families.base_vae import Overlap
 from sparsp_core.host.families.long_video import LongVideo
+from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.plan import spans
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding
@@ -23,8 +23,7 @@ _TILE_PIXELS = 256  # ComfyUI's, when a whole decode runs out of memory
 
 
 def _overlap(vae: Any) -> Overlap:
-    family = vaes.family_of(vae.first_stage_model)
-    return family.overlap(vae.first_stage_model) if family else Overlap()
+    return vaes.overlap(vae.first_stage_model)
 
 
 class Pieces:
@@ -108,7 +107,7 @@ class Vae:
     def needs(self, warm: Warm) -> Decoding:
         try:
             return Spread(self.vae, self.shape).needs(self._piece)
-        except UnfitError as error:
+        except UnfitVaeError as error:
             return self._on_host(warm, error, self.shape[3:])
 
     def instead(self, warm: Warm) -> Decoding | None:
@@ -126,7 +125,7 @@ class Vae:
         parts, alone = (spread.divide(needs, cards, workers) for workers in (home, [layout.decoder]))
         try:
             spread.load(warm, list(parts))
-        except UnfitError as error:
+        except UnfitVaeError as error:
             return [self._on_host(warm, error, self.shape[3:])]
         repeats = 1 if spread.carries else self._piece / min(self.block, self.shape[2])
         times = spread.seconds(warm, parts, cards, layout.decoder)
