@@ -3,6 +3,7 @@ import torch
 
 from sparsp_core.video import mp4
 from tests.host import kit
+from tests.host.fallbacks import unforeseen  # noqa: F401
 from tests.host.faults import journals  # noqa: F401
 
 

@@ -133,7 +133,7 @@ def exhaust(pool, request):
     [
         ("Hold", 2, spoil_blueprint, "failed: KeyError"),
         ("RunJob", 40, exhaust, "ran out of memory"),
-        ("Decode", 3, spoil, r"(?s)failed.*are safe in"),
+        ("RunJob", 40, spoil, r"(?s)failed.*are safe in"),
     ],
 )
 def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, message):
