@@ -35,6 +35,10 @@ class Streams:
     def parts(self, rows: Tensor, latents: Sequence[int]) -> list[Tensor]:
         return [rows]
 
+    def result(self, rows: Tensor) -> list[Tensor]:
+        """The parts for a LATENT, from the video's first rows."""
+        return self.parts(rows, range(rows.shape[2]))
+
     def video(self, rows: Tensor) -> Tensor:
         """A view, and no copy."""
         return rows
@@ -45,10 +49,13 @@ class Streams:
 
 
 class WithSound(Streams):
-    """Latent n lasts the frames of sound from `borders[n]` to the next border. The sound's time is along `axis`."""
+    """Latent n lasts the frames of sound from `borders[n]` to the next border. The sound's time is along `axis`.
+
+    The sound has `length` frames. Any beyond them only stand in for it, and are no part of the result.
+    """
 
     def __init__(self, video: Sequence[int], sound: Sequence[int], axis: int, borders: Sequence[int]) -> None:
-        self.axis, self.borders = axis, borders
+        self.axis, self.borders, self.length = axis, borders, sound[axis]
         self._picture = (video[1], *video[3:])
         self._frame = tuple(size for dim, size in enumerate(sound) if dim not in (0, axis))
         self._most = max(stop - start for start, stop in itertools.pairwise(borders))
@@ -76,6 +83,10 @@ class WithSound(Streams):
         spaced = rows[:, 0, :, 0, math.prod(self._picture) :].reshape(len(rows), -1, *self._frame)
         return [self.video(rows), _along(spaced, 1, self._slots(latents)).movedim(1, self.axis)]
 
+    def result(self, rows: Tensor) -> list[Tensor]:
+        picture, sound = super().result(rows)
+        return [picture, sound.narrow(self.axis, 0, min(self.length, sound.shape[self.axis]))]
+
     def video(self, rows: Tensor) -> Tensor:
         return rows[:, 0, :, 0, : math.prod(self._picture)].unflatten(2, self._picture).movedim(1, 2)
 
@@ -91,6 +102,14 @@ class WithSound(Streams):
 def timed_borders(starts: Sequence[float], per_second: float, frames: int) -> list[int]:
     """For latents that start at these seconds. Each is rounded by itself, so the streams never drift apart."""
     return [*(min(frames, round(start * per_second)) for start in starts), frames]
+
+
+def with_sound_in_each(blocks: Sequence[range], borders: Sequence[int]) -> list[int]:
+    """Borders that give one frame to each block that has none, since no sampler or model takes an empty stream."""
+    found = list(borders)
+    for block in blocks:
+        found[block.stop] = max(found[block.stop], found[block.start] + 1)
+    return list(itertools.accumulate(found, max))
 
 
 def even_borders(latents: int, frames: int) -> list[int]:

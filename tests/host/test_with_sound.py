@@ -236,7 +236,13 @@ def test_mistakes_are_refused_before_sampling(small):
             case("ltx2", 14) | {"latent_image": with_sound.with_audio(picture, 50)},
             r"4.38 s of picture.*2.00 s of sound",
         ),
-        (case("ltx2", 14) | {"latent_image": picture}, "latent_image has no sound"),
+        (case("minimax", 7) | {"latent_image": empty(7, channels=24)}, "latent_image has no sound"),
+        (
+            case("ltx2", 14, continue_from=case("ltx2", 7)["latent_image"]) | {"latent_image": picture},
+            "continue_from has sound, but latent_image has none",
+        ),
+        (with_h3_guide(case("minimax", 37), 90, randn(1, 24, 1, 4, 6)), "a guide of 96x64 pixels.* is 64x64"),
+        (case("ltx2", 7, fps=240, blocks=blocks("chain", 1, 1)), "shorter than one frame of sound"),
         (
             case("ltx2", 14) | {"latent_image": case("minimax", 7)["latent_image"]},
             "24 channels, but the model takes 128",

@@ -26,12 +26,16 @@ class Timed:
 
 @dataclass(frozen=True, kw_only=True)
 class SoundStream:
-    """It has `per_second` frames along this `axis`. `frame` is its other sizes, apart from the batch."""
+    """It has `per_second` frames along this `axis`. `frame` is its other sizes, apart from the batch.
+
+    If it is `optional`, the model also takes a latent without it.
+    """
 
     axis: int
     per_second: float
     frame: tuple[int, int]
     picture_channels: int
+    optional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

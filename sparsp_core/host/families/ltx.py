@@ -104,5 +104,5 @@ class LtxWithAudio(Ltx):
 
     def long_video(self, name: str) -> LongVideo:
         """It makes up to 20 s in one piece. The windows are those of ComfyUI's LTXV Context Windows."""
-        sound = SoundStream(axis=2, per_second=25, frame=(8, 16), picture_channels=128)
+        sound = SoundStream(axis=2, per_second=25, frame=(8, 16), picture_channels=128, optional=True)
         return dataclasses.replace(super().long_video(name), trained_latents=64, window_latents=19, sound=sound)

@@ -13,10 +13,11 @@ from sparsp_core.denoise import timeline
 from sparsp_core.denoise.streams import Streams
 from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
-from sparsp_core.host.families.long_video import Timed
+from sparsp_core.host.families.long_video import LongVideo, Timed
 from sparsp_core.host.model import patches
 from sparsp_core.host.sampling import guides
 from sparsp_core.host.sampling.recipe import Recipe
+from sparsp_core.host.sampling.references import REFERENCES, References
 from sparsp_core.plan.windows import Plan, Window
 
 _PICTURES, _UNKNOWN = "concat_latent_image", "concat_mask"
@@ -62,6 +63,7 @@ def check(recipe: Recipe, plan: Plan) -> None:
     for socket, conditioning in (("positive", recipe.positive), ("negative", recipe.negative)):
         patches.check_conditioning([values for _, values in conditioning], socket)
         for _, values in conditioning:
+            guides.check_keyframes(values.get(guides.KEYFRAMES) or (), recipe.samples, socket, recipe.video)
             for key, timed in recipe.video.timed.items():
                 for tensor in _tensors(values.get(key)):
                     _check_fit(socket, key, tensor, timed, wanted)
@@ -69,6 +71,12 @@ def check(recipe: Recipe, plan: Plan) -> None:
                 raise InputError(
                     f"{socket} has {keys[0]}, which cannot be cut into windows. Remove it, or make the clip one block."
                 )
+
+
+def new_frames(window: Window, video: LongVideo) -> range:
+    """A window's frames after the finished ones that it starts with."""
+    finished = sum(len(source.latents) for source in window.sources if source.lead is None)
+    return range(video.frames(window.latents[0] + finished), video.frames(window.kept.stop))
 
 
 def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
@@ -104,6 +112,7 @@ class Cutter:
         self._recipe, self._plan, self._fps, self._guides = recipe, plan, fps, own
         self._streams, self._rows, self._latents = streams, rows, streams.video(rows)
         self._masks, self._masked = _noise_masks(recipe), "noise_mask" in recipe.latent
+        self._references = References(plan, streams)
 
     def masks(self, latents: Sequence[int]) -> list[Tensor] | None:
         return self._streams.cut(self._masks, latents) if self._masked else None
@@ -169,15 +178,16 @@ class Cutter:
         if video.goes_on_from == "pictures" and _PICTURES in values and _UNKNOWN in values:
             self._continue_pictures(values, window)
         if video.goes_on_from == "guide":
-            values[guides.KEYFRAMES] = self._keyframes(values.get(guides.KEYFRAMES, ()), window) or None
+            values[guides.KEYFRAMES] = self._keyframes(values.get(guides.KEYFRAMES) or (), window) or None
+            if given := values.get(REFERENCES):
+                values[REFERENCES] = [self._references.of(reference, window) for reference in given]
         return values
 
     def _keyframes(self, given: Sequence[dict[str, Any]], window: Window) -> list[dict[str, Any]]:
         """The finished end with its sound, and the workflow's guides for the frames after it."""
         video, start = self._recipe.video, window.latents[0]
         finished = range(start, start + int(self._settled(window).sum()))
-        frames = range(video.frames(finished.stop), video.frames(window.kept.stop))
-        found = guides.keyframes_in(given, frames, video.frames(start), video)
+        found = guides.keyframes_in(given, new_frames(window, video), video.frames(start), video)
         if not finished:
             return found
         return [guides.going_on_from(*self._streams.parts(self._rows[:, :, start : finished.stop], finished)), *found]

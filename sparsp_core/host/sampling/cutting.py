@@ -81,4 +81,10 @@ def streams_of(recipe: Recipe, plan: Plan) -> streams.Streams:
     else:
         starts = [video.frames(latent) / sound.fps for latent in range(latents)]
         borders = streams.timed_borders(starts, video.sound.per_second, frames)
+    if not plan.whole and settings.block_latents * video.frames_per_latent * video.sound.per_second < sound.fps:
+        raise InputError(
+            f"block_latents is {settings.block_latents}, which at {sound.fps:g} frames a second is shorter than one "
+            "frame of sound. Raise it."
+        )
+    borders = streams.with_sound_in_each(plan.blocks[plan.given :], borders)
     return streams.WithSound(recipe.samples.shape, sound.samples.shape, video.sound.axis, borders)

@@ -150,8 +150,8 @@ class PoolDenoiser:
         for number, entry in enumerate(conds["positive"] + conds["negative"]):
             entry["uuid"] = uuid.UUID(int=number)  # patches know a prompt by it from step to step
         model.latent_shapes, mask = framing.shapes, framing.denoise_mask()
-        shapes = {"latent_shapes": framing.shapes} if recipe.sound else {}
-        return comfy.samplers.process_conds(model, framing.x, conds, _CPU, None, mask, recipe.sampling.seed, **shapes)
+        seed, shapes = recipe.sampling.seed, framing.shapes
+        return comfy.samplers.process_conds(model, framing.x, conds, _CPU, None, mask, seed, latent_shapes=shapes)
 
     def _conds(self, of: Pass, framing: Framing, question: Question) -> dict[str, Any]:
         if (key := (of.window, question.expert)) not in self._latest_conds:
@@ -219,7 +219,8 @@ class PoolDenoiser:
             given, zero = inputs["x"], framing.x.new_zeros(())
             if isinstance(given, Tensor):
                 return zero.expand(len(given), framing.x.shape[1], *given.shape[2:])
-            return [zero.expand(part.shape) for part in given]
+            parts = [zero.expand(part.shape) for part in given]
+            return parts if len(parts) > 1 else parts[0]
 
         evaluate(record)
         groups = [self._items(of, model, call) for call in calls]

@@ -98,8 +98,7 @@ class Ending:
     def _latent(self) -> Latent:
         """Guides are behind the video again, as LTXVCropGuides expects."""
         task, footage, given = self._task, self._footage, self._task.asked
-        finished = range(task.plan.blocks[footage.done - 1].stop)
-        parts = task.streams.parts(footage.latents[:, :, : finished.stop], finished)
+        parts = task.streams.result(footage.latents[:, :, : task.plan.blocks[footage.done - 1].stop])
         if task.guides:
             parts[0] = torch.cat([parts[0], task.guides.latents.to(parts[0])], 2)
         latent = {key: value for key, value in given.latent.items() if footage.sampled or key != "noise_mask"}

@@ -20,7 +20,8 @@ from sparsp_core.video.stream import Segments
 def _first_rows(task: Task) -> torch.Tensor:
     """The video before it is sampled, with continue_from in place."""
     recipe, streams = task.recipe, task.streams
-    rows = streams.rows(recipe.parts, range(recipe.samples.shape[2]))
+    every = range(recipe.samples.shape[2])
+    rows = streams.rows([recipe.samples, *streams.sound(recipe.parts[1:], every)], every)
     rows = torch.empty(rows.shape) if recipe.steps else rows.float().cpu().clone()
     if recipe.beginning is not None:
         given = range(recipe.beginning.shape[2])
@@ -81,7 +82,7 @@ class Footage:
         """The latents to decode, unless all of the block is trimmed."""
         self.done, recipe = max(self.done, block + 1), self._task.recipe
         if self._sound and isinstance(streams := self._task.streams, WithSound):
-            self._sound.known = streams.borders[self._task.plan.blocks[self.done - 1].stop]
+            self._sound.known = min(streams.length, streams.borders[self._task.plan.blocks[self.done - 1].stop])
         if not (shown := self._shown(block)):
             return None
         latents = self._task.streams.video(self.latents)[:, :, shown.start : shown.stop]

@@ -1,9 +1,10 @@
 """Pictures, clips and sounds that are tied to a moment of the video, each brought to the windows that show it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import comfy.ldm.common_dit
 import torch
 from torch import Tensor
 
@@ -81,19 +82,59 @@ class AppendedGuides:
         return {_PLACES: places.flatten(2, 3)} | ({_ENTRIES: entries} if entries else {})
 
 
+def _padded(picture: Tensor) -> Tensor:
+    """To whole tokens, as MiniMax H3 pads the video. It does not pad a guide by itself."""
+    return comfy.ldm.common_dit.pad_to_patch_size(picture, (1, 2, 2))
+
+
+def check_keyframes(keyframes: Sequence[dict[str, Any]], samples: Tensor, socket: str, video: LongVideo) -> None:
+    def tokens(picture: Tensor) -> int:
+        return math.prod(math.ceil(cells / 2) for cells in picture.shape[3:])
+
+    def size(picture: Tensor) -> str:
+        return f"{picture.shape[4] * video.pixels_per_cell}x{picture.shape[3] * video.pixels_per_cell}"
+
+    for guide in keyframes:
+        if (clip := guide.get("latent")) is not None and tokens(clip) != tokens(samples):
+            raise InputError(
+                f"{socket} has a guide of {size(clip)} pixels, but latent_image is {size(samples)}. "
+                "Connect the same latent to the guide's node and to the sampler."
+            )
+
+
+def _chunks(guide: dict[str, Any], video: LongVideo) -> Iterator[tuple[range, range]]:
+    """The latents and the frames of each part of a guide clip that MiniMax H3's VAE has encoded by itself."""
+    length, size = 0 if guide.get("latent") is None else guide["latent"].shape[2], len(video.rhythm)
+    for first in range(0, length, size):
+        latents = range(first, min(first + size, length))
+        start = math.floor(guide[_AT])  # other packs place guides between frames
+        yield latents, range(start + video.frames(first), start + video.frames(latents.stop))
+
+
+def splits_a_chunk(keyframes: Sequence[dict[str, Any]], frame: int, video: LongVideo) -> bool:
+    return any(frame in span[1:] for guide in keyframes for _, span in _chunks(guide, video))
+
+
 def keyframes_in(
     keyframes: Sequence[dict[str, Any]], frames: range, origin: int, video: LongVideo
 ) -> list[dict[str, Any]]:
-    """What MiniMax H3's guides have of these frames, counted from `origin`. A clip is cut between its VAE's chunks."""
+    """What MiniMax H3's guides have of these frames, in a window that begins at the frame `origin`.
+
+    A clip goes back to the beginning of its chunk, since the model takes its first latent for a single frame. Where
+    that lies before the window, the chunk's other latents are each a guide of their own, which keeps them in place.
+    """
     assert video.sound
-    found, chunk, each = [], len(video.rhythm), video.sound.per_second / video.fps
+    found, each = [], video.sound.per_second / video.fps
     for guide in keyframes:
         at = guide[_AT]
-        if (clip := guide.get("latent")) is not None:
-            inside = [n for n in range(clip.shape[2]) if at + video.frames(n) in frames]
-            if starts := [n for n in inside if n % chunk == 0]:
-                own = clip[:, :, starts[0] : inside[-1] + 1]
-                found.append({_AT: at + video.frames(starts[0]) - origin, "latent": own})
+        reaching = (n for latents, span in _chunks(guide, video) if span.stop > frames.start for n in latents)
+        shown = [n for n in reaching if origin <= at + video.frames(n) < frames.stop]
+        for n in shown:
+            begins_chunk = n % len(video.rhythm) == 0
+            own = guide["latent"][:, :, n : (shown[-1] if begins_chunk else n) + 1]
+            found.append({_AT: at + video.frames(n) - origin, "latent": _padded(own)})
+            if begins_chunk:
+                break
         if (sound := guide.get("audio_latent")) is not None:
             start, stop = (max(0, round((frame - at) * each)) for frame in (frames.start, frames.stop))
             if (own := sound[..., start:stop]).numel():
@@ -103,4 +144,4 @@ def keyframes_in(
 
 def going_on_from(picture: Tensor, sound: Tensor) -> dict[str, Any]:
     """The guide that Add Guide for MiniMax H3 makes of a finished end, at frame 0."""
-    return {_AT: 0, "latent": picture.clone(), "audio_latent": sound.clone()}
+    return {_AT: 0, "latent": _padded(picture.clone()), "audio_latent": sound.clone()}

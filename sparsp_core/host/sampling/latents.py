@@ -1,6 +1,6 @@
 """A sampler's LATENT inputs, checked and taken apart into picture and sound."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.sample
@@ -28,6 +28,18 @@ class Sound:
 
 def streams_of(value: Any) -> list[Any]:
     return list(value.unbind()) if getattr(value, "is_nested", False) else [value]
+
+
+def video_for(latent: Latent, continue_from: Latent | None, video: LongVideo) -> LongVideo:
+    """The model's `video`, without its sound if the model and latent_image can do without."""
+    if not (video.sound and video.sound.optional) or len(streams_of(latent["samples"])) > 1:
+        return video
+    if continue_from and len(streams_of(continue_from["samples"])) > 1:
+        raise InputError(
+            "continue_from has sound, but latent_image has none. Add one with Concat AV Latent, or take the sound "
+            "off with Separate AV Latent."
+        )
+    return replace(video, sound=None)
 
 
 def _streams(socket: str, latent: Latent, model: Model, video: LongVideo) -> list[Any]:

@@ -155,7 +155,7 @@ def make_recipe(
     _check_number("cfg", cfg)
     _check_number("low_noise_cfg", low_noise_cfg)
     first = Model(model)
-    video = long_video(first)
+    video = latents.video_for(latent_image, continue_from, long_video(first))
     latent = latents.picture(latent_image, first, video)
     beginning = latents.beginning(continue_from, latent["samples"], first, video)
     fps, appended = float(positive[0][1].get("frame_rate", video.fps)), guides.appended(positive, latent["samples"])

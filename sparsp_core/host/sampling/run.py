@@ -50,6 +50,7 @@ def _journal(task: Task) -> Journal:
     journal = Journal(journal_root(), task.identity())
     if journal.undecoded and task.no_video:  # it was kept only to be decoded
         journal.remove()
+    task.discard_if_wrong(journal)
     return journal
 
 

@@ -13,15 +13,17 @@ from sparsp_core import limits
 from sparsp_core.attention.settings import AttentionSettings
 from sparsp_core.denoise import timeline
 from sparsp_core.denoise.fingerprint import fingerprint
+from sparsp_core.denoise.journal import Journal
 from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
 from sparsp_core.host.decode import sound
 from sparsp_core.host.families import vaes
 from sparsp_core.host.model import packing, patches, weights
-from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, pooled_model, rehearsal
+from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, guides, pooled_model, rehearsal
 from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.latents import streams_of
-from sparsp_core.host.sampling.recipe import Recipe
+from sparsp_core.host.sampling.recipe import Recipe, long_video
+from sparsp_core.host.sampling.references import REFERENCES, References
 from sparsp_core.host.ui.output import Output, OutputSettings
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.windows import plan_windows
@@ -97,6 +99,25 @@ class Task:
             return Task(*self._given, cut_as_video=True) if self._recut else None
         return None
 
+    def _entries(self, key: str) -> list[Any]:
+        return [entry for side in self.recipe.sides for _, values in side for entry in values.get(key) or ()]
+
+    @property
+    def _cuts_references(self) -> bool:
+        return References(self.plan, self.streams).are_cut(self._entries(REFERENCES))
+
+    def discard_if_wrong(self, journal: Journal) -> None:
+        """Empty a journal whose blocks an earlier release made from wrong conditioning. A new one is marked as right."""
+        video, keyframes = self.recipe.video, self._entries(guides.KEYFRAMES)
+        starts = (conditioning.new_frames(window, video).start for window in self.plan.windows)
+        split = bool(keyframes) and any(guides.splits_a_chunk(keyframes, start, video) for start in starts)
+        faults = {"guide clips": "lost a part of a guide clip"} if split else {}
+        faults |= {"long references": "gave every window all of a long reference"} if self._cuts_references else {}
+        if wrong := [fault for name, fault in faults.items() if journal.choice(name, "cut", released="") != "cut"]:
+            journal.note(f"An earlier release began this job, and {wrong[0]}. So the job starts over.")
+            journal.remove()
+            self.discard_if_wrong(journal)
+
     def _notes(self, references: int) -> list[str]:
         notes = [note for expert in self.recipe.experts for note in schedules.notes(expert.sigmas)]
         if references > self.plan.settings.anchor and not self.plan.whole:
@@ -105,6 +126,13 @@ class Task:
                 if self.plan.settings.anchor
                 else "anchor is off, so later windows do not see the reference picture. Set it to auto."
             )
+        if self._cuts_references:
+            notes.append(
+                "A reference video or sound is longer than a window, so each window gets the part at its own time. "
+                "To show every window the same reference, shorten it."
+            )
+        if self.audio_vae and not self.recipe.sound and not self.no_video:
+            notes.append("The video is silent, because latent_image has no sound. Add one with Concat AV Latent.")
         if self.recipe.sound and not self.audio_vae and not self.no_video:
             notes.append("The video is silent, because no audio_vae is connected. The LATENT has the sound.")
         for note in notes:
@@ -131,7 +159,7 @@ class Task:
         if output.trim_latents % (step := len(recipe.video.rhythm) or 1):
             raise InputError(f"trim_latents is {output.trim_latents}. For this model, use a multiple of {step}.")
         if self.audio_vae is not None:
-            sound.check(self.audio_vae, recipe.video)
+            sound.check(self.audio_vae, long_video(self.models[0]))
         if self.audio_vae is not None and recipe.sound and abs(self.fps - recipe.sound.fps) > 1e-3:
             raise InputError(
                 f"fps is {self.fps:g}, but the sound is made for {recipe.sound.fps:g}, and would drift. Set fps to 0."
