@@ -26,8 +26,8 @@ def _compute(work: Work, card: Card, tokens: float, pairs: float) -> tuple[float
 
 
 def speed(work: Work, card: Card) -> float:
-    """Layers per second on the longest window."""
-    tokens = work.longest * work.area
+    """Layers per second on the largest window."""
+    tokens = sum(work.most_tokens)
     return 1 / sum(_compute(work, card, tokens, tokens * tokens))
 
 
@@ -81,9 +81,16 @@ def _groups(heads: int, size: int) -> list[float]:
 
 
 def layer_seconds(
-    work: Work, cards: Sequence[Card], speeds: Sequence[float], exchange: str, tokens: int, keys: int, sparse: bool
+    work: Work,
+    cards: Sequence[Card],
+    speeds: Sequence[float],
+    exchange: str,
+    tokens: int,
+    keys: int,
+    sparse: bool,
+    shared: int = 0,
 ) -> float:
-    """One layer on one stage's ranks, which wait for each other."""
+    """One layer on one stage's ranks, which wait for each other. Each of them has all the `shared` tokens."""
     net, ranks, sparsity = work.network, len(cards), work.sparsity if sparse else None
     density, time_share, traffic, dynamic = 1.0, 1.0, 1.0, False
     if sparsity:
@@ -94,8 +101,8 @@ def layer_seconds(
     slowest = 0.0
     for card, weight, heads in zip(cards, speeds, share_heads(net.heads, speeds), strict=True):
         share, head_share = weight / sum(speeds), len(heads) / net.heads
-        pairs = (share if routed else head_share) * tokens * keys * time_share
-        rest, attention = _compute(work, card, tokens * share, pairs)
+        pairs = (share if routed else head_share) * (tokens * keys * time_share + shared * (tokens + keys))
+        rest, attention = _compute(work, card, tokens * share + shared, pairs + shared * shared)
         groups = _groups(net.heads if routed else len(heads), size)
         messages = (ranks - 1) * len(groups)
         if routed:  # in rows of the hidden state
@@ -167,24 +174,24 @@ def network_seconds(work: Work, cards: Sequence[Card], layout: Layout, jobs: int
 
 
 def stage_seconds(
-    work: Work, cards: Sequence[Card], layout: Layout, tokens: int, keys: int, sparse: bool
+    work: Work, cards: Sequence[Card], layout: Layout, tokens: int, keys: int, sparse: bool, shared: int
 ) -> list[tuple[float, float]]:
     """For each stage, the time of one job and of the hop that follows it."""
     times = []
     for stage, workers in enumerate(layout.workers):
         (own, latency), layers = _as_ranks([cards[worker] for worker in workers]), layout.layers(stage)
         thin = sum(layer >= work.sparsity.dense_layers for layer in layers) if sparse and work.sparsity else 0
-        seconds = _entry_seconds(work, own, tokens) + 4 * latency * len(layers)
+        seconds = _entry_seconds(work, own, tokens + shared) + 4 * latency * len(layers)
         for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
-            seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked)
-        times.append((seconds, _hop_seconds(work, own, tokens) * (stage + 1 < layout.stages)))
+            seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked, shared)
+        times.append((seconds, _hop_seconds(work, own, tokens + shared * len(own)) * (stage + 1 < layout.stages)))
     return times
 
 
 def traffic_bytes(work: Work, layout: Layout) -> tuple[float, float]:
     """Bytes received in the whole job: for attention between ranks, and between stages."""
     net, sparsity = work.network, work.sparsity
-    tokens = sum(len(window.latents) for window in work.plan.windows) * work.area
+    tokens = sum(work.tokens(window)[0] for window in range(len(work.plan.windows)))
     hidden = tokens * net.width * _link_bytes_per_value(work)
 
     def copies(exchange: str, ranks: int, share: float) -> float:

@@ -17,8 +17,8 @@ class NoRoomError(InputError):
 
 
 def _job_bytes(work: Work, share: float, layers: int, decodes: float, copies: int) -> int:
-    row, tokens = work.network.width * work.network.value_bytes, work.longest * work.area
-    activations = tokens * row * (copies * share + (copies / 4 if share < 1 else 0))
+    row, (tokens, shared) = work.network.width * work.network.value_bytes, work.most_tokens
+    activations = row * copies * (tokens * (share + (1 / 4 if share < 1 else 0)) + shared)
     cached = work.plan.settings.lookahead_latents * work.area * share if len(work.plan.windows) > 1 else 0
     cache = 2 * cached * row * (layers + 1) * max(work.jobs)
     if not (decodes and work.decoding):

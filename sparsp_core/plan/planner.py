@@ -136,12 +136,14 @@ def _shortened(work: Work) -> Work:
     if len(work.plan.windows) <= windows:
         return work
     latents = windows * work.plan.settings.block_latents + work.plan.settings.context_latents
-    return dataclasses.replace(work, plan=plan_windows(work.plan.settings, latents))
+    plan = plan_windows(work.plan.settings, latents)
+    spread = (work.extra[n * len(work.extra) // len(plan.windows)] for n in range(len(plan.windows)) if work.extra)
+    return dataclasses.replace(work, plan=plan, extra=tuple(spread))
 
 
 def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str, by_heads: bool) -> Layout:
     lane = layout.lanes_for(min(work.jobs))[0]
-    tokens, stage = work.longest * work.area, [cards[worker] for worker in lane.workers[0]]
+    tokens, stage = work.most_tokens[0], [cards[worker] for worker in lane.workers[0]]
 
     def best(sparse: bool) -> str:
         options = ("routed", "ulysses") if wish == "auto" else (wish,)
@@ -175,17 +177,18 @@ def estimate(
         fetching.append(_fetching(work, cards, own, weights))
 
     @functools.cache
-    def stage_times(jobs: int, tokens: int, keys: int, sparse: bool) -> list[tuple[float, float]]:
-        by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse) for lane in layout.lanes_for(jobs)]
+    def stage_times(jobs: int, tokens: int, keys: int, sparse: bool, shared: int) -> list[tuple[float, float]]:
+        lanes = layout.lanes_for(jobs)
+        by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse, shared) for lane in lanes]
         slowest = map(max, zip(*by_lane, strict=True))
-        each = zip(slowest, fetching, cost.network_seconds(work, cards, layout, jobs, tokens), strict=True)
+        each = zip(slowest, fetching, cost.network_seconds(work, cards, layout, jobs, tokens + shared), strict=True)
         return [(max(seconds, fetches), hop + network) for (seconds, hop), fetches, network in each]
 
     def job(of: Pass) -> list[tuple[float, float]]:
-        latents = len(short.plan.windows[of.window].latents)
-        keys = latents + of.uses * short.plan.lookahead(of.window)
+        tokens, shared = short.tokens(of.window)
+        keys = tokens + of.uses * short.plan.lookahead(of.window) * work.area
         sparse = bool(sparsity and of.call >= sparsity.dense_calls)
-        return stage_times(work.jobs[of.call], latents * work.area, keys * work.area, sparse)
+        return stage_times(work.jobs[of.call], tokens, keys, sparse, shared)
 
     machine = Machine(
         stages=layout.stages,

@@ -57,7 +57,7 @@ def parts_ranks(cards: Sequence[Card], layout: Layout) -> bool:
 
 def allows_ranks(work: Work, cards: Sequence[Card], workers: Sequence[int]) -> bool:
     """Whether the network moves one copy of the hidden state in the time that one card takes for a whole layer."""
-    hidden = work.longest * work.area * work.network.width * work.network.value_bytes
+    hidden = sum(work.most_tokens) * work.network.width * work.network.value_bytes
     rates = [route.bytes for worker in workers for route in cards[worker].routes.values()]
     return not rates or hidden / min(rates) < 1 / max(cost.speed(work, cards[worker]) for worker in workers)
 

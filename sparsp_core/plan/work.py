@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sparsp_core.plan.windows import Plan
 
@@ -83,6 +84,14 @@ class Decoding:
     worker: int | None = None  # the one whose card it shares then
 
 
+@dataclass(frozen=True)
+class ExtraTokens:
+    """A window's tokens beside its picture. The ranks have each a part of the `divided` ones, and all the `shared`."""
+
+    divided: int = 0
+    shared: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Work:
     """`area` is the tokens in a latent. `jobs[k]` is how many jobs the k-th call makes: branches times batch."""
@@ -95,6 +104,7 @@ class Work:
     sparsity: Sparsity | None = None
     decoding: Decoding | None = None
     link_precision: str = "exact"
+    extra: tuple[ExtraTokens, ...] = ()  # for each window, or for none
 
     @property
     def experts(self) -> int:
@@ -108,3 +118,14 @@ class Work:
     def longest(self) -> int:
         """Latents in the longest window."""
         return max(len(window.latents) for window in self.plan.windows)
+
+    def tokens(self, window: int) -> tuple[int, int]:
+        """Those that the ranks divide, and those that each of them has."""
+        extra = self.extra[window] if self.extra else ExtraTokens()
+        return len(self.plan.windows[window].latents) * self.area + extra.divided, extra.shared
+
+    @cached_property
+    def most_tokens(self) -> tuple[int, int]:
+        """The most of each kind that any window has."""
+        divided, shared = zip(*map(self.tokens, range(len(self.plan.windows))), strict=True)
+        return max(divided), max(shared)

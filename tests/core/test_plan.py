@@ -17,7 +17,7 @@ from sparsp_core.plan import planner
 from sparsp_core.plan.blocks import MODES, BlockSettings
 from sparsp_core.plan.simulate import Machine, simulate
 from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import RATES, Decoding
+from sparsp_core.plan.work import RATES, Decoding, ExtraTokens
 
 
 @st.composite
@@ -195,3 +195,22 @@ def test_planning_and_the_command_line_need_no_torch():
         "sys.exit(m.main(['plan']))"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("frames", [81, 40_001])
+def test_extra_tokens_cost_what_as_many_of_the_picture_do_and_shared_ones_cost_each_rank(frames):
+    work = describe(MODELS["wan-1.3b"], (832, 480), frames, 4, 1, BlockSettings(lead_in=False))
+    larger, more = dataclasses.replace(work, area=2 * work.area), work.most_tokens[0]
+    divided, shared = (
+        dataclasses.replace(work, extra=(extra,) * len(work.plan.windows))
+        for extra in (ExtraTokens(divided=more), ExtraTokens(shared=more))
+    )
+
+    def cost(of, cards):
+        cards = parse_cards(cards)
+        found = planner.choose(of, cards, planner.Wishes(stages=1))
+        return found.seconds, found.memory[0]
+
+    assert cost(divided, "2x4090") == cost(larger, "2x4090")
+    assert cost(shared, "4090") == pytest.approx(cost(larger, "4090"))
+    assert all(a > 1.1 * b for a, b in zip(cost(shared, "4x4090"), cost(divided, "4x4090"), strict=True))

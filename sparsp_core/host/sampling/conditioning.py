@@ -163,7 +163,10 @@ class Cutter:
         timed, length = self._recipe.video.timed_options.items(), self._latents.shape[2]
         return options | {key: _cut(options[key], how, window.latents, length) for key, how in timed if key in options}
 
-    def _values(self, values: dict[str, Any], whole: Window) -> dict[str, Any]:
+    def values(self, values: dict[str, Any], whole: Window) -> dict[str, Any]:
+        """A prompt's values, cut to a window."""
+        if self._plan.whole:
+            return values
         video, window, length = self._recipe.video, self.seen(whole), self._latents.shape[2]
         afresh = video.goes_on_from == "clean" and self._follows_finished(window)  # conditioned like the first clip
         latents = range(len(window.latents)) if afresh else window.latents
@@ -232,8 +235,7 @@ class Cutter:
             shares, values = torch.tensor([moment[cue] for moment in moments]), dict(values)
             if not shares.any():
                 continue
-            if not self._plan.whole:
-                values = self._values(values, whole)
+            values = self.values(values, whole)
             if (shares < 1).any() or ("mask" in values and not self._plan.whole):
                 values["mask"] = over(self._region(values.get("mask"), window, shares))
             found.append([text, values | (self._guides.values(window) if self._guides else {})])

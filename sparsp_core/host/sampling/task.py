@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -19,7 +20,7 @@ from sparsp_core.errors import InputError
 from sparsp_core.host.decode import sound
 from sparsp_core.host.families import vaes
 from sparsp_core.host.model import packing, patches, weights
-from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, guides, pooled_model, rehearsal
+from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, guides, pooled_model, rehearsal, tokens
 from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Recipe, long_video
@@ -27,7 +28,7 @@ from sparsp_core.host.sampling.references import REFERENCES, References
 from sparsp_core.host.ui.output import Output, OutputSettings
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import Decoding, Work
+from sparsp_core.plan.work import Decoding, ExtraTokens, Work
 from sparsp_core.pool.settings import PoolSettings
 
 # Raise it whenever the same inputs come to give other latents, so that no run resumes from stale blocks.
@@ -141,9 +142,8 @@ class Task:
 
     def _check(self, output: OutputSettings) -> None:
         recipe, channels, latents = self.recipe, self.recipe.samples.shape[1], self.length
-        limits.at_most(
-            "The number of tokens in a window", self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks."
-        )
+        what = "The number of tokens in a window"
+        limits.at_most(what, self.grid.tokens, limits.WINDOW_TOKENS, "Use smaller blocks.")
         cached = any(map(self.plan.lookahead, range(len(self.plan.windows))))
         for model in self.models:
             patches.check_for_queue(model.patcher, model.socket, cached)
@@ -154,6 +154,8 @@ class Task:
                     "Bypass that node, or make the clip one block."
                 )
         conditioning.check(recipe, self.plan)
+        most = self.grid.tokens + max(extra.divided for extra in self._extra_tokens)
+        limits.at_most(what, most, limits.WINDOW_TOKENS, "Use fewer or smaller references, or smaller blocks.")
         if not 0 <= output.trim_latents < latents:
             raise InputError(f"trim_latents is {output.trim_latents}, but there are {latents} latents. Set it lower.")
         if output.trim_latents % (step := len(recipe.video.rhythm) or 1):
@@ -175,6 +177,10 @@ class Task:
         if not recipe.ends_clean and self.plan.settings.context_mode == "chain" and len(self.plan.windows) > 1:
             raise InputError("context_mode chain needs finished blocks, but the sigmas stop above zero. Use blend.")
         pooled_model.check_layout(self.models[0], self.pool)
+
+    @functools.cached_property
+    def _extra_tokens(self) -> tuple[ExtraTokens, ...]:
+        return tokens.count(self.recipe, self.plan, self.streams, self.guides, self.grid.area)
 
     def _draw(self, latents: int) -> torch.Tensor:
         """The sound's noise is drawn whole, so that none of it repeats."""
@@ -224,7 +230,8 @@ class Task:
         dense_calls = sum(float(question.sigma[0]) > self.sparse_from for question in self._questions)
         return Work(
             network=max(facts, key=lambda network: sum(network.layer_bytes)),
-            plan=self.plan,
+            plan=plan_windows(self.plan.settings, self.length) if self.plan.whole else self.plan,
+            extra=self._extra_tokens,
             area=self.grid.area,
             jobs=tuple(len(self.recipe.samples) * sum(question.branches) for question in self._questions) or (1,),
             switch=next((call for call, question in enumerate(self._questions) if question.expert), None),
