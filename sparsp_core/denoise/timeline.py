@@ -1,15 +1,39 @@
 """Prompts that take over from each other along a video."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from sparsp_core.errors import InputError
 
 KEY = "sparsp_timeline"
 FPS_KEY = "sparsp_fps"  # in a LATENT that was made for a number of seconds
 _FROM_THE_START = (0.0, 0.0)
+_MODEL_INPUTS = "model_conds"
 
 Conditioning = list[list[Any]]  # ComfyUI's: pairs of a text embedding and a dict of values
+
+
+class _Refusal:
+    """A model input that stops any other sampler before its first model call. That would average the prompts."""
+
+    def process_cond(self, **_: Any) -> NoReturn:
+        raise InputError(
+            "A Prompt Timeline is connected to a sampler that cannot follow its times, and would mix all its prompts "
+            "throughout. Use SparSP Sampler or SparSP Sampler Custom, or connect a single prompt to this sampler."
+        )
+
+
+def accepted(conditioning: Conditioning) -> Conditioning:
+    """For a sampler that follows the times: the same without the refusal."""
+
+    def without_refusal(values: dict[str, Any]) -> dict[str, Any]:
+        if KEY not in values.get(_MODEL_INPUTS, ()):
+            return values
+        inputs = {name: value for name, value in values[_MODEL_INPUTS].items() if name != KEY}
+        rest = {name: value for name, value in values.items() if name != _MODEL_INPUTS}
+        return rest | {_MODEL_INPUTS: inputs} if inputs else rest
+
+    return [[text, without_refusal(values)] for text, values in conditioning]
 
 
 def cue(values: dict[str, Any]) -> tuple[float, float]:
@@ -31,9 +55,11 @@ def extend(previous: Conditioning | None, conditioning: Conditioning, start: flo
             f"start_seconds is {start:g}, but the previous prompt starts at {latest:g}. "
             f"Raise start_seconds above {latest:g}{order}."
         )
-    return [
-        *(previous or []),
-        *([text, {**values, KEY: (start, fade if previous else 0.0)}] for text, values in conditioning),
+    if not previous:
+        return [[text, {**values, KEY: (start, 0.0)}] for text, values in conditioning]
+    return previous + [
+        [text, {**values, KEY: (start, fade), _MODEL_INPUTS: {**values.get(_MODEL_INPUTS, {}), KEY: _Refusal()}}]
+        for text, values in conditioning
     ]
 
 

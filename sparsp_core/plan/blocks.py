@@ -37,6 +37,11 @@ class BlockSettings:
             if getattr(self, name) not in options:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Choose one of: {', '.join(options)}.")
         block, context, lookahead = self.block_latents, self.context_latents, self.lookahead_latents
+        for name in ("block_latents", "context_latents", "lookahead_latents"):
+            if getattr(self, name) < -1:
+                raise InputError(
+                    f"{name} is {getattr(self, name)}. Set it to a size, or to -1 for the model's default."
+                )
         if block == 0:
             raise InputError("block_latents is 0. Set it to 1 or more, or to -1 for the model's default.")
         for name, value in (("context_latents", context), ("lookahead_latents", lookahead)):

@@ -51,6 +51,35 @@ def blocks(recipe: Recipe, asked: BlockSettings, references: int, trimmed: bool)
     return _in_rhythm(settings, recipe) if video.rhythm and not whole else settings
 
 
+def notes(recipe: Recipe, asked: BlockSettings, plan: Plan, references: int, lookahead: int) -> list[str]:
+    """One for each setting that is changed, does nothing, or makes windows too long. `lookahead` is the one in use."""
+    used, video, found = plan.settings, recipe.video, []
+    for name in ("block_latents", "context_latents"):
+        if 0 <= (given := getattr(asked, name)) != getattr(used, name):
+            step = len(video.rhythm)
+            found.append(
+                f"{name} is {given}, but {getattr(used, name)} is used. This model needs a context of a multiple of "
+                f"{step} plus 2, and a block of a multiple of {step} that is no shorter."
+            )
+    if used.lead_in and not asked.lead_in:
+        found.append("lead_in is off, but is used: with continue_from, it keeps the sound in step with the picture.")
+    chosen = {"context_mode": asked.context_mode != "auto", "context_latents": asked.context_latents > 0}
+    if plan.whole and (idle := [name for name, given in (chosen | {"anchor": asked.anchor == "on"}).items() if given]):
+        found.append(f"The video is made in one piece, so these have no effect: {', '.join(idle)}.")
+    if asked.lookahead_latents > 0 and not lookahead:
+        cause = "the video has one window" if len(plan.windows) == 1 else "no model is called twice for a window"
+        found.append(f"lookahead_latents is {asked.lookahead_latents}, but has no effect, because {cause}.")
+    longest = max(len(window.latents) + min(lookahead, plan.lookahead(n)) for n, window in enumerate(plan.windows))
+    longest -= references + recipe.appended if len(plan.windows) == 1 else 0
+    if longest > video.trained_latents:
+        found.append(
+            f"Windows have up to {longest} latents (block_latents {used.block_latents}, context_latents "
+            f"{used.context_latents}), but the model was trained on {video.trained_latents}, so the picture may "
+            "suffer. A block is never shorter than its context or its lookahead. Lower them, or set them to -1."
+        )
+    return found
+
+
 def without_guides(recipe: Recipe) -> tuple[Recipe, AppendedGuides]:
     length = recipe.samples.shape[2] - recipe.appended
     if "noise_mask" not in recipe.latent:

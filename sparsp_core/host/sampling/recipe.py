@@ -10,6 +10,7 @@ import comfy.samplers
 from torch import Tensor
 
 from sparsp_core import limits
+from sparsp_core.denoise import timeline
 from sparsp_core.denoise.timeline import Conditioning
 from sparsp_core.errors import InputError
 from sparsp_core.host.families.long_video import LongVideo
@@ -77,6 +78,7 @@ class Recipe:
     beginning: Tensor | None
     video: LongVideo
     sound: Sound | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def samples(self) -> Tensor:
@@ -139,6 +141,17 @@ def _experts(
     return [Expert(model, sigmas[: switch + 1], cfg), Expert(low, later, cfg if low_noise_cfg < 0 else low_noise_cfg)]
 
 
+def _expert_notes(two: bool, switch_step: int, low_noise_cfg: float) -> tuple[str, ...]:
+    if two:
+        odd = low_noise_cfg < 0 and low_noise_cfg != -1
+        return (f"low_noise_cfg is {low_noise_cfg:g}, which is taken for -1: the same as cfg.",) if odd else ()
+    return tuple(
+        f"{name} is {value:g}, but has no effect, because no low_noise_model is connected."
+        for name, value, default in (("switch_step", switch_step, 0), ("low_noise_cfg", low_noise_cfg, -1))
+        if value != default
+    )
+
+
 def make_recipe(
     sampling: Sampling,
     *,
@@ -162,10 +175,11 @@ def make_recipe(
     return Recipe(
         experts=_experts(first, low_noise_model, sampling, cfg, switch_step, low_noise_cfg),
         sampling=sampling,
-        positive=positive,
-        negative=negative,
+        positive=timeline.accepted(positive),
+        negative=timeline.accepted(negative),
         latent=latent,
         beginning=beginning,
         video=video,
         sound=latents.sound(latent_image, continue_from, video, fps, appended),
+        notes=_expert_notes(low_noise_model is not None, switch_step, low_noise_cfg),
     )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 from typing import Any
 
@@ -89,7 +90,7 @@ class Task:
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         if not self.no_video:
             self.output.check_writable()
-        self.notes = self._notes(0 if cut_as_video else references)
+        self.notes = self._notes(blocks, 0 if cut_as_video else references)
         self._sound_noise: list[torch.Tensor] = []
         self.noise = Noise(self.plan, recipe.sampling.seed, self._draw)
         self.random_state = torch.get_rng_state()  # as a stock sampler would find it
@@ -108,19 +109,32 @@ class Task:
         return References(self.plan, self.streams).are_cut(self._entries(REFERENCES))
 
     def discard_if_wrong(self, journal: Journal) -> None:
-        """Empty a journal whose blocks an earlier release made from wrong conditioning. A new one is marked as right."""
-        video, keyframes = self.recipe.video, self._entries(guides.KEYFRAMES)
+        """Empty a journal whose blocks an earlier release made from wrong inputs. A new one is marked as right."""
+        video, sound, faults = self.recipe.video, self.recipe.sound, {}
+        keyframes = self._entries(guides.KEYFRAMES)
         starts = (conditioning.new_frames(window, video).start for window in self.plan.windows)
-        split = bool(keyframes) and any(guides.splits_a_chunk(keyframes, start, video) for start in starts)
-        faults = {"guide clips": "lost a part of a guide clip"} if split else {}
-        faults |= {"long references": "gave every window all of a long reference"} if self._cuts_references else {}
-        if wrong := [fault for name, fault in faults.items() if journal.choice(name, "cut", released="") != "cut"]:
+        if any(guides.splits_a_chunk(keyframes, start, video) for start in starts):
+            faults["guide clips"] = "lost a part of a guide clip"
+        if self._cuts_references:
+            faults["long references"] = "gave every window all of a long reference"
+        if sound and video.sound and sound.fps >= 2 * video.sound.per_second and len(self.plan.blocks[0]) == 1:
+            faults["first block"] = "gave its first block no sound"
+        if wrong := [fault for name, fault in faults.items() if not journal.choice(name, "right", released="")]:
             journal.note(f"An earlier release began this job, and {wrong[0]}. So the job starts over.")
             journal.remove()
             self.discard_if_wrong(journal)
 
-    def _notes(self, references: int) -> list[str]:
+    @property
+    def _lookahead(self) -> int:
+        """The most latents that a window sees ahead. They come from the same model's previous call."""
+        cached = any(a.expert == b.expert for a, b in itertools.pairwise(self._questions))
+        return max(map(self.plan.lookahead, range(len(self.plan.windows)))) if cached else 0
+
+    def _notes(self, blocks: BlockSettings, references: int) -> list[str]:
         notes = [note for expert in self.recipe.experts for note in schedules.notes(expert.sigmas)]
+        notes += [*self.recipe.notes, *cutting.notes(self.recipe, blocks, self.plan, references, self._lookahead)]
+        if not self.output.settings.crf and not self.no_video:
+            notes.append("crf is 0, but 1 is used, because browsers do not play lossless H.264.")
         if references > self.plan.settings.anchor and not self.plan.whole:
             notes.append(
                 "Later windows see only the first reference picture. Join the pictures into one."
@@ -243,6 +257,7 @@ class Task:
         """The values used, for the report."""
         return {
             **dataclasses.asdict(self.plan.settings),
+            "lookahead_latents": self._lookahead,
             "attention": self.attention.to_json(),
             "steps": self.recipe.steps,
             "switch_step": len(self.recipe.experts[0].sigmas) - 1 if len(self.models) > 1 else None,
