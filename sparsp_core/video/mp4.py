@@ -1,6 +1,7 @@
 """H.264 segments that play by themselves, and the whole video made of them without encoding again."""
 
 import heapq
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -136,7 +137,15 @@ def _packets(segments: Sequence[Path], kind: str) -> Iterator[Any]:
             yield from piece.demux(getattr(piece.streams, kind)[0])
 
 
-def _mux(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
+def _sound(segments: Sequence[Path], opening: Sequence[bytes]) -> Iterator[Any]:
+    given = map(av.Packet, opening)
+    yield from itertools.islice(given, 1)
+    yield from (next(given, packet) for packet in _packets(segments, "audio") if packet.size)
+
+
+def _mux(
+    segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any], opening: Sequence[bytes]
+) -> None:
     ticks = frame_rate(fps).numerator  # in a second, so that every frame's time is exact
     options = {"movflags": "use_metadata_tags+faststart", "video_track_timescale": str(ticks * -(-10_000 // ticks))}
     with av.open(str(path), "w", format="mp4", options=options) as whole:
@@ -147,17 +156,21 @@ def _mux(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str
             rates = [stream.rate for stream in first.streams.audio]
         streams = [_retimed(_packets(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
         for stream, rate in zip(audio, rates, strict=True):
-            streams.append(_retimed(_packets(segments, "audio"), stream, 0, PACKET, Fraction(1, rate)))
+            first_sample = -PACKET if opening else 0
+            streams.append(_retimed(_sound(segments, opening), stream, first_sample, PACKET, Fraction(1, rate)))
         for packet in _in_time_order(*streams):
             whole.mux(packet)
 
 
-def join(segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any]) -> None:
+def join(
+    segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any], opening: Sequence[bytes] = ()
+) -> None:
+    """`opening` is the sound's priming packet, which is not played, and any that replace the segments' first ones."""
     try:
         with files.replacing(path) as partial:
-            _mux(segments, partial, fps, metadata)
+            _mux(segments, partial, fps, metadata, opening)
     except PermissionError:  # another program holds the temporary file, and does not even let it be read
-        _mux(segments, path, fps, metadata)
+        _mux(segments, path, fps, metadata, opening)
 
 
 def read_planes(path: Path) -> list[Any]:
