@@ -33,11 +33,14 @@ def _starting_in(frames: range, fps: float, rate: int) -> tuple[int, int]:
 
 
 class Encoder:
+    """`priming` is the packet before the sound's first. Without it, a decoder fades that one in."""
+
     def __init__(self, rate: int) -> None:
         self._codec: Any = av.CodecContext.create("aac", "w")
         self._codec.sample_rate, self._codec.layout, self._codec.format = rate, "stereo", "fltp"
         self._codec.bit_rate, self._codec.time_base = _BIT_RATE, Fraction(1, rate)
         self._rate, self._heard, self.packets = rate, 0, list[bytes]()
+        self.priming = b""
 
     def hear(self, samples: Any) -> None:
         """An array of [2, samples]."""
@@ -45,7 +48,11 @@ class Encoder:
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout="stereo")
             frame.sample_rate, frame.pts, frame.time_base = self._rate, self._heard, self._codec.time_base
             self._heard += samples.shape[1]
-            self.packets += [bytes(packet) for packet in self._codec.encode(frame) if packet.pts >= 0]
+            for packet in self._codec.encode(frame):
+                if packet.pts < 0:
+                    self.priming = bytes(packet)
+                else:
+                    self.packets.append(bytes(packet))
 
     def track(self, frames: range, fps: float) -> Track:
         """For the next segment."""

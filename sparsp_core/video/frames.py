@@ -8,6 +8,23 @@ def to_bytes(frames: torch.Tensor) -> torch.Tensor:
     return (frames * 255).round_().clamp_(0, 255).to(torch.uint8)
 
 
+def to_flagged_bytes(frames: torch.Tensor) -> torch.Tensor:
+    """As `to_bytes`, with one more column that is 255 in each row that has NaN or infinity. Those values become 0.
+
+    So the finding travels with the frames, and nothing waits for a card to report it.
+    """
+    flagged = frames.new_empty((*frames.shape[:-2], frames.shape[-2] + 1, frames.shape[-1]), dtype=torch.uint8)
+    flagged[..., :-1, :] = (frames * 255).nan_to_num_(0, 0, 0).round_().clamp_(0, 255)
+    flagged[..., -1, :] = 255 * ~frames.sum(-2).isfinite()
+    return flagged
+
+
+def without_flags(flagged: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+    """The bytes of [batch, frames, height, width + 1, 3], and the first frame that had NaN or infinity."""
+    broken = flagged[..., -1, :].movedim(1, 0).flatten(1).any(1).nonzero()
+    return flagged[..., :-1, :], int(broken[0]) if len(broken) else None
+
+
 def bt709_planes(frames: torch.Tensor) -> torch.Tensor:
     """The Y, U and V values that a file should hold for [frames, height, width, 3] in 0..1, from the standard."""
     red, green, blue = frames.clamp(0, 1).unbind(-1)

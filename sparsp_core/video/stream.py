@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sparsp_core.video import aac, mp4
-from sparsp_core.video.sound import Soundtrack
+from sparsp_core.video import mp4
+from sparsp_core.video.sound import Recording, Soundtrack
 
 _IN_HAND = 2  # blocks that exist as frames at one time
 
@@ -44,7 +44,7 @@ class Segments:
     def __init__(
         self, folder: Path, fps: float, crf: int, announce: Callable[[Segment], None], sound: Soundtrack | None = None
     ) -> None:
-        self.sound, self._sound_encoders = sound, dict[int, aac.Encoder]()  # by batch item
+        self.sound, self._recordings = sound, list[Recording]()  # by batch item
         self._folder, self._fps, self._crf, self._announce = folder, fps, crf, announce
         self.written: list[Segment] = []
         self.begun = 0  # blocks given to the encoder
@@ -54,6 +54,10 @@ class Segments:
 
     def add(self, span: range, frames: Tensor, wake: Callable[[], None]) -> None:
         samples = self.sound.take(span) if self.sound else None
+        if self.sound and not self._recordings:  # the segments keep the level that the first one's sound suggests
+            for batch, gain in enumerate(self.sound.gains()):
+                copy = self._folder / f"{batch}_sound.raw" if self.sound.normalised else None
+                self._recordings.append(Recording(self.sound.rate, gain, copy))
         self._encoding.append(self._encoder.submit(self._encode, self.begun, span, frames, samples))
         self._encoding[-1].add_done_callback(lambda _: wake())
         self.begun += 1
@@ -72,20 +76,20 @@ class Segments:
         if self._closed.is_set():
             raise CancelledError
 
-    def _track(self, batch: int, span: range, samples: Tensor | None) -> aac.Track | None:
-        if not self.sound or samples is None:
-            return None
-        if batch not in self._sound_encoders:
-            self._sound_encoders[batch] = aac.Encoder(self.sound.rate)
-        self._sound_encoders[batch].hear(samples[batch].numpy())
-        return self._sound_encoders[batch].track(span, self._fps)
+    def opening(self, batch: int) -> list[bytes]:
+        """The first packets of sound for a file that joins this batch item's segments, as `mp4.join` takes them."""
+        if not self.sound or all(segment.batch != batch for segment in self.written):
+            return []
+        return self._recordings[batch].opening(self.sound.gains()[batch])
 
     def _encode(self, index: int, span: range, frames: Tensor, samples: Tensor | None) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         for batch, item in enumerate(frames):
             segment = Segment(batch, index, span.start, len(span), self._folder / f"{batch}_{index:05}.mp4")
             try:
-                track = self._track(batch, span, samples)
+                track = (
+                    None if samples is None else self._recordings[batch].track(samples[batch].numpy(), span, self._fps)
+                )
                 mp4.write_segment(segment.path, item.numpy(), self._fps, self._crf, self._check, track)
             except BaseException:
                 self._closed.set()  # a later segment must not follow a gap
@@ -153,7 +157,8 @@ class Stream:
             if self._segments.sound and not (self._last or self._segments.sound.reaches(self._spans[0][1])):
                 break
             index, span = self._spans.popleft()
-            frames, rest = torch.cat(self._decoded, 1).tensor_split([len(span)], 1)
-            self._decoded = [rest.clone()]
+            parts = [part for part in self._decoded if part.shape[1]]
+            frames, rest = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).tensor_split([len(span)], 1)
+            self._decoded = [rest.clone() if rest.shape[1] <= len(span) else rest]  # a view keeps all of its frames
             if index == self._segments.begun:
                 self._segments.add(span, frames, self._wake)

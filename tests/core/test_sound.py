@@ -61,18 +61,19 @@ class Pictures:
         return ready
 
 
-def streamed(folder, blocks, fps, rate, per_second, skipped=0.0):
+def streamed(folder, blocks, fps, rate, per_second, skipped=0.0, loudness=lambda _: 1, **more):
     """Its decoder is wrong near the ends of every piece, as one with convolutions is."""
     total, hop, pieces = math.ceil((sum(blocks) / fps + skipped) * per_second), rate // per_second, []
 
     def decode(frames):
         assert frames.stop <= sound.known
         pieces.append(len(frames))
-        samples = tone(range(frames.start * hop, frames.stop * hop), rate)
+        places = np.arange(frames.start * hop, frames.stop * hop)
+        samples = tone(places, rate) * loudness(places / rate)
         samples[:, : rate * bool(frames.start)] = samples[:, samples.shape[1] - rate // 2 * (frames.stop < total) :] = 0
         return torch.from_numpy(samples)[None]
 
-    sound = Soundtrack(decode, per_second, rate, fps, skipped)
+    sound = Soundtrack(decode, per_second, rate, fps, skipped, **more)
     segments = Segments(folder, fps, 30, lambda _: None, sound)
     stream = Stream(segments, Pictures(), lambda latents: latents, lambda: None)
     for index, (block, done) in enumerate(zip(blocks, np.cumsum(blocks), strict=True)):
@@ -81,7 +82,13 @@ def streamed(folder, blocks, fps, rate, per_second, skipped=0.0):
         segments.finish()
     stream.drain(segments.finish)
     assert max(pieces) < (max(blocks) / fps + 3.5) * per_second
-    return segments.written
+    return segments
+
+
+def joined(segments, fps):
+    paths = [segment.path for segment in segments.written]
+    mp4.join(paths, whole := paths[0].with_name("whole.mp4"), fps, {}, segments.opening(0))
+    return whole
 
 
 def heard(path):
@@ -112,8 +119,8 @@ def worst_miss(got, expected):
 def test_a_tone_keeps_its_phase_and_level_across_the_joins(tmp_path, fps, rate, per_second, skipped):
     blocks = [41, 40, 8, 1, 64, 17]
     segments = streamed(tmp_path, blocks, fps, rate, per_second, skipped)
-    assert [segment.frames for segment in segments] == blocks
-    mp4.join([segment.path for segment in segments], whole := tmp_path / "whole.mp4", fps, {})
+    assert [segment.frames for segment in segments.written] == blocks
+    whole = joined(segments, fps)
     got, length, first = heard(whole), round(sum(blocks) / fps * rate), round(skipped * rate)
     assert 0 <= got.shape[1] - length < aac.PACKET
     played = tone(range(first, first + length), rate)
@@ -125,6 +132,35 @@ def test_a_tone_keeps_its_phase_and_level_across_the_joins(tmp_path, fps, rate, 
     assert len(mp4.read_planes(whole)) == sum(blocks)
 
 
+@pytest.mark.parametrize("blocks", [[48], [48, 48, 48]])
+@pytest.mark.parametrize("normalised", [False, True])
+def test_the_saved_sound_has_its_whole_level_from_the_first_sample(tmp_path, blocks, normalised):
+    """It swells, so that no piece has the level of the whole."""
+
+    def loudness(seconds):
+        return 0.8 + seconds * (0.8 if normalised else 0.1)
+
+    segments = streamed(tmp_path, blocks, 24, 32000, 40, loudness=loudness, normalised=normalised)
+    places = np.arange(sum(blocks) * 32000 // 24)
+    played = tone(places, 32000) * loudness(places / 32000)
+    played /= max(1, 5 * played.std() * normalised)
+    got = heard(joined(segments, 24))
+    assert 0 <= got.shape[1] - len(places) < aac.PACKET
+    assert got[:, : len(places)].std() == pytest.approx(played.std(), rel=0.01)
+    assert np.abs(got[:, :512] - played[:, :512]).mean() < 0.05 * np.abs(played[:, :512]).mean()
+    assert worst_miss(got, played) < 0.15
+
+
+def test_nan_is_silent_and_is_reported_with_its_time(tmp_path):
+    def loudness(seconds):
+        return np.where((seconds >= 2.5) & (seconds < 3), np.nan, 1)
+
+    found = []
+    got = heard(joined(streamed(tmp_path, [48, 48], 24, 32000, 40, 0, loudness, on_nan=found.append), 24))
+    assert found == [2.5]
+    assert np.abs(got[:, 83_000:93_000]).max() < 1e-3 < 0.3 < got[:, 100_000:120_000].std()
+
+
 def packet_times(path, first_frame, fps):
     with av.open(str(path)) as file:
         rate, packets = file.streams.audio[0].rate, [p for p in file.demux() if p.size]
@@ -133,7 +169,7 @@ def packet_times(path, first_frame, fps):
 
 
 def test_segments_and_drafts_place_their_packets_where_a_player_needs_them(tmp_path):
-    segments = streamed(tmp_path, [41, 40, 33], 25, 24000, 25)
+    segments = streamed(tmp_path, [41, 40, 33], 25, 24000, 25).written
     times = [packet_times(segment.path, segment.first_frame, 25) for segment in segments]
     assert np.array_equal(np.concatenate(times), aac.PACKET * np.arange(math.ceil(114 * 960 / aac.PACKET)))
     draft, silence = tmp_path / "draft.mp4", aac.silence(range(41, 81), 25, 24000)

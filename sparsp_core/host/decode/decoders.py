@@ -1,55 +1,51 @@
 """The ways in which a stream's latents become frames."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsp_core.host.decode.pieces import Overlapping, Pieces, Tiles
 from sparsp_core.host.decode.spread import Requests, Spread
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
-from sparsp_core.host.families.base_vae import Overlap
+from sparsp_core.host.families.hunyuan_vae import HunyuanVae
 from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.plan import spans
 from sparsp_core.plan.layout import Layout
 from sparsp_core.plan.work import Card, Decoding
-from sparsp_core.video.frames import to_bytes
+from sparsp_core.pool import ram
+from sparsp_core.video.frames import to_flagged_bytes, without_flags
 
 _TILE_PIXELS = 256  # ComfyUI's, when a whole decode runs out of memory
+_WHOLE_VALUES = 1 << 30  # in the frames of a whole decode, so that its memory has a bound: 385 frames at 1280x720
+_CONVERSION_BYTES = 9  # for each value while it becomes a byte: two floats and the byte
 
 
-def _overlap(vae: Any) -> Overlap:
-    return vaes.overlap(vae.first_stage_model)
+class _Decoder:
+    """It hands on the frames of its `pieces`, and tells `on_nan` the number of a frame that was not finite."""
+
+    def __init__(self, pieces: Pieces | None, on_nan: Callable[[int], None]) -> None:
+        self._pieces, self._on_nan, self._taken = pieces, on_nan, 0
+
+    def _frames(self, flagged: Tensor) -> Tensor:
+        frames, broken = without_flags(self._pieces.joined(flagged) if self._pieces else flagged)
+        if broken is not None:
+            self._on_nan(self._taken + broken)
+        self._taken += frames.shape[1]
+        return frames
 
 
-class Pieces:
-    """For a VAE that cannot carry on: each piece has some latents around it, whose frames are dropped."""
-
-    def __init__(self, vae: Any, video: LongVideo) -> None:
-        self._overlap, self._video = _overlap(vae), video
-        self._held: Tensor | None = None
-        self._shown = 0  # held latents whose frames have gone out
-
-    def cut(self, latents: Tensor, last: bool) -> tuple[Tensor, tuple[int, int]] | None:
-        """The next piece, if there is one, and where its new frames start and stop."""
-        held = self._held = latents if self._held is None else torch.cat([self._held, latents], 2)
-        stop = (
-            held.shape[2] if last else (held.shape[2] - self._overlap.after) // self._overlap.step * self._overlap.step
-        )
-        if stop <= self._shown:
-            return None
-        new, self._shown = (self._video.frames(self._shown), self._video.frames(stop)), min(stop, self._overlap.before)
-        self._held = held[:, :, stop - self._shown :]
-        return held if last else held[:, :, : stop + self._overlap.after], new
-
-
-class WorkerDecoder:
-    def __init__(self, requests: Requests, pieces: Pieces | None) -> None:
-        self._requests, self._pieces = requests, pieces
+class WorkerDecoder(_Decoder):
+    def __init__(self, requests: Requests, pieces: Pieces | None, on_nan: Callable[[int], None]) -> None:
+        super().__init__(pieces, on_nan)
+        self._requests = requests
 
     @property
     def busy(self) -> int:
@@ -58,25 +54,30 @@ class WorkerDecoder:
     def push(self, latents: Tensor, last: bool) -> None:
         if not self._pieces:
             self._requests.send(latents, last)
-        elif piece := self._pieces.cut(latents, last):
-            self._requests.send(piece[0], True, keep=piece[1])
+            return
+        for piece, keep in self._pieces.cut(latents, last):
+            self._requests.send(piece, True, keep=keep)
 
     def take(self) -> list[Tensor]:
-        return [torch.cat(bands, 2) if len(bands) > 1 else bands[0] for bands in self._requests.answered()]
+        answers = self._requests.answered()
+        return [self._frames(torch.cat(bands, 2) if len(bands) > 1 else bands[0]) for bands in answers]
 
 
-class OverlappedDecoder:
+class OverlappedDecoder(_Decoder):
     """A VAE that workers cannot run, through ComfyUI's own decode."""
 
     busy = 0
+    _pieces: Pieces
 
-    def __init__(self, vae: Any, video: LongVideo) -> None:
-        self._vae, self._pieces = vae, Pieces(vae, video)
-        self._ready: list[Tensor] = []
+    def __init__(
+        self, vae: Any, video: LongVideo, pieces: Pieces | None = None, on_nan: Callable[[int], None] = lambda _: None
+    ) -> None:
+        super().__init__(pieces or Overlapping(vaes.overlap(vae.first_stage_model), video), on_nan)
+        self._vae, self._ready = vae, list[Tensor]()
 
     def push(self, latents: Tensor, last: bool) -> None:
-        if piece := self._pieces.cut(latents, last):
-            self._ready.append(to_bytes(self._vae.decode(piece[0])[:, slice(*piece[1])].float()))
+        for piece, keep in self._pieces.cut(latents, last):
+            self._ready.append(self._frames(to_flagged_bytes(self._vae.decode(piece)[:, slice(*keep)].float().cpu())))
 
     def take(self) -> list[Tensor]:
         ready, self._ready = self._ready, []
@@ -92,21 +93,41 @@ class Vae:
     shape: torch.Size
     block: int
 
+    def _values(self, latents: int) -> int:
+        """In the frames of one video."""
+        return 3 * self.video.frames(latents) * math.prod(self.shape[3:]) * self.video.pixels_per_cell**2
+
+    @functools.cached_property
+    def _tile(self) -> int | None:
+        """The latents that are decoded at a time, if every frame depends on the whole video: all, where they fit."""
+        if not isinstance(vaes.family_of(self.vae.first_stage_model), HunyuanVae):
+            return None
+        most = min(_WHOLE_VALUES, ram.free_bytes()[0] // _CONVERSION_BYTES)
+        fits = self.shape[2] <= self.block or self.shape[0] * self._values(self.shape[2]) <= most
+        return self.shape[2] if fits else min(self.shape[2], Tiles.STOCK)
+
     @property
     def _piece(self) -> int:
-        overlap = _overlap(self.vae)
-        return min(self.shape[2], self.block + overlap.before + overlap.after)
+        overlap = vaes.overlap(self.vae.first_stage_model)
+        return self._tile or min(self.shape[2], self.block + overlap.before + overlap.after)
 
     def _on_host(self, warm: Warm, why: object, cells: Sequence[int]) -> Decoding:
-        note = f"The vae {why}, so ComfyUI's own process decodes it in overlapping pieces, and sampling waits for that."
+        how = "as VAE Decode does" if self._tile else "in overlapping pieces"
+        note = f"The vae {why}, so ComfyUI's own process decodes it {how}, and sampling waits for that."
         if not warm.beside_host:
             return Decoding(memory=0, on_host=note)
         peak = self.vae.memory_used_decode((1, self.shape[1], self._piece, *cells), self.vae.vae_dtype)
         return Decoding(memory=self.vae.model_size() + int(peak), on_host=note, worker=warm.beside_host[0])
 
+    def _on_workers(self, spread: Spread) -> Decoding:
+        """ComfyUI's figure for a Hunyuan VAE leaves out the frames that it gathers, and that then become bytes."""
+        needs, values = spread.needs(self._piece), self._values(self._tile or 0)
+        passing = values * self.vae.vae_dtype.itemsize + max(needs.passing, values * _CONVERSION_BYTES)
+        return dataclasses.replace(needs, passing=passing)
+
     def needs(self, warm: Warm) -> Decoding:
         try:
-            return Spread(self.vae, self.shape).needs(self._piece)
+            return self._on_workers(Spread(self.vae, self.shape))
         except UnfitVaeError as error:
             return self._on_host(warm, error, self.shape[3:])
 
@@ -120,27 +141,40 @@ class Vae:
     def place(self, warm: Warm, cards: Sequence[Card], layout: Layout) -> list[Decoding]:
         """On all the workers that help, or on one. A small picture or a slow link makes that the faster way."""
         spread = Spread(self.vae, self.shape)
-        needs = spread.needs(self._piece)
+        needs = self._on_workers(spread)
         home = spans.home(cards, layout.members)
         parts, alone = (spread.divide(needs, cards, workers) for workers in (home, [layout.decoder]))
         try:
             spread.load(warm, list(parts))
         except UnfitVaeError as error:
             return [self._on_host(warm, error, self.shape[3:])]
-        repeats = 1 if spread.carries else self._piece / min(self.block, self.shape[2])
+        repeats = 1 if spread.carries or self._tile else self._piece / min(self.block, self.shape[2])
         times = spread.seconds(warm, parts, cards, layout.decoder)
         ways = [
             dataclasses.replace(needs, parts=p, seconds=t * repeats) for p, t in zip((parts, alone), times, strict=True)
         ]
         return ways if len(parts) > 1 else ways[:1]
 
-    def decoder(self, session: Session) -> WorkerDecoder | OverlappedDecoder:
+    def _pieces(self) -> Pieces:
+        return Tiles(self._tile, self.video) if self._tile else Overlapping(vaes.overlap(self.vae.first_stage_model), self.video)
+
+    def decoder(
+        self, session: Session, note: Callable[[str], None], on_nan: Callable[[int], None]
+    ) -> WorkerDecoder | OverlappedDecoder:
+        """It gives a `note` if the frames will not be those of VAE Decode."""
         assert session.decoding
+        if self._tile and self._tile < self.shape[2]:
+            note(
+                "The video is too large for this vae to decode at once, so it is decoded 64 frames at a time, as VAE "
+                "Decode (Tiled) does. Its frames may differ from VAE Decode's."
+            )
         if not (parts := session.decoding.parts):
-            return OverlappedDecoder(self.vae, self.video)
+            return OverlappedDecoder(self.vae, self.video, self._pieces(), on_nan)
         spread, layout = Spread(self.vae, self.shape), session.layout
+        if not (spread.carries or self._tile or self.shape[2] <= self.block) and vaes.overlap(self.vae.first_stage_model).after:
+            note("This vae is decoded in overlapping pieces, so the frames may differ slightly from VAE Decode's.")
         # A stage is a job ahead of the next. If all decoded after the same job, each would wait for the later ones.
         stages = {worker: layout.stage_of(worker) for worker in parts}
         lags = {worker: (max(stages.values()) - stage) * layout.lanes for worker, stage in stages.items()}
         requests = Requests(session.pool, spread.split(parts, session.warm), raw=False, lags=lags)
-        return WorkerDecoder(requests, None if spread.carries else Pieces(self.vae, self.video))
+        return WorkerDecoder(requests, None if spread.carries else self._pieces(), on_nan)

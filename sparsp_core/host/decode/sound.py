@@ -1,6 +1,7 @@
 """The sound of a sampler's video, through ComfyUI's own audio VAE in its own process. It is small, and quick."""
 
 import bisect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +23,15 @@ def check(vae: Any, video: LongVideo) -> None:
         raise InputError("audio_vae is not this model's audio VAE. Load its own, and connect the video VAE to vae.")
 
 
-def soundtrack(vae: Any, video: LongVideo, streams: WithSound, rows: Tensor, fps: float, trimmed: int) -> Soundtrack:
+def soundtrack(
+    vae: Any,
+    video: LongVideo,
+    streams: WithSound,
+    rows: Tensor,
+    fps: float,
+    trimmed: int,
+    on_nan: Callable[[float], None],
+) -> Soundtrack:
     """`rows` is the video being made, and its first `trimmed` latents are left out."""
     assert video.sound
 
@@ -33,4 +42,5 @@ def soundtrack(vae: Any, video: LongVideo, streams: WithSound, rows: Tensor, fps
         own = sound.narrow(streams.axis, frames.start - streams.borders[first], len(frames))
         return vae.decode(own.contiguous()).movedim(-1, 1).expand(-1, 2, -1)
 
-    return Soundtrack(decode, video.sound.per_second, _rate(vae), fps, (video.frames(trimmed + 1) - 1) / fps)
+    sound, skipped = video.sound, (video.frames(trimmed + 1) - 1) / fps
+    return Soundtrack(decode, sound.per_second, _rate(vae), fps, skipped, normalised=sound.normalised, on_nan=on_nan)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparsp_core.host.families.base_vae import Overlap, VaeFamily
+from sparsp_core.host.families.base_vae import VaeFamily
 
 
 class HunyuanVae(VaeFamily):
@@ -16,7 +16,3 @@ class HunyuanVae(VaeFamily):
 
     def carries(self, network: Any) -> bool:
         return False
-
-    def overlap(self, network: Any) -> Overlap:
-        """Their convolutions see no later latent. Newer hosts normalise the latents in pairs."""
-        return Overlap(after=0, step=2)

@@ -28,7 +28,8 @@ class Timed:
 class SoundStream:
     """It has `per_second` frames along this `axis`. `frame` is its other sizes, apart from the batch.
 
-    If it is `optional`, the model also takes a latent without it.
+    If it is `optional`, the model also takes a latent without it. If it is `normalised`, the stock node that decodes it
+    is VAE Decode Audio, which turns a loud sound down.
     """
 
     axis: int
@@ -36,6 +37,7 @@ class SoundStream:
     frame: tuple[int, int]
     picture_channels: int
     optional: bool = False
+    normalised: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,7 +69,7 @@ class MiniMax(Family):
             mode="chain",
             chain_latents=7,
             goes_on_from="guide",
-            sound=SoundStream(axis=3, per_second=40, frame=(32, 2), picture_channels=24),
+            sound=SoundStream(axis=3, per_second=40, frame=(32, 2), picture_channels=24, normalised=True),
         )
 
     def sendable(self, inputs: Args) -> Args:

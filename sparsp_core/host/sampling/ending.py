@@ -60,7 +60,7 @@ class Ending:
         videos = footage.save()
         if not whole:
             live.stops[live.current_node()] += 1
-        elif task.vae is None and task.recipe.ends_clean:
+        elif footage.faults or (task.vae is None and task.recipe.ends_clean):
             self._journal.keep_for_decoding()
         else:
             self._journal.remove()
@@ -74,7 +74,7 @@ class Ending:
             "draft_frames": sum(draft.frames for draft in drafts if not draft.batch),
             **pool_report,
             "settings": task.settings() | pool_report["settings"],
-            "notes": [*task.notes, *self._journal.notes, *pool_report["notes"]],
+            "notes": [*task.notes, *self._journal.notes, *footage.faults.values(), *pool_report["notes"]],
         }
         self._live.update(with_drafts=with_drafts)
         self._live.report(report, "done" if whole else "stopped", self._advice(report))
@@ -88,6 +88,9 @@ class Ending:
         )
 
     def _advice(self, report: Mapping[str, Any]) -> str:
+        if report["complete"] and self._footage.faults:
+            again = " The next run only decodes." * self._journal.complete
+            return f"{' '.join(self._footage.faults.values())}{again}"
         if report["complete"]:
             connect = " This is only a draft. Connect a vae and press Run: the video is decoded, not sampled again."
             return self._task.no_video + connect * self._journal.undecoded

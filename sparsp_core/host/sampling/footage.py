@@ -1,6 +1,7 @@
 """What a run has made so far: its latents, the final segments, and drafts of the rest."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -35,19 +36,33 @@ class Footage:
 
     def __init__(self, task: Task, live: Live) -> None:
         self._task, self._live, self.done = task, live, 0
+        self.faults: dict[str, str] = {}  # a note for each VAE that gave NaN, by its socket
         recipe, output = task.recipe, task.output
         self.latents, self._sound = _first_rows(task), None
         if task.audio_vae and isinstance(task.streams, WithSound):
             rest = (task.streams, self.latents, task.fps, output.settings.trim_latents)
-            self._sound = soundtrack(task.audio_vae, recipe.video, *rest)
+            self._sound = soundtrack(task.audio_vae, recipe.video, *rest, functools.partial(self._nan, "audio_vae"))
         self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, live.segment, self._sound)
         self.spans = [self._frames(block) for block in range(len(task.plan.blocks))]
         shown = [span for span in self.spans if span]
         self.trimmed = len(self.spans) - len(shown)
         self._form = task.models[0].patcher.get_model_object("latent_format")
         rough, fine = functools.partial(painters.colours, self._form), painters.tiny_decoder(self._form)
-        self._rate = self._sound.rate if self._sound else 0
-        self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft, sample_rate=self._rate)
+        rate = self._sound.rate if self._sound else 0
+        self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft, sample_rate=rate)
+
+    def _nan(self, socket: str, seconds: float) -> None:
+        if socket not in self.faults:
+            lost = "black" if socket == "vae" else "silent"
+            self.faults[socket] = note = (
+                f"{socket} gave NaN or infinite values, first at {seconds:.1f} s, so the video is {lost} there. The "
+                "latents are kept. Load another copy of that VAE, or start ComfyUI with --fp32-vae, and run again."
+            )
+            logging.warning("SparSP: %s", note)
+            self._live.update(notes=[*self._live.state.get("notes", ()), note])
+
+    def nan_in_frame(self, frame: int) -> None:
+        self._nan("vae", frame / self._task.fps)
 
     def _shown(self, block: int) -> range:
         """A block's latents that are in the video."""
@@ -92,7 +107,7 @@ class Footage:
 
     def save(self) -> list[Path]:
         self.segments.close()
-        videos = self._task.output.save(self.segments.written, self._task.fps)
+        videos = self._task.output.save(self.segments, self._task.fps)
         self._live.update(videos=[entry(path, self._task.output.kind) for path in videos])
         return videos
 
@@ -102,9 +117,7 @@ class Footage:
         try:
             if drafts:
                 self._live.update(text="Saving the draft")
-                paths = output.save_with_drafts(
-                    self.segments.written, drafts, self._task.fps, self._rate, self._live.check
-                )
+                paths = output.save_with_drafts(self.segments, drafts, self._task.fps, self._live.check)
         except (OSError, av.FFmpegError) as error:
             note(f"The draft could not be saved: {error}")
         return [entry(path, output.kind) for path in paths]

@@ -14,7 +14,7 @@ from sparsp_core import files, limits
 from sparsp_core.errors import InputError
 from sparsp_core.video import aac, mp4
 from sparsp_core.video.drafts import Draft
-from sparsp_core.video.stream import Segment
+from sparsp_core.video.stream import Segment, Segments
 
 _KEPT_RUNS = 8  # whose segments a client may still be fetching
 _NOT_IN_A_NAME = re.compile(r'[\x00-\x1f<>:"|?*]')
@@ -101,21 +101,23 @@ class Output:
             counter += 1
         return path
 
-    def save(self, segments: Sequence[Segment], fps: float, suffix: str = "") -> list[Path]:
-        """One video for each batch item."""
-        paths = []
+    def save(self, final: Segments, fps: float, drafts: Sequence[Segment] = ()) -> list[Path]:
+        """One video for each batch item. With `drafts` after the final segments, its name says so."""
+        segments, paths = [*final.written, *drafts], []
         for batch in sorted({segment.batch for segment in segments}):
-            paths.append(self._next_path(suffix))
-            mp4.join([s.path for s in segments if s.batch == batch], paths[-1], fps, self.settings.metadata)
+            paths.append(self._next_path("_draft" if drafts else ""))
+            own = [segment.path for segment in segments if segment.batch == batch]
+            mp4.join(own, paths[-1], fps, self.settings.metadata, final.opening(batch))
         return paths
 
     def save_with_drafts(
-        self, segments: Sequence[Segment], drafts: Sequence[Draft], fps: float, rate: int, check: Callable[[], None]
+        self, final: Segments, drafts: Sequence[Draft], fps: float, check: Callable[[], None]
     ) -> list[Path]:
-        """The final segments and the drafts after them, under a name that says so. `rate` is the sound's, if any."""
-        size = mp4.size_of(segments[0].path) if segments else self._size
+        """The final segments, and the drafts after them at the same size."""
+        size = mp4.size_of(final.written[0].path) if final.written else self._size
+        rate = final.sound.rate if final.sound else 0
         enlarged = [replace(draft, path=draft.path.with_stem(f"{draft.path.stem}_whole")) for draft in drafts]
         for draft, whole in zip(drafts, enlarged, strict=True):
             sound = aac.silence(range(draft.first_frame, draft.first_frame + draft.frames), fps, rate) if rate else None
             mp4.enlarge(draft.path, whole.path, draft.frames, size, fps, self.settings.crf, check, sound)
-        return self.save([*segments, *enlarged], fps, "_draft")
+        return self.save(final, fps, enlarged)
