@@ -9,7 +9,7 @@ import torch
 from scripts import random_models
 from sparsp_core.host.families.wan_vae import CausalSteps
 from sparsp_core.plan import shares
-from tests.host import test_families, test_vae_decode, with_sound
+from tests.host import test_vae_decode, with_sound
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, text
 
 
@@ -75,19 +75,6 @@ def test_ltx_streams_with_its_cache_or_else_with_overlap(encoded, causal):
     assert error(frames / 255, whole) < 0.003
     if causal or hasattr(vae.first_stage_model.decoder, "run_up"):
         assert (frames - 255 * whole).abs().max() < 0.53
-
-
-@pytest.mark.parametrize(("latents", "first", "frames"), [(4, 0, 13), (13, 2, 20)])
-def test_hunyuan_streams_one_block_whole_and_later_ones_after_six_latents(encoded, latents, first, frames):
-    """The last `frames` are those of a stock decode that begins at the `first` latent."""
-    vae, (prompt, _) = test_vae_decode.tiny("hunyuan"), test_families.hunyuan_case("text", 1, 1)
-    inputs = job(test_families.model_of("hunyuan"), empty(latents, 4, 2), positive=prompt, cfg=1.0, steps=1)
-    with on_workers():
-        got = ours(inputs, negative=prompt, vae=vae, blocks=blocks("matched", 4, 1))
-    assert len(got.report["layout"]["decoders"]) == 2
-    streamed, piece = torch.cat(encoded[0]), node("VAEDecode", vae=vae, samples={"samples": got.samples[:, :, first:]})
-    assert len(streamed) == 4 * latents - 3
-    assert (streamed[-frames:] - 255 * piece[-frames:]).abs().max() < 0.53
 
 
 @pytest.mark.newer

@@ -28,11 +28,10 @@ class AllAtOnce:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The latents that are decoded before and after a piece. Pieces begin and end at multiples of `step`."""
+    """The latents that are decoded before and after a piece."""
 
     before: int = 6
     after: int = 6
-    step: int = 1
 
 
 class VaeFamily(mismatch.Adapter):

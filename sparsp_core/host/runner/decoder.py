@@ -18,7 +18,7 @@ from sparsp_core.host.runner.bands import Band, WholeNoise
 from sparsp_core.host.runner.requests import Decode, Split
 from sparsp_core.timing import clock
 from sparsp_core.transport.master import Parts, State
-from sparsp_core.video.frames import to_bytes
+from sparsp_core.video.frames import to_flagged_bytes
 from sparsp_core.worker.hardware import Hardware, is_out_of_memory
 from sparsp_core.worker.link import Aborted, Link
 
@@ -144,7 +144,7 @@ class Decoder:
 
     def _frames(self, pixels: Tensor, raw: bool) -> Tensor:
         frames = pixels[0].movedim(0, -1)
-        return frames if raw else to_bytes((frames.float() + 1) / 2 if self._family.signed else frames)
+        return frames if raw else to_flagged_bytes((frames.float() + 1) / 2 if self._family.signed else frames)
 
     def decode(self, request: Decode) -> Tensor | None:
         """The frames stay on the card, and the link takes them from there into its pinned rings."""

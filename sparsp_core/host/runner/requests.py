@@ -149,8 +149,8 @@ class TimeDecoder(Request[tuple[float, float]]):
 class Decode(Request[Tensor | None]):
     """A worker's band of the next frames, as [batch, frames, height, width, channels], or None if it has none yet.
 
-    They are bytes, unless `raw`. Only the frames from `keep[0]` to `keep[1]` come back. A decoder that adds noise
-    begins with `random_state`.
+    They are flagged bytes, unless `raw`. Only the frames from `keep[0]` to `keep[1]` come back. A decoder that adds
+    noise begins with `random_state`.
     """
 
     on_cpu: ClassVar[bool] = True

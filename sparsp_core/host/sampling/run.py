@@ -109,7 +109,7 @@ class _Run:
         progress = Progress(self.live, session, task, [len(span) for span in footage.spans])
         stream = self.vae and Stream(
             footage.segments,
-            self.vae.decoder(session),
+            self.vae.decoder(session, self.journal.note, footage.nan_in_frame),
             recipe.video.frames,
             session.pool.wake,
             lambda: self.live.stopping_decoder,
