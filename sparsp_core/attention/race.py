@@ -19,6 +19,7 @@ from sparsp_core.attention.routing import Routing, Spread
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.timing import best_time
 from sparsp_core.transport.values import record
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 # Bounds on one call. They let Wan 1.3B at 480p be timed whole, and take an RTX 3060 under half a second.
 _MOST_BYTES = 512 << 20
@@ -97,7 +98,9 @@ def race(
         try:
             qkv = made_up(grid.tokens, heads, width, device, dtype)
             _timings[key] = _measure(lone_call(pattern, grid, qkv, choice, dense))
-        except torch.cuda.OutOfMemoryError:
-            return None
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return None
+            raise
         remembered.keep(key, dataclasses.astuple(_timings[key]))
     return _timings[key]

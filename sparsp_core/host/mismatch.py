@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparsp_core.errors import InputError, WorkerError
 from sparsp_core.pool.failure import RequestError
-from sparsp_core.worker.hardware import is_out_of_memory
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 NEWER = "A newer SparSP may know it."
 LOGGED = "SparSP met an exception that it did not foresee."

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import logging
+import re
 import sys
 import threading
 import time
@@ -58,10 +59,15 @@ class Process:
 
     def _read(self) -> None:
         assert self._child.stdout
+        level = logging.DEBUG  # a line without one continues the last, as a traceback does
         with self._child.stdout as output:
             for raw in output:
-                self._tail.append(line := raw.decode(errors="replace").rstrip())
-                level = logging.INFO if line.startswith("Sparse attention") else logging.DEBUG
+                line = raw.decode(errors="replace").rstrip()
+                if record := re.fullmatch(r"\[(INFO|WARNING|ERROR|CRITICAL)\] (.*)", line):
+                    level, line = getattr(logging, record[1]), record[2]
+                    if level == logging.INFO and not line.startswith("Sparse attention"):
+                        level = logging.DEBUG  # every worker would repeat what ComfyUI says as it starts
+                self._tail.append(line)
                 logging.log(level, "SparSP worker %d: %s", self.pid, line)
 
     def kill(self) -> None:

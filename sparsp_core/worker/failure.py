@@ -3,8 +3,8 @@
 import traceback
 
 from sparsp_core.transport.wiring import HOST
-from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 
 def report(link: Link, error: BaseException, request: int | None) -> None:

@@ -1,7 +1,6 @@
 """What a worker needs of its device to keep weights there: its memory, side streams, copies and pinning."""
 
 import contextlib
-import errno
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,16 +11,10 @@ from torch import Tensor
 
 from sparsp_core.pool import nvml
 from sparsp_core.transport.values import record
-from sparsp_core.transport.wiring import windows_lacks_memory
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 _CPU_OVERHEAD = 64 << 20
 _CUDA_OVERHEAD = 1 << 30
-_OUT_OF_MEMORY = (
-    *("out of memory", "alloc_failed", "allocation_failed"),  # the CUDA runtime (AcceleratorError), cuBLAS and cuDNN
-    *("allocate memory", "bad_alloc"),  # torch's allocator for RAM, and C++, on Linux
-    *("not enough memory", "bad allocation"),  # and on Windows
-)
 
 
 @record
@@ -135,13 +128,3 @@ class Cuda(Hardware):
 
 def hardware_of(device: torch.device) -> Hardware:
     return Cuda(device) if device.type == "cuda" else Hardware(device)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a card or the RAM was full. The system's own errors go by number, since their texts are translated."""
-    return (
-        isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
-        or getattr(error, "errno", None) == errno.ENOMEM
-        or windows_lacks_memory(error)
-        or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
-    )

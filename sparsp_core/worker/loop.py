@@ -20,8 +20,8 @@ from sparsp_core.transport.crossing import WideMesh
 from sparsp_core.transport.message import Message
 from sparsp_core.transport.wiring import HOST
 from sparsp_core.worker import failure
-from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Aborted, Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory, unswallowed
 
 BEAT_SECONDS = 0.5
 
@@ -73,7 +73,8 @@ class Worker:
             asked = values.unpack(request.body["request"], request.tensors)
             link.meter.label = type(asked).__name__
             service.cap_memory()
-            result = protocol.answer(service, asked)
+            with unswallowed():
+                result = protocol.answer(service, asked)
         except Aborted:
             return
         finally:
@@ -105,7 +106,7 @@ class Worker:
 
 def serve(orders: dict[str, Any]) -> None:
     faulthandler.enable()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s")
     torch.set_num_threads(orders["threads"])
     remembered.use_folder(orders["remembered"] and Path(orders["remembered"]))
     Worker(orders).run()

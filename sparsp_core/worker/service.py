@@ -6,7 +6,7 @@ from typing import Any
 
 from sparsp_core.pool.protocol import Request, Reset, serves
 from sparsp_core.worker import probes
-from sparsp_core.worker.hardware import Hardware, Memory, hardware_of
+from sparsp_core.worker.hardware import Memory, hardware_of
 from sparsp_core.worker.kernel_service import KernelService
 from sparsp_core.worker.link import Link
 from sparsp_core.worker.link_service import LinkService
@@ -30,8 +30,8 @@ class ShareMemory(Request[None]):
 
 
 class Service(LinkService, KernelService):
-    def __init__(self, link: Link, hardware: Hardware | None = None) -> None:
-        self.link, self.device, self.hardware = link, link.device, hardware or hardware_of(link.device)
+    def __init__(self, link: Link) -> None:
+        self.link, self.device, self.hardware = link, link.device, hardware_of(link.device)
         self._memory_share: int | None = None
 
     def cap_memory(self) -> None:

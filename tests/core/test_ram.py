@@ -12,7 +12,7 @@ import torch
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.pool import ram
 from sparsp_core.transport import regions, wiring
-from sparsp_core.worker.hardware import is_out_of_memory
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 GB = 1 << 30
 

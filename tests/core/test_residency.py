@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from sparsp_core.transport.master import Contents, Master, Need, State, lay_out
 from sparsp_core.transport.regions import File, Region
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import Cuda, is_out_of_memory
+from sparsp_core.worker.hardware import Cuda
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 from sparsp_core.worker.residency import Residency, Shelf, evenly
 
 LAYERS, WIDTH = 12, 256

@@ -9,6 +9,7 @@ import torch
 
 from sparsp_core import remembered
 from sparsp_core.timing import best_time
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 Way = TypeVar("Way")
 
@@ -30,11 +31,11 @@ def fault_of(attempt: Callable[[], object]) -> str | None:
     """Why an attempt failed, or None. A full card says nothing about a kernel, so that error is passed on."""
     try:
         attempt()
-    except torch.cuda.OutOfMemoryError:
-        raise
     except AssertionError:
         return "gives wrong results"
     except Exception as error:  # Triton can fail in many ways on a machine that lacks its compiler
+        if is_out_of_memory(error):
+            raise
         return f"does not run ({type(error).__name__}: {str(error)[:200]})"
     return None
 

@@ -12,6 +12,7 @@ import comfy.utils
 import torch
 
 from sparsp_core.host.model.loras import PREFIX, Patches, full_name
+from sparsp_core.worker.out_of_memory import unswallowed
 
 
 class Merger:
@@ -21,6 +22,7 @@ class Merger:
         self._network, self._device, self._dtype = model.diffusion_model, device, dtype
         self._patcher = comfy.model_patcher.ModelPatcher(model, device, home)
 
+    @unswallowed()
     def merge(self, name: str, patches: Mapping[str, Patches], at_use: bool) -> None:
         for key, each in patches.items():
             if at_use and key in ("weight", "bias"):

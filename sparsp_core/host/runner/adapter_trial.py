@@ -22,8 +22,8 @@ from sparsp_core.host.runner.stage import Finished, Stage
 from sparsp_core.host.runner.trial import Trial
 from sparsp_core.parallel.job import Outcome, Patching, Problem, RunJob
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _LAYERS = 2  # of each stage; the second has the first side layer
 _BETWEEN = Problem("unfit", "does work between its layers")

@@ -12,6 +12,7 @@ from sparsp_core.host.model import pickles, preferences, twins
 from sparsp_core.host.model.parcel import Parcel
 from sparsp_core.host.runner.requests import Carry
 from sparsp_core.host.runner.stage import Stage
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _BOUND = ("_parameters", "_buffers")  # they change as weights come and go
 _STATE = "keeps state inside the network from one call to the next"
@@ -90,9 +91,9 @@ class Carried:
         with contextlib.ExitStack() as undo:
             try:
                 self._apply(undo, compiled)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 raise StateError(f"cannot be set up on a worker ({error})") from error
             state, own = self._state()
             before = {path: dict(vars(module)) for path, module in self._plain.items()}

@@ -22,8 +22,8 @@ from sparsp_core.host.runner.stage import Finished, Stage, composed
 from sparsp_core.parallel.job import Problem
 from sparsp_core.parallel.rank import Rank
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _MANY, _FEW = 97, 41  # tokens; primes, so that no patch can fold both into frames
 _TOLERANCE, _HALF_TOLERANCE = 2e-5, 2e-2  # of one layer's output; kernels round differently at different sizes

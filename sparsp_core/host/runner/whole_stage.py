@@ -7,8 +7,8 @@ from sparsp_core.host.model.parcel import Parcel
 from sparsp_core.host.runner.stage import Stage
 from sparsp_core.parallel.job import Outcome, RunJob
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import is_out_of_memory
 from sparsp_core.worker.link import Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 
 class WholeStage(Stage):

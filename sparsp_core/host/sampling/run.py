@@ -28,6 +28,7 @@ from sparsp_core.host.ui.progress import Progress
 from sparsp_core.plan.schedule import Schedule
 from sparsp_core.pool.failure import RequestError
 from sparsp_core.video.stream import Stream
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _DECODING = "Decoding the finished blocks"
 _ADVICE = (
@@ -214,6 +215,10 @@ class _Run:
                 raise
             if not self._answered and (isinstance(error, RequestError) or mismatch.is_lasting(error)):
                 safe = _ADVICE.format(self.task.models[0].name, mismatch.NEWER) + safe
+            if is_out_of_memory(error) and not isinstance(
+                error, WorkerError
+            ):  # by this class, ComfyUI unloads its models
+                raise torch.OutOfMemoryError(f"ComfyUI's own process ran out of memory: {error}{safe}") from error
             kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
             kind = WorkerLostError if kind is MachineLostError else kind  # which is made of a text alone
             raise kind(f"{str(error) or type(error).__name__}{safe}") from error
