@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sparsp_core.errors import InputError
 from sparsp_core.plan import cost, memory, spans
@@ -29,7 +29,7 @@ class Wishes:
     bf16: bool = False  # only cards that have it may be used
     whole: bool = False  # a patch needs all of a job's tokens on one card
     by_heads: bool = False  # an attention override needs whole sequences, so dense attention is shared by heads
-    barred: frozenset[int] = frozenset()  # workers that cannot run this job
+    barred: Mapping[int, str] = field(default_factory=dict, hash=False)  # workers that cannot run this job, and why
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,7 +255,8 @@ def choose(work: Work, cards: Sequence[Card], wishes: Wishes, loaded: Layout | N
         except NoRoomError as refusal:
             refusals.append(refusal)
     if not estimates:
-        raise next(iter(refusals), InputError("No layout fits these devices and stages. Set both back to auto and 0."))
+        advice = "No layout fits these devices and stages. Set both back to auto and 0."
+        raise next(iter(refusals), InputError(" ".join([*dict.fromkeys(wishes.barred.values()), advice])))
 
     def is_far(option: Estimate) -> bool:
         return any(cards[worker].machine for worker in option.layout.members)

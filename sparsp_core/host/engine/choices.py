@@ -8,11 +8,14 @@ import torch
 
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.settings import Attention
+from sparsp_core.host import arithmetic
 from sparsp_core.host.engine.courier import attention_gains, of_another_python
 from sparsp_core.host.engine.order import Order, Vae
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.store import sketch
+from sparsp_core.host.mismatch import UnfitError
 from sparsp_core.host.model import patches, preferences
+from sparsp_core.host.runner.requests import LackingFormats
 from sparsp_core.parallel.verdict import Verdict, judge
 from sparsp_core.plan import planner
 from sparsp_core.plan.layout import Layout
@@ -39,7 +42,9 @@ class Choices:
         for worker, gain in attention_gains(warm.pool, order.models[0], order.grid).items():
             card = self.cards[worker]
             self.cards[worker] = dataclasses.replace(card, attention_flops=gain * card.attention_flops)
-        self._barred = of_another_python(warm.pool) if any(model.fit.pickled for model in order.models) else frozenset()
+        self._barred = self._cannot_run()
+        if len(self._barred) == len(self.cards):
+            raise UnfitError(" ".join(dict.fromkeys(self._barred.values())).removesuffix("."), "")
         self._find_lacking()
         self._whole = any(model.fit.whole for model in order.models)
         if self._whole and order.attention.pattern.name != "dense":
@@ -58,9 +63,25 @@ class Choices:
         self.notes += [
             f"{card.name} (worker {worker}) is left out, because the job is faster without it."
             for worker, card in enumerate(self.cards)
-            if worker not in self.estimate.layout.members and not card.machine
+            if worker not in (*self.estimate.layout.members, *self._barred) and not card.machine
         ]
+        self.notes += dict.fromkeys(self._barred.values())
         self._explain_machines()
+
+    def _cannot_run(self) -> dict[int, str]:
+        """The workers that would not give the host's result, with the reason."""
+        pool, models, barred = self._warm.pool, self._order.models, {}
+        if formats := {form for model in models for form in arithmetic.kernel_formats(model.network)}:
+            for worker, lacking in zip(pool.everyone, pool.call(pool.everyone, LackingFormats()), strict=True):
+                if needed := " and ".join(sorted(formats.intersection(lacking))):
+                    barred[worker] = (
+                        f"{self.cards[worker].name} (worker {worker}) is left out, because it lacks the {needed} "
+                        "matmul of ComfyUI's card, and would make another video."
+                    )
+        for worker in of_another_python(pool) if any(model.fit.pickled for model in models) else ():
+            name = self.cards[worker].machine
+            barred[worker] = f"The machine {name} has another Python, and so cannot run this model's patches."
+        return barred
 
     def _find_lacking(self) -> None:
         models = self._order.models
@@ -72,8 +93,6 @@ class Choices:
 
     def _explain_machines(self) -> None:
         self.notes += self.estimate.reasons
-        for name in dict.fromkeys(self.cards[worker].machine for worker in self._barred):
-            self.notes.append(f"The machine {name} has another Python, and so cannot run this model's patches.")
         used = {self.cards[worker].machine for worker in self.estimate.layout.members}
         if any(card.lacks and card.machine not in used for card in self.cards):
             stocked = [dataclasses.replace(card, lacks=frozenset()) for card in self.cards]

@@ -34,7 +34,7 @@ class ReplanError(Exception):
 
 
 def _on_wire(data: bytes, tensors: dict[int, Tensor]) -> dict[str, Any]:
-    placed = {number: (tensor.detach(), not tensor.is_cpu) for number, tensor in tensors.items()}
+    placed = {number: (tensor.data, not tensor.is_cpu) for number, tensor in tensors.items()}
     return {"data": torch.frombuffer(bytearray(data), dtype=torch.uint8), "tensors": placed}
 
 

@@ -10,7 +10,7 @@ import torch
 
 from sparsp_core import remembered
 from sparsp_core.errors import InputError, WorkerError
-from sparsp_core.host import bootstrap
+from sparsp_core.host import arithmetic, bootstrap
 from sparsp_core.host.engine import lease
 from sparsp_core.host.engine.store import Store
 from sparsp_core.host.runner.requests import Vacate
@@ -124,7 +124,8 @@ def hidden_cards(settings: PoolSettings) -> list[str]:
 
 def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]) -> Warm:
     folder, flags = bootstrap.server_setup()
-    return Warm(startup.start(chosen, transport, SERVICE, {"folder": folder, "flags": flags}, check))
+    setup = {"folder": folder, "flags": flags, "arithmetic": arithmetic.of_this_card()}
+    return Warm(startup.start(chosen, transport, SERVICE, setup, check))
 
 
 def _make_way(chosen: tuple[Device, ...]) -> None:

@@ -45,6 +45,11 @@ class Arrange(Request[None]):
 
 
 @dataclass(frozen=True)
+class LackingFormats(Request[list[str]]):
+    """The quantised formats for which ComfyUI's card has a matmul, and this worker's has none."""
+
+
+@dataclass(frozen=True)
 class Vacate(Request[None]):
     """Leave the device to ComfyUI."""
 

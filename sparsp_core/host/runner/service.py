@@ -19,8 +19,8 @@ from sparsp_core.pool.protocol import Reset, serves
 from sparsp_core.transport.master import Master
 from sparsp_core.worker import failure, switches
 from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import Hardware, is_out_of_memory
 from sparsp_core.worker.link import Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 from sparsp_core.worker.residency import Residency, Shelf
 from sparsp_core.worker.service import Service
 
@@ -41,14 +41,16 @@ def _problem(error: Exception) -> Problem:
 
 
 class ComfyService(Service):
-    def __init__(self, link: Link, folder: str, flags: dict[str, Any], hardware: Hardware | None = None) -> None:
-        super().__init__(link, hardware)
+    def __init__(self, link: Link, folder: str, flags: dict[str, Any], arithmetic: dict[str, Any]) -> None:
+        super().__init__(link)
         import_comfy(folder, {**flags, "cpu": self.device.type == "cpu"})
         import comfy.ldm.modules.attention
         import comfy.model_management
 
+        from sparsp_core.host.arithmetic import adopt
         from sparsp_core.host.runner import build, decoder, merging, own_attention
 
+        self._lacking = sorted(adopt(arithmetic))
         getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding, self._merging = build, decoder, merging
@@ -78,6 +80,10 @@ class ComfyService(Service):
 
     def dense_name(self) -> str:
         return self._dense.name or f"ComfyUI's {self._attention.optimized_attention.__name__}"
+
+    @serves(asks.LackingFormats)
+    def lacking_formats(self, _: asks.LackingFormats) -> list[str]:
+        return self._lacking
 
     @serves(asks.TimeOverride)
     def time_override(self, request: asks.TimeOverride) -> float:
