@@ -59,6 +59,6 @@ class Header:
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's bytes, as a view if it is contiguous."""
-    flat = tensor.detach().contiguous().view(-1)
+    flat = tensor.data.contiguous().view(-1)  # detach fails on a weight that ComfyUI moved outside inference mode
     # A tensor of one element or none counts as contiguous whatever its stride, but cannot be viewed so.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

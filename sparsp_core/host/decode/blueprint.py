@@ -89,7 +89,7 @@ def describe(vae: Any) -> Blueprint:
 def states(module: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """Each module's own tensors, by its path."""
     tensors = {key: value for key, value in (module._parameters | module._buffers).items() if value is not None}
-    yield path, weights.portable(module) if _is_quantised(module) else {k: t.detach() for k, t in tensors.items()}
+    yield path, weights.portable(module) if _is_quantised(module) else {k: t.data for k, t in tensors.items()}
     for name, child in _children(module, path):
         yield from states(child, f"{path}{name}.")
 

@@ -156,7 +156,11 @@ class Vae:
         return ways if len(parts) > 1 else ways[:1]
 
     def _pieces(self) -> Pieces:
-        return Tiles(self._tile, self.video) if self._tile else Overlapping(vaes.overlap(self.vae.first_stage_model), self.video)
+        return (
+            Tiles(self._tile, self.video)
+            if self._tile
+            else Overlapping(vaes.overlap(self.vae.first_stage_model), self.video)
+        )
 
     def decoder(
         self, session: Session, note: Callable[[str], None], on_nan: Callable[[int], None]
@@ -171,7 +175,10 @@ class Vae:
         if not (parts := session.decoding.parts):
             return OverlappedDecoder(self.vae, self.video, self._pieces(), on_nan)
         spread, layout = Spread(self.vae, self.shape), session.layout
-        if not (spread.carries or self._tile or self.shape[2] <= self.block) and vaes.overlap(self.vae.first_stage_model).after:
+        if (
+            not (spread.carries or self._tile or self.shape[2] <= self.block)
+            and vaes.overlap(self.vae.first_stage_model).after
+        ):
             note("This vae is decoded in overlapping pieces, so the frames may differ slightly from VAE Decode's.")
         # A stage is a job ahead of the next. If all decoded after the same job, each would wait for the later ones.
         stages = {worker: layout.stage_of(worker) for worker in parts}

@@ -37,10 +37,20 @@ def memo_settings(inputs: Args, values: int) -> Args:
     return {_SETTINGS: settings}
 
 
+class _Staging(dict[Any, Any]):
+    """Stock allocates these buffers on the compute stream, and fills them on another that has not waited for that."""
+
+    def __setitem__(self, shape: Any, buffers: Any) -> None:
+        if buffers[0].is_cuda:
+            torch.cuda.current_stream().synchronize()
+        super().__setitem__(shape, buffers)
+
+
 class _Kept:
     def __init__(self, settings: Args, device: torch.device) -> None:
         kind = importlib.import_module("comfy.ldm.wan.model_animate2").PoseBranchCache
         self.cache = kind(device if settings["on_card"] else None, settings["dtype"])
+        self.cache._staging = _Staging()
         self.cache.select(torch.empty(1))
         weakref.finalize(self, self.cache.free)  # which unpins its memory
 

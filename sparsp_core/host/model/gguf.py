@@ -29,7 +29,7 @@ def is_quantised(tensor: Any) -> bool:
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_subclass(torch.Tensor)
+    return tensor.data.as_subclass(torch.Tensor)
 
 
 def export(tensor: Any, key: str, patches: list[Any]) -> Any:

@@ -19,8 +19,9 @@ from sparsp_core.host.runner.requests import Decode, Split
 from sparsp_core.timing import clock
 from sparsp_core.transport.master import Parts, State
 from sparsp_core.video.frames import to_flagged_bytes
-from sparsp_core.worker.hardware import Hardware, is_out_of_memory
+from sparsp_core.worker.hardware import Hardware
 from sparsp_core.worker.link import Aborted, Link
+from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _TOLERANCE = 0.05  # rounding in bf16 stays below it, and a seam is far above
 
@@ -111,8 +112,8 @@ class Decoder:
         """A newer host may have a decoder that looks beyond its band in a way that nothing here knows."""
         alone = dataclasses.replace(split, workers=(self._link.mesh.me,), cuts=(0, split.cuts[-1]))
         try:
-            whole = torch.cat([*self._sample(AllAtOnce(self._network(alone, False)), alone, shape)], 2).float()
-            part = torch.cat([*self._sample(self._steps(split), split, shape)], 2).float()
+            whole = torch.cat([*self._sample(AllAtOnce(self._network(alone, False)), alone, shape)], 2).float().cpu()
+            part = torch.cat([*self._sample(self._steps(split), split, shape)], 2).float().cpu()
             if not self._by_layers:
                 own, scale = self._own(split), whole.shape[3] // shape[3]
                 whole = whole[..., scale * own.start : scale * own.stop, :]
