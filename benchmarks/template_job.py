@@ -28,15 +28,17 @@ def scale_down(card: Card, gigabytes: float, unseen: float | None = None) -> Non
     card.unseen_bytes = 0 if unseen is None else _UNSCALED_BYTES + int((unseen - 1) * GIGABYTE)
 
 
-def serve(base: Path, models: Path, simulated: Machine | None = None) -> Server:
-    """On this machine's GPUs, or on simulated cards in fp32."""
+def serve(base: Path, models: Path, simulated: Machine | None = None, half: bool = False, **variables: str) -> Server:
+    """On this machine's GPUs, or on simulated cards, which keep to fp32 unless `half` is set."""
     link(base / "custom_nodes" / "benchmarks", Path(__file__).with_name("pack"))
     link(base / "models", models)
     host, flags = ComfyUI(Path(os.environ["COMFYUI_DIR"]), Path(sys.executable)), ["--disable-api-nodes"]
     if not simulated:
         return Server(host, base, flags=flags, environment={"OMP_NUM_THREADS": str(os.cpu_count())})
-    environment = simulated.environment() | {"OMP_NUM_THREADS": "1"}
-    return Server(host, base, flags=[*flags, "--fp32-unet"], environment=environment)
+    if "--disable-dynamic-vram" in (host.folder / "comfy" / "cli_args.py").read_text():  # it needs a real driver
+        flags.append("--disable-dynamic-vram")
+    environment = simulated.environment() | {"OMP_NUM_THREADS": "1"} | variables
+    return Server(host, base, flags=flags if half else [*flags, "--fp32-unet"], environment=environment)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Run ruff, mypy and pytest. With arguments, run only pytest and pass them on.
 
+pytest runs twice: on CPU workers, and then with --cards the tests that need a card, on simulated ones.
 With --quick, run ruff and a few tests from each layer, in under three minutes.
 """
 
@@ -25,7 +26,7 @@ PACKAGES = (
     "cryptography==51.0.1",
 )
 SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks")
-_QUICK_CORE = "cli cost inputs journal kernels patterns plan precision residency stream verdict video"
+_QUICK_CORE = "cli cost inputs journal kernels patterns plan precision stream verdict video"
 QUICK = (
     *(f"tests/core/test_{name}.py" for name in _QUICK_CORE.split()),
     "tests/host/test_bootstrap.py",
@@ -36,13 +37,19 @@ QUICK = (
     "tests/server/test_headless.py::test_run_saves_blocks_the_report_and_the_video",
 )
 _TWO_AT_ONCE = ("-n", "2", "--dist", "loadfile")
+_ON_CARDS = ("--cards", "-m", "gpu or simulated")
+_PROGRAMS = {
+    "chromium": "chromium",
+    "c++": "g++",
+}  # for the browser's tests and the simulated cards, with their packages
 
 
-def _install_browser() -> None:
-    """Only on a Debian machine where this is root, as in CI. Elsewhere the browser tests say what they need."""
-    if not shutil.which("chromium") and shutil.which("apt-get") and sys.platform == "linux" and os.geteuid() == 0:
+def _install_programs() -> None:
+    """Only on a Debian machine where this is root, as in CI. Elsewhere the tests say what they need."""
+    missing = [package for program, package in _PROGRAMS.items() if not shutil.which(program)]
+    if missing and shutil.which("apt-get") and sys.platform == "linux" and os.geteuid() == 0:
         comfyui.run("apt-get", "update", "-qq")
-        comfyui.run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", "chromium")
+        comfyui.run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", *missing)
 
 
 def main() -> int:
@@ -51,7 +58,7 @@ def main() -> int:
     arguments = [argument for argument in sys.argv[1:] if argument != "--quick"]
     quick, codes = "--quick" in sys.argv, {}
     if not quick:
-        _install_browser()
+        _install_programs()
     if not arguments:
         ruff = shutil.which("ruff", path=folder / "bin") or "ruff"
         for command in (["check"], ["format", "--check"]):
@@ -60,8 +67,12 @@ def main() -> int:
         for platform in ("linux", "win32"):
             options = ["--platform", platform, "--cache-dir", str(comfyui.cache() / f"mypy-{platform}")]
             codes[f"mypy {platform}"] = tools.run(host, folder, "mypy", *options, *SOURCE, "__init__.py")
-    chosen = QUICK if quick else () if arguments else _TWO_AT_ONCE
-    codes["pytest"] = tools.run(host, folder, "pytest", *chosen, *arguments)
+    if quick or arguments:
+        codes["pytest"] = tools.run(host, folder, "pytest", *(QUICK if quick else ()), *arguments)
+    else:
+        codes["pytest"] = tools.run(host, folder, "pytest", *_TWO_AT_ONCE, "-m", "not simulated")
+        if sys.platform == "linux":
+            codes["pytest --cards"] = tools.run(host, folder, "pytest", *_TWO_AT_ONCE, *_ON_CARDS)
     if failed := [name for name, code in codes.items() if code]:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)

@@ -8,7 +8,7 @@ import torch
 from scripts import random_models
 from sparsp_core.errors import InputError
 from tests.host import test_families, variants
-from tests.host.kit import empty, error, job, load, load_wan, node, ours, pool, pooled, randn, stock, text
+from tests.host.kit import devices, empty, error, job, load, load_wan, node, ours, pool, pooled, randn, stock, text
 from tests.host.variants import case, shown
 
 
@@ -31,7 +31,7 @@ def without_adapter(monkeypatch, inputs):
 
 
 def two_cards():
-    return node("SparSPPool", devices="cpu,cpu")
+    return node("SparSPPool", devices=devices(2))
 
 
 def in_lanes():

@@ -16,7 +16,21 @@ from sparsp_core.pool.devices import Device
 from sparsp_core.pool.startup import Started
 from tests import forks
 from tests.host.faults import before
-from tests.host.kit import blocks, empty, error, job, load, load_wan, node, ours, pool, pooled, stock, with_lora
+from tests.host.kit import (
+    blocks,
+    devices,
+    empty,
+    error,
+    job,
+    load,
+    load_wan,
+    node,
+    ours,
+    pool,
+    pooled,
+    stock,
+    with_lora,
+)
 
 
 @pytest.fixture
@@ -118,7 +132,7 @@ def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
 
     change_cards(lambda *_: {})
     inputs = job(small, empty(9, 14, 18))
-    assert error(pooled(inputs, pool=node("SparSPPool", devices="cpu,cpu")), stock(inputs)) < 1e-4
+    assert error(pooled(inputs, pool=node("SparSPPool", devices=devices(2))), stock(inputs)) < 1e-4
     report = live.runs[""].state["report"]
     assert (report["layout"]["lanes"], report["traffic"]["kv_bytes"]) == (2, 0)
 

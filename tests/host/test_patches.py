@@ -15,6 +15,7 @@ from sparsp_core.errors import InputError
 from tests.host.kit import (
     blocks,
     context_windows,
+    devices,
     empty,
     error,
     job,
@@ -230,7 +231,7 @@ IMPOSSIBLE = {
     r"^cfg is nan": lambda _: {"cfg": float("nan")},
     r"low_noise_cfg is inf": lambda small: {"low_noise_model": small, "low_noise_cfg": float("inf")},
     r"denoise is nan": lambda _: {"denoise": float("nan")},
-    r"stages is 2.*number of devices \(3\)": lambda _: {"pool": node("SparSPPool", devices="cpu cpu cpu", stages=2)},
+    r"stages is 2.*number of devices \(3\)": lambda _: {"pool": node("SparSPPool", devices=devices(3), stages=2)},
     r"stages is 4.*only 2 layers": lambda _: {"pool": pool(4)},
     r"continue_from has 3 latents": lambda _: {"continue_from": empty(3)},
     r"continue_from has the shape": lambda _: {"continue_from": empty(1, 8, 8)},

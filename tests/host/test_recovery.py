@@ -83,7 +83,7 @@ def test_after_one_death_the_run_carries_on(vae, encoded, tmp_path, phase):
     reference, expected = ours(fresh_job(vae)), torch.cat(encoded.pop(0))
     with before(op, count, kill):
         got = ours(fresh_job(vae), pool=pool(*layout))
-    assert "cpu (number 1) died" in got.report["notes"][-1]
+    assert " (number 1) died" in got.report["notes"][-1]
     assert error(got.samples, reference.samples) < 1e-4
     # H.264 magnifies a rounding's worth of difference, so frames are compared before it, and the file with those.
     written = encoded.pop(0)
@@ -109,7 +109,7 @@ def test_a_frozen_worker_is_noticed_and_a_second_loss_ends_the_run(vae, monkeypa
 
     with (
         before("RunJob", (20, 40), freeze),
-        pytest.raises(WorkerLostError, match=r"cpu \(number 0\) froze.*are safe in"),
+        pytest.raises(WorkerLostError, match=r" \(number 0\) froze.*are safe in"),
     ):
         ours(fresh_job(vae))
     assert not worker_pids()

@@ -12,8 +12,12 @@ from scripts.server import Server, link
 from tests import forks
 
 
-def start(host, base, forked=False, **options):
+def link_nodes(base):
     link(base / "custom_nodes" / "for_tests", Path(__file__).with_name("pack"))
+
+
+def start(host, base, forked=False, **options):
+    link_nodes(base)
     return Server(host, base, environment={"OMP_NUM_THREADS": "1", "FORK_WORKERS": "1" * forked}, **options)
 
 

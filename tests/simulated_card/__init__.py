@@ -1,7 +1,7 @@
 """CUDA cards made of RAM, on which the pack's and ComfyUI's real `cuda` branches run.
 
-A tensor has the device cuda:0 and the CUDA dispatch key, and every kernel runs at once on the CPU. The card keeps a real
-one's rules, and logs a fault for a mixed device, a read of unwritten memory, a missing wait or a missing
+A tensor has the device cuda:0 and the CUDA dispatch key, and every kernel runs at once on the CPU. The card keeps a
+real one's rules, and logs a fault for a mixed device, a read of unwritten memory, a missing wait or a missing
 `record_stream`, also where the numbers come out right.
 
     machine     the cards and their counters, in a file that all processes map. Tests and benchmarks use only this

@@ -24,11 +24,11 @@ def _only_timed(flops, shape, dtype):
     return torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
 
-def _accumulating_in_fp32(op):
-    """As tensor cores do."""
+def _rounded_once(op):
+    """Tensor cores sum half precision in fp32. Here it is fp64, so that no result depends on the CPU's tiling."""
 
     def widened(value):
-        return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+        return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
 
     def run(*args, **options):
         if (dtype := args[0].dtype) not in _HALVES:
@@ -41,7 +41,7 @@ def _accumulating_in_fp32(op):
 
 
 _mm, _convolution, _sdpa = map(
-    _accumulating_in_fp32, (aten.mm.default, aten.convolution.default, aten.scaled_dot_product_attention.default)
+    _rounded_once, (aten.mm.default, aten.convolution.default, aten.scaled_dot_product_attention.default)
 )
 
 
@@ -80,9 +80,10 @@ def _attention_with_lse(kind):
         if bias is not None and any(s % 8 and n > 1 for s, n in zip(bias.stride()[:-1], bias.shape, strict=False)):
             raise RuntimeError("attn_bias is not correctly aligned")
         if (flops := 4 * q.numel() * k.shape[2]) < _PROBE_FLOPS:
-            wide = (x.float() for x in (q, k, v))
-            mask = None if bias is None else bias.float()
+            wide = (x.double() for x in (q, k, v))
+            mask = None if bias is None else bias.double()
             out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*wide, attn_mask=mask, scale=scale)
+            lse = lse.float()
         else:
             out, lse = _only_timed(flops, q.shape, q.dtype), torch.zeros(q.shape[:3])
         out, nothing = out.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2), torch.empty(0)
@@ -101,7 +102,7 @@ def _scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=N
         raise RuntimeError("torch._scaled_mm needs sizes that are multiples of 16")
     if scale_a.dtype != torch.float32:
         raise RuntimeError("The simulated card has no matmul with block scales")
-    return ((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias)).to(out_dtype or a.dtype)
+    return (a.double() @ b.double() * (scale_a * scale_b) + (0 if bias is None else bias)).to(out_dtype or a.dtype)
 
 
 def _cudnn_convolution(x, weight, padding, stride, dilation, groups, *_):
@@ -120,8 +121,8 @@ def _empty(op):
 
 OPERATORS = {
     "mm": _matmul,
-    "addmm": _accumulating_in_fp32(aten.addmm.default),
-    "bmm": _accumulating_in_fp32(aten.bmm.default),
+    "addmm": _rounded_once(aten.addmm.default),
+    "bmm": _rounded_once(aten.bmm.default),
     "_scaled_mm": _scaled_mm,
     "convolution": _convolution,
     "cudnn_convolution": _cudnn_convolution,

@@ -1,4 +1,4 @@
-"""Torch's CUDA kernels. Each checks its arguments as a card would, and then runs the CPU's kernel on the same memory."""
+"""Torch's CUDA kernels. Each checks its arguments as a card would, and runs the CPU's kernel on the same memory."""
 
 import ctypes
 import time

@@ -53,7 +53,7 @@ class Card(ctypes.Structure):
         ("unseen_bytes", ctypes.c_int64),  # they are reported as free, but cannot be had
         ("upload_rate", ctypes.c_double),  # bytes per second from RAM; at 0, as fast as the CPU copies
         ("runtime_error", ctypes.c_bool),  # whether running out raises the CUDA runtime's error, not the allocator's
-        ("failing", ctypes.c_int8),  # see failures.py
+        ("failing", ctypes.c_char * 128),  # see failures.py
         ("processes", Usage * _MOST_PROCESSES),
     )
 
@@ -93,7 +93,8 @@ class Machine:
         """Give it these cards, in their usual state."""
         for card, model in zip(self._slots, [*models, *[""] * _MOST_CARDS], strict=False):
             card.model, card.total_bytes = model.encode(), MODELS[model].gigabytes << 30 if model else 0
-            card.unseen_bytes = card.upload_rate = card.runtime_error = card.failing = 0
+            card.unseen_bytes = card.upload_rate = card.runtime_error = 0
+            card.failing = b""
         return self
 
     @property

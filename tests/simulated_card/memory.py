@@ -93,7 +93,7 @@ def allocation_of(tensor):
 
 def in_ram(tensor, writes, kernel, launch):
     """The same memory as a tensor that the CPU can use. It counts as an access on the current stream."""
-    shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+    shape, strides, dtype = tensor.size(), tensor.stride(), tensor.dtype
     if not tensor.numel():
         return torch.empty(shape, dtype=dtype)
     allocation, offset = allocation_of(tensor), tensor.storage_offset()

@@ -36,13 +36,13 @@ def attach():
 
 
 def stack():
-    """The file and line of each frame outside the simulation, innermost first. This project's paths are relative."""
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    return [(file.removeprefix(_ROOT), line) for file, line in frames if not file.startswith(_OWN)]
+    """The file, line and function of each frame outside the simulation, innermost first. Our paths are relative."""
+    frames = ((f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(sys._getframe()))
+    return [(file.removeprefix(_ROOT), *rest) for file, *rest in frames if not file.startswith(_OWN)]
 
 
 def fault(text):
     frames = stack()
     shown = frames[:1] + [frame for frame in frames[1:] if frame[0].startswith(("sparsp_core", "tests"))][:3]
     with MACHINE.fault_log.open("a") as log:
-        print(text, "at", " < ".join(f"{file}:{line}" for file, line in shown), file=log)
+        print(text, "at", " < ".join(f"{file}:{line}" for file, line, _ in shown), file=log)

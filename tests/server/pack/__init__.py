@@ -184,6 +184,16 @@ def _await_workers(model, seconds):
     return (model,)
 
 
+def _save_tensor(value, name):
+    """Frames, or a latent with all its streams, as one file in the output folder."""
+    import folder_paths
+
+    value = value["samples"] if isinstance(value, dict) else value
+    value = torch.cat([stream.flatten() for stream in value.unbind()]) if value.is_nested else value
+    torch.save(value.float().cpu(), Path(folder_paths.get_output_directory(), name))
+    return ()
+
+
 class TestMixTokens:
     RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
 
@@ -213,5 +223,10 @@ NODE_CLASS_MAPPINGS = {
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
     "TestGate": _node(("MODEL",), _gated, model="MODEL"),
     "TestMixTokens": TestMixTokens,
+    "TestSaveTensor": type(
+        "Node",
+        (_node((), _save_tensor, value="*", name="STRING"),),
+        {"OUTPUT_NODE": True, "VALIDATE_INPUTS": classmethod(lambda _, input_types: True)},
+    ),
     "TestSlow": _node(("MODEL",), _slowed, model="MODEL", seconds="FLOAT"),
 }
