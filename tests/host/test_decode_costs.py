@@ -33,7 +33,7 @@ def first_of_two(vae, samples, units):
     from sparsp_core.host.runner.requests import Decode, Split
 
     hardware, link, plan = Hardware(CARD), Echo(), blueprint.describe(vae)
-    hardware.separate, in_ram = True, spread._Copy(vae.first_stage_model, plan)
+    hardware.separate, in_ram = True, spread._Copy(vae.first_stage_model, plan, 0)
     decoder = Decoder(plan, in_ram.contents.open(), link, hardware)
     split = Split(workers=(0, 1), cuts=(0, units // 2, units), dtype=torch.float32)
     decoder._steps(split)

@@ -15,6 +15,7 @@ from sparsp_core.host.decode import blueprint as blueprints
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.families import vaes
 from sparsp_core.host.mismatch import UnfitVaeError
+from sparsp_core.host.model import versions
 from sparsp_core.host.runner.bands import LEAST_ROWS
 from sparsp_core.host.runner.requests import Arrange, Decode, LoadDecoder, Split, TimeDecoder, TryDecoder
 from sparsp_core.network.shipper import Cargo
@@ -49,8 +50,8 @@ class _Copy:
     """A decoder's weights, which all workers map. `problems` is what its trials found, by the number of workers."""
 
     @mismatch.raised_as(mismatch.of_vae)
-    def __init__(self, network: Any, blueprint: blueprints.Blueprint) -> None:
-        self.source, self.problems = (weakref.ref(network), blueprint), dict[int, str]()
+    def __init__(self, network: Any, blueprint: blueprints.Blueprint, version: int) -> None:
+        self.source, self.problems = (weakref.ref(network), blueprint, version), dict[int, str]()
         states = dict(blueprints.states(network))
         (part,) = lay_out([{path: Need.of(state) for path, state in states.items()}])
         if part.stop > ram.free_bytes()[1]:
@@ -114,10 +115,11 @@ class Spread:
     def load(self, warm: Warm, workers: Sequence[int]) -> None:
         """Have these workers' machine map it, and two of them try it. It raises UnfitVaeError if that goes wrong."""
         pool, trying = warm.pool, workers[:2]
-        if not warm.decoder or warm.decoder.source != (weakref.ref(self._network), self._blueprint):
+        version = versions.of_weights(self._vae.patcher)
+        if not warm.decoder or warm.decoder.source != (weakref.ref(self._network), self._blueprint, version):
             warm.decoder = None
             pool.call(pool.everyone, LoadDecoder({}, None))
-            warm.decoder = _Copy(self._network, self._blueprint)
+            warm.decoder = _Copy(self._network, self._blueprint, version)
         copy, machine = warm.decoder, pool.devices[workers[0]].place
         if machine not in copy.machines:
             if site := pool.sites.get(machine):

@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from sparsp_core.transport.message import as_bytes
 from sparsp_core.transport.regions import File
+from sparsp_core.weights.checksum import sample
 
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
 
-
-def _slice(tensor: Tensor) -> Any:
+def place_in_file(tensor: Tensor) -> Any:
     """Under dynamic VRAM, the host maps the file itself and notes each tensor's place on its storage."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.is_contiguous()
     place = getattr(tensor.untyped_storage(), "_comfy_tensor_file_slice", None) if plain else None
@@ -27,18 +28,19 @@ class Source:
     def __init__(self, patcher: Any, tensors: Sequence[Tensor]) -> None:
         self.file: File | None = None
         self._handle = None
-        mapped = [tensor for tensor in tensors if tensor.ndim > 1 and _slice(tensor)]
+        mapped = [tensor for tensor in tensors if place_in_file(tensor)]
         if not mapped or not getattr(patcher, "cached_patcher_init", None):
             return
-        handle = _slice(mapped[0]).file_ref
-        mapped = [tensor for tensor in mapped if _slice(tensor).file_ref is handle]
+        handle = place_in_file(mapped[0]).file_ref
+        mapped = [tensor for tensor in mapped if place_in_file(tensor).file_ref is handle]
         with contextlib.suppress(OSError, TypeError, LookupError, ValueError):  # another loader's arguments may differ
             file = File.at(str(patcher.cached_patcher_init[1][0]))
             content = file.map()
-            samples = ((as_bytes(t)[:_SAMPLE_BYTES], _slice(t).offset) for t in mapped[:: len(mapped) // _SAMPLES + 1])
-            if all(torch.equal(ours, content[start : start + len(ours)]) for ours, start in samples):
+            status = Path(file.path).stat()  # a file that is older than this process is still the one that it loaded
+            part = as_bytes if max(status.st_mtime, status.st_ctime) > psutil.Process().create_time() else sample
+            if all(part(t).equal(part(content[place_in_file(t).offset :][: t.nbytes])) for t in mapped):
                 self.file, self._handle = file, handle
 
     def locate(self, tensor: Tensor) -> int | None:
-        place = _slice(tensor) if self.file else None
+        place = place_in_file(tensor) if self.file else None
         return place.offset if place and place.file_ref is self._handle else None

@@ -12,11 +12,11 @@ import torch
 from sparsp_core.denoise.fingerprint import fingerprint
 from sparsp_core.errors import InputError
 from sparsp_core.host.families.base import Layer
-from sparsp_core.host.model import gguf
+from sparsp_core.host.model import gguf, versions
 from sparsp_core.host.model.twins import can_cast, shallow, unpatched
 
 _ATTRIBUTES = ("manual_cast_dtype", "optimizations", "scaled_fp8", "quant_config")
-_digests: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_digests: "weakref.WeakKeyDictionary[Any, tuple[int, str]]" = weakref.WeakKeyDictionary()
 _sizes: "weakref.WeakKeyDictionary[Any, dict[tuple[Layer, ...], list[int]]]" = weakref.WeakKeyDictionary()
 
 
@@ -93,13 +93,14 @@ def sizes(network: Any, layers: Sequence[Layer]) -> list[int]:
 
 
 def digest(patcher: Any) -> str:
-    """It tells models apart by their weights and LoRAs, across restarts. The weights are read once for each load."""
-    if patcher.model not in _digests:
+    """It tells models apart by their weights and LoRAs, across restarts. The weights are read once for each change."""
+    version = versions.of_weights(patcher)
+    if _digests.get(patcher.model, (None,))[0] != version:
         twin = unpatched(patcher)
         modules = getattr(twin, "diffusion_model", twin).named_modules()  # a side network has no model around it
         tensors = [(name, {key: gguf.raw(t) for key, t in own(module).items()}) for name, module in modules]
-        _digests[patcher.model] = fingerprint(tensors, check=memory.throw_exception_if_processing_interrupted)
-    return fingerprint([_digests[patcher.model], patcher.patches, patcher.force_cast_weights])
+        _digests[patcher.model] = version, fingerprint(tensors, check=memory.throw_exception_if_processing_interrupted)
+    return fingerprint([_digests[patcher.model][1], patcher.patches, patcher.force_cast_weights])
 
 
 def sketch(patcher: Any) -> str:
