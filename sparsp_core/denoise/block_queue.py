@@ -41,7 +41,11 @@ class Denoiser(Protocol):
 
 
 class BlockQueue:
-    """It fills `latents`, whose given blocks are in place, and calls `finished` with each block in order."""
+    """It fills `latents`, whose given blocks are in place, and calls `finished` with each block in order.
+
+    If a window's passes leave state in the denoiser, `stateful_calls` is how many a window makes. One that has made
+    fewer begins again after a resume.
+    """
 
     def __init__(
         self,
@@ -52,12 +56,14 @@ class BlockQueue:
         latents: Tensor,
         finished: Callable[[int], None],
         streams: Streams | None = None,
+        stateful_calls: int = 0,
     ) -> None:
+        self._stateful_calls = stateful_calls
         self._weigh = (streams or Streams()).weights
         self._plan, self._schedule, self._denoiser, self._journal = plan, schedule, denoiser, journal
         self._latents, self._finished = latents, finished
         self._underway: dict[int, Underway] = {}
-        self._keeper = Keeper(journal, plan, latents, self._underway)
+        self._keeper = Keeper(journal, plan, latents, self._underway, checkpoints=not stateful_calls)
         self._flights: list[tuple[Pass, Question, Flight]] = []
         self._landed = [0] * len(plan.windows)
         self._at_rest = False  # no sampler is between an answer and its next question
@@ -98,7 +104,7 @@ class BlockQueue:
         return checkpoint.Checkpoint(calls, self._schedule.finished, self._schedule.switch, self._underway)
 
     def _resume(self) -> None:
-        start, saved = resume.restart(self._journal, self._plan, self._latents), None
+        start, saved = resume.restart(self._journal, self._plan, self._latents, self._stateful_calls), None
         try:
             saved = checkpoint.load(self._journal, self._plan, self._latents, self._denoiser.sampler, start.done)
         except RuntimeError as error:  # made-up predictions can also break a sampler's own arithmetic
@@ -112,7 +118,9 @@ class BlockQueue:
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
         self._underway |= saved.underway
-        self._keeper.logging, self._landed = False, saved.calls
+        if self._stateful_calls:
+            self._journal.note("An earlier release began this job, and did not keep the state of its step cache.")
+        self._keeper.logging, self._keeper.checkpoints, self._landed = False, True, saved.calls
         self._schedule.resume(list(saved.calls))
         self._schedule.finished[:] = saved.finished
         for index, block in saved.underway.items():

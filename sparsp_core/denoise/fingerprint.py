@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import re
 import types
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from sparsp_core.transport.message import as_bytes
 
 _PIECE = 64 << 20
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def _tensor_digest(tensor: torch.Tensor) -> bytes:
@@ -38,7 +41,9 @@ def _contents(thing: Any) -> Any:
         return [base.__qualname__ for base in thing.__mro__]
     if isinstance(thing, types.ModuleType):
         return thing.__name__
-    return type(thing), vars(thing) if hasattr(thing, "__dict__") else repr(thing)
+    if hasattr(thing, "__dict__"):
+        return type(thing), vars(thing)
+    return type(thing), "" if isinstance(thing, uuid.UUID) else _ADDRESS.sub("", repr(thing))  # both differ in each run
 
 
 def _walk(

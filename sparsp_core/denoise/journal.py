@@ -22,6 +22,7 @@ SPARED_BYTES = 256 << 20  # of the disk, for the video itself
 KEPT_UNDECODED = 4  # journals
 _UNDECODED = "undecoded"
 _PASS = re.compile(r"pass-([0-9]+)-([0-9]+)\.safetensors")
+_OUTPUT = re.compile(r"output-([0-9]+)-([0-9]+)-([0-9]+)\.safetensors")
 
 
 def _size(folder: Path) -> int:
@@ -36,12 +37,15 @@ class Journal:
         self.notes: list[str] = []
         self.complete = True  # nothing was left out
         self._passes: dict[tuple[int, int], int] = {}  # their sizes, by window and call
+        self._outputs: dict[tuple[int, ...], int] = {}  # the same, and by the network's calls in that pass
         self._begun, self._generation = False, 0
         with contextlib.suppress(OSError):
             for path in self.folder.glob("*.safetensors"):
                 self._begun |= path.stem != "choices"
                 if name := _PASS.fullmatch(path.name):
                     self._passes[int(name[1]), int(name[2])] = path.stat().st_size
+                elif name := _OUTPUT.fullmatch(path.name):
+                    self._outputs[tuple(map(int, name.groups()))] = path.stat().st_size
         self._stored_choices = self._read_choices()
         self._choices = dict(self._stored_choices)
 
@@ -111,6 +115,27 @@ class Journal:
             self._passes[window, call] = prediction.nbytes
         return saved
 
+    def has_pass(self, window: int, call: int) -> bool:
+        return (window, call) in self._passes
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(self._outputs.values())
+
+    def save_output(self, window: int, call: int, number: int, output: Tensor | list[Tensor]) -> None:
+        """What the network answered to a patch that stands around it."""
+        streams = dict(enumerate([output] if isinstance(output, Tensor) else output))
+        entry = Entry({str(index): each for index, each in streams.items()}, {"list": isinstance(output, list)})
+        if self._write(f"output-{window}-{call}-{number}", entry, False):
+            self._outputs[window, call, number] = entry.nbytes
+
+    def output(self, window: int, call: int, number: int) -> Tensor | list[Tensor] | None:
+        logged = (window, call, number) in self._outputs
+        if not (entry := logged and journal_files.read(self._path(f"output-{window}-{call}-{number}"), 2)):
+            return None
+        streams = [entry.tensors[str(index)] for index in range(len(entry.tensors))]
+        return streams if entry.facts["list"] else streams[0]
+
     def prediction(self, window: int, call: int) -> Tensor | None:
         entry = journal_files.read(self._path(f"pass-{window}-{call}"), 1) if (window, call) in self._passes else None
         return entry.tensors["latents"] if entry else None
@@ -119,6 +144,9 @@ class Journal:
         for window, call in [entry for entry in self._passes if unneeded(entry[0])]:
             del self._passes[window, call]
             self._unlink(self._path(f"pass-{window}-{call}"))
+        for place in [entry for entry in self._outputs if unneeded(entry[0])]:
+            del self._outputs[place]
+            self._unlink(self._path("-".join(map(str, ("output", *place)))))
 
     def save_checkpoint(self, blocks: Mapping[int, Entry], facts: Mapping[str, Any]) -> None:
         """The passes and the previous checkpoint go only once this one is whole."""
@@ -151,7 +179,7 @@ class Journal:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._passes, self._stored_choices, self._begun = {}, {}, False
+        self._passes, self._outputs, self._stored_choices, self._begun = {}, {}, {}, False
 
     @property
     def undecoded(self) -> bool:

@@ -20,14 +20,18 @@ class Keeper:
     the log would.
     """
 
-    def __init__(self, journal: Journal, plan: Plan, latents: Tensor, underway: Mapping[int, Underway]) -> None:
+    def __init__(
+        self, journal: Journal, plan: Plan, latents: Tensor, underway: Mapping[int, Underway], checkpoints: bool
+    ) -> None:
         self._journal, self._plan, self._underway = journal, plan, underway
         self._limit = LOG_LIMIT * latents.nbytes
-        self.logging = True
+        self.logging, self.checkpoints = True, checkpoints
         self._unlogged: tuple[int, int, Tensor] | None = None
         self._behind = self._checkpoint_bytes = 0
 
     def _can_checkpoint(self) -> bool:
+        if not self.checkpoints:
+            return False
         if any(block.sampler and block.sampler.tracker.blind for block in self._underway.values()):
             self._journal.note(
                 "The sampler or a guidance patch computes outside PyTorch, so its state cannot be saved. "

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_LARGEST_COPIED = 1 << 20  # elements; a larger tensor was handed in to be read, like a mask or a guide
+LARGEST_COPIED = 1 << 20  # elements; a larger tensor was handed in to be read, like a mask or a guide
 _SHARED_MODULES = {*sys.stdlib_module_names, "torch", "numpy"}
 
 
@@ -72,7 +72,7 @@ class _Copier:
             twin = self._begin(thing, copy.copy(thing))
             for key, value in thing.items() if isinstance(thing, dict) else enumerate(thing):
                 twin[key] = self.of(value)
-        elif isinstance(thing, torch.Tensor) and thing.numel() <= _LARGEST_COPIED:
+        elif isinstance(thing, torch.Tensor) and thing.numel() <= LARGEST_COPIED:
             twin = self._begin(thing, thing.clone())
         elif isinstance(thing, torch.Generator):
             twin = self._begin(thing, torch.Generator(thing.device).set_state(thing.get_state()))

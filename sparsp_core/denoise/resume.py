@@ -46,8 +46,8 @@ def restart_call(plan: Plan, landed: Sequence[int], finished: Sequence[bool], wi
     return call
 
 
-def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
-    """Also put the finished blocks into `latents`."""
+def restart(journal: Journal, plan: Plan, latents: Tensor, least_calls: int) -> Restart:
+    """Also put the finished blocks into `latents`. A window with fewer than `least_calls` counts as not begun."""
     done, total = plan.given, 0
     while done < len(plan.blocks) and (found := journal.block(done)):
         span = plan.blocks[done]
@@ -57,6 +57,7 @@ def restart(journal: Journal, plan: Plan, latents: Tensor) -> Restart:
     for index in range(len(calls)):
         while journal.prediction(index, calls[index]) is not None:
             calls[index] += 1
+    calls = [made if made >= least_calls else 0 for made in calls]
 
     def broken() -> list[int]:
         return [b for b in _read_by_the_rest(plan, done) if any(calls[w] < total for w in plan.feeders[b])]
