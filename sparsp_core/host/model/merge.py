@@ -16,11 +16,16 @@ from sparsp_core.worker.out_of_memory import unswallowed
 
 
 class Merger:
-    """It changes `model`, which must be a twin whose weights lie on `home`. The network computes in `dtype`."""
+    """It changes `model`, which must be a twin whose weights lie on `home`. The network computes in `dtype`.
 
-    def __init__(self, model: Any, device: torch.device, home: torch.device, dtype: torch.dtype) -> None:
+    `kind` is the class of a loader's patcher that merges in its own way.
+    """
+
+    def __init__(
+        self, model: Any, device: torch.device, home: torch.device, dtype: torch.dtype, kind: Any = None
+    ) -> None:
         self._network, self._device, self._dtype = model.diffusion_model, device, dtype
-        self._patcher = comfy.model_patcher.ModelPatcher(model, device, home)
+        self._patcher = (kind or comfy.model_patcher.ModelPatcher)(model, device, home)
 
     @unswallowed()
     def merge(self, name: str, patches: Mapping[str, Patches], at_use: bool) -> None:

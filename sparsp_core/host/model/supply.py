@@ -38,7 +38,8 @@ class Supply:
         self._is_gguf = model.blueprint["gguf"] is not None
         self._applied = loras.applied(patcher, twin)
         twin.diffusion_model = model.grafts.onto(twin.diffusion_model, model.family)
-        self._merger = Merger(twin, patcher.load_device, patcher.offload_device, model.dtype)
+        kind = type(patcher) if self._is_gguf else None
+        self._merger = Merger(twin, patcher.load_device, patcher.offload_device, model.dtype, kind)
         self._delegate = delegate and not self._is_gguf
         self._parts = [
             [entry for name, module in part.items() if (entry := self._examine(name, module)).state]
