@@ -24,6 +24,7 @@ from benchmarks.template_job import Template, scale_down, serve
 from scripts import comfyui, in_process
 from scripts.server import Server
 from scripts.submit import submit
+from sparsp_core.host.experts import REAL
 from tests.simulated_card.machine import Machine
 
 _FILL = """
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--devices", nargs="+", default=["0", "auto" if on_gpu else "0,1"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    size, results = experts.REAL if on_gpu else experts.SCALED, Results("template")
+    size, results = REAL if on_gpu else experts.SCALED, Results("template")
     importing = min(timed(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True)) for _ in range(2))
     results.add("import torch", seconds=round(importing, 2))
     with tempfile.TemporaryDirectory() as scratch:

@@ -10,6 +10,7 @@ from benchmarks import experts
 from scripts.comfyui import ComfyUI
 from scripts.graph import Graph, Output
 from scripts.server import Server, link
+from sparsp_core.host.experts import Size
 from tests.simulated_card.machine import Card, Machine
 
 # The scaled job is 400 times smaller than the real one: Wan 14B is 20 times narrower, and a clip has a fortieth of its
@@ -45,7 +46,7 @@ def serve(base: Path, models: Path, simulated: Machine | None = None, half: bool
 class Template:
     """Without `devices` it is stock. Each graph's last node saves the latent."""
 
-    size: experts.Size
+    size: Size
     devices: str | None = None
     seed: int = 0
     strength: float = 1.0

@@ -10,12 +10,12 @@ from benchmarks.attention_service import even_spread
 from benchmarks.precision import error, with_outliers
 from scripts.comfyui import ROOT
 from sparsp_core.attention.tiles import Grid
+from sparsp_core.diagnostics.service import SERVICE, Starve, Swap
 from sparsp_core.pool import devices, startup
 from sparsp_core.transport import precision
 from sparsp_core.worker.meter import Meter
 from tests.core import definitions
 from tests.core.test_exchange import PATTERNS, attend, tensors
-from tests.gpu.link_service import SERVICE, Starve, Swap
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_comfyui")]
 
