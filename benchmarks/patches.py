@@ -1,5 +1,6 @@
 """How long a 4-step run waits while its patches are carried to two workers and tried there."""
 
+import functools
 import tempfile
 import time
 import types
@@ -26,32 +27,37 @@ def _patched(model: Any) -> Any:
     return model
 
 
-def main(base: Path) -> None:
+def main(base: Path, repeats: int = 1) -> None:
     in_process.start(base)
     from sparsp_core.host.engine.courier import Courier
 
     random_models.save(random_models.wan(1, LAYERS, ffn_dim=2000), base / "models/diffusion_models/deep.safetensors")
-    model = _patched(node("UNETLoader", unet_name="deep.safetensors"))
-    model = node("SparSPModel", model=model, pool=node("SparSPPool", devices="cpu,cpu", stages=1))
+    patched, pool = (
+        _patched(node("UNETLoader", unet_name="deep.safetensors")),
+        node("SparSPPool", devices="cpu,cpu", stages=1),
+    )
     prompt, items, waits = [[torch.randn(1, 24, 4096), {}]], Courier.items, list[float]()
 
-    def sample(latents: int) -> None:
+    def sample(model: Any, latents: int) -> None:
         latent = {"samples": torch.zeros(1, 16, latents, 30, 52)}
         node("KSampler", model=model, positive=prompt, negative=prompt, latent_image=latent, steps=4, cfg=1.0)
 
-    def watched(*args: Any) -> Any:
-        start, found = time.perf_counter(), items(*args)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        start, found = time.perf_counter(), items(*args, **kwargs)
         waits[-1] += time.perf_counter() - start
         return found
 
-    sample(1)
+    sample(node("SparSPModel", model=patched, pool=pool), 1)
     runs = []
     with mock.patch.object(Courier, "items", watched):
-        for _ in range(3):
-            waits.append(0)
-            runs.append(timed(lambda: sample(21)))
+        for model in (node("SparSPModel", model=patched, pool=pool) for _ in range(repeats)):
+            for _ in range(2):
+                waits.append(0)
+                runs.append(timed(functools.partial(sample, model, 21)))
     shares = [wait / run for wait, run in zip(waits, runs, strict=True)]
-    Results("patches").add("carried and tried", run_seconds=spread(runs), seconds=spread(waits), share=spread(shares))
+    results = Results("patches")
+    for name, turn in (("a MODEL's first run", slice(0, None, 2)), ("its next run", slice(1, None, 2))):
+        results.add(name, run_seconds=spread(runs[turn]), seconds=spread(waits[turn]), share=spread(shares[turn]))
 
 
 if __name__ == "__main__":

@@ -49,7 +49,10 @@ class Patching:
 @record
 @dataclass(frozen=True)
 class Problem:
-    """What a patch does, and what follows: tokens stay "whole", branches stay "together", or it is "unfit" for both."""
+    """What a patch does, and what follows: tokens stay "whole", branches stay "together", or it is "unfit" for both.
+
+    One that is "sparse" cannot go with a pattern of ours.
+    """
 
     kind: str
     cause: str

@@ -26,7 +26,6 @@ class Wishes:
     stages: int = 0
     exchange: str = "auto"
     may_drop_cards: bool = False
-    bf16: bool = False  # only cards that have it may be used
     whole: bool = False  # a patch needs all of a job's tokens on one card
     by_heads: bool = False  # an attention override needs whole sequences, so dense attention is shared by heads
     barred: Mapping[int, str] = field(default_factory=dict, hash=False)  # workers that cannot run this job, and why
@@ -205,7 +204,7 @@ def estimate(
 
 def _layouts(work: Work, cards: Sequence[Card], wishes: Wishes) -> Iterator[Layout]:
     speeds = _speeds(work, cards)
-    usable = [w for w, card in enumerate(cards) if (card.bf16 or not wishes.bf16) and w not in wishes.barred]
+    usable = [worker for worker in range(len(cards)) if worker not in wishes.barred]
     by_speed = sorted(usable, key=lambda worker: (-speeds[worker], -(cards[worker].memory >> 31)))
     decoders = set(work.decoding.parts if work.decoding else ())  # those that are in place stay
     for chosen in spans.choices(cards, speeds, by_speed, wishes.may_drop_cards):

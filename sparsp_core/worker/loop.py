@@ -106,7 +106,7 @@ class Worker:
 
 def serve(orders: dict[str, Any]) -> None:
     faulthandler.enable()
-    logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s")
+    logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s", force=True)
     torch.set_num_threads(orders["threads"])
     remembered.use_folder(orders["remembered"] and Path(orders["remembered"]))
     Worker(orders).run()

@@ -148,10 +148,13 @@ def test_weights_that_do_not_fit_cost_time_only_when_the_link_is_slower_than_the
     assert (small.seconds > roomy.seconds) == slower
 
 
-def test_a_job_that_must_stay_in_bf16_leaves_out_the_cards_without_it():
+def test_a_barred_card_is_left_out():
     work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
-    cards = [dataclasses.replace(card, bf16=worker != 1) for worker, card in enumerate(parse_cards("3x4090"))]
-    assert planner.choose(work, cards, planner.Wishes(may_drop_cards=True, bf16=True)).layout.members == [0, 2]
+    cards = parse_cards("3x4090")
+    assert planner.choose(work, cards, planner.Wishes(may_drop_cards=True, barred={1: "No bf16."})).layout.members == [
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("text", ["2x4090,3060", " 2 X RTX 4090 ; rtx3060", "4090 4090 3060", "2*4090+3060"])

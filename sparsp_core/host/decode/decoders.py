@@ -14,7 +14,6 @@ from sparsp_core.host.decode.spread import Requests, Spread
 from sparsp_core.host.engine.pools import Warm
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families import vaes
-from sparsp_core.host.families.hunyuan_vae import HunyuanVae
 from sparsp_core.host.families.long_video import LongVideo
 from sparsp_core.host.mismatch import UnfitVaeError
 from sparsp_core.plan import spans
@@ -100,7 +99,7 @@ class Vae:
     @functools.cached_property
     def _tile(self) -> int | None:
         """The latents that are decoded at a time, if every frame depends on the whole video: all, where they fit."""
-        if not isinstance(vaes.family_of(self.vae.first_stage_model), HunyuanVae):
+        if not vaes.sees_whole_video(self.vae.first_stage_model):
             return None
         most = min(_WHOLE_VALUES, ram.free_bytes()[0] // _CONVERSION_BYTES)
         fits = self.shape[2] <= self.block or self.shape[0] * self._values(self.shape[2]) <= most

@@ -1,4 +1,4 @@
-"""What a session chooses before its first job: the layout, the dtype, and whether sparse attention pays."""
+"""What a session chooses before its first job: the layout, and whether sparse attention pays."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -78,6 +78,12 @@ class Choices:
                         f"{self.cards[worker].name} (worker {worker}) is left out, because it lacks the {needed} "
                         "matmul of ComfyUI's card, and would make another video."
                     )
+        for worker, card in enumerate(self.cards) if any(model.dtype == torch.bfloat16 for model in models) else ():
+            if not card.bf16:
+                barred[worker] = (
+                    f"{card.name} (worker {worker}) is left out, because it has no bf16. To use it, set fp16 with "
+                    "ModelComputeDtype, if the model works in that."
+                )
         for worker in of_another_python(pool) if any(model.fit.pickled for model in models) else ():
             name = self.cards[worker].machine
             barred[worker] = f"The machine {name} has another Python, and so cannot run this model's patches."
@@ -116,17 +122,16 @@ class Choices:
             self._plan()
 
     def _plan(self) -> None:
-        """The dtype follows the cards that the layout uses, and the layout is then made for that dtype."""
         order, work = self._order, self._order.work()
         sparsity = work.sparsity if self.attention is order.attention else None
         if sparsity and (ratios := [timing.ratio for timing in self.verdict.timings.values()]):
             sparsity = dataclasses.replace(sparsity, time_share=max(ratios))
         precision = order.settings.link_precision
         work = dataclasses.replace(work, sparsity=sparsity, link_precision=precision)
-        bf16 = any(model.dtype == torch.bfloat16 for model in order.models)
-        wishes = dataclasses.replace(order.settings.wishes, bf16=bf16 and order.keep_dtype)
         by_heads = any(patches.overrides_attention(m.patcher) or preferences.of(m.patcher) for m in order.models)
-        self._wishes = wishes = dataclasses.replace(wishes, whole=self._whole, by_heads=by_heads, barred=self._barred)
+        self._wishes = wishes = dataclasses.replace(
+            order.settings.wishes, whole=self._whole, by_heads=by_heads, barred=self._barred
+        )
         if any(model.fit.together for model in order.models):
             work = dataclasses.replace(work, jobs=(1,) * len(work.jobs))
         loaded = self._warm.store.layout_of(order.models[0])
@@ -139,10 +144,6 @@ class Choices:
         if not plans:
             raise refusals[0]
         self.work, self.estimate = min(plans, key=lambda plan: plan[1].seconds)
-        if bf16 and not all(self.cards[worker].bf16 for worker in self.estimate.layout.members):
-            for model in order.models:
-                model.avoid_bf16()
-            self._plan()
 
     def _judge(self) -> None:
         order, model = self._order, self._order.models[0]

@@ -1,6 +1,7 @@
 """Takes a model call's patches to the workers, and has them tried before their jobs are sent."""
 
 import dataclasses
+import hashlib
 import uuid
 from collections.abc import Hashable
 from typing import Any
@@ -14,7 +15,7 @@ from sparsp_core.attention.tiles import Grid
 from sparsp_core.host.engine.pools import own_versions
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.families.pose_memo import SESSION
-from sparsp_core.host.mismatch import NEWER
+from sparsp_core.host.mismatch import NEWER, UnfitError
 from sparsp_core.host.model import adapters, packing, patches, preferences, titles
 from sparsp_core.host.model.model import Grain, Model
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel
@@ -50,7 +51,7 @@ def attention_gains(pool: Pool, model: Model, grid: Grid) -> dict[int, float]:
         return {}
     try:
         packed = packing.pack(model, Parcel(options={OVERRIDE: override}))
-    except patches.UnfitError:
+    except UnfitError:
         return {}  # the first model call says so
     heads, width = model.family.attention_shape(model.network)
     sizes: Args = {"grid": grid, "heads": heads, "width": width, "dtype": model.dtype}
@@ -62,11 +63,12 @@ def attention_gains(pool: Pool, model: Model, grid: Grid) -> dict[int, float]:
 class Courier:
     """The patches are pickled for every call, since a wrapper may have changed them. Each new edition is sent once."""
 
-    def __init__(self, pool: Pool, layout: Layout) -> None:
+    def __init__(self, pool: Pool, layout: Layout, sparse: bool) -> None:
+        self._sparse = sparse
         self._pool, self._layout, self._name = pool, layout, uuid.uuid4().hex
         self._editions: dict[Hashable, int] = {}
-        self._tensors: dict[int, tuple[Tensor, str | None]] = {}  # those that the workers have, with their checksums
-        self._tried: set[Hashable] = set()
+        self._tensors: dict[int, tuple[Tensor, int]] = {}  # those that the workers have, with their checksums
+        self._digests: list[bytes] = []  # of each edition
         self._carried: dict[int, tuple[Model, Parcel]] = {}
 
     def _send(self, model: Model, parcel: Parcel) -> int:
@@ -74,25 +76,25 @@ class Courier:
         if of_another_python(self._pool).intersection(self._layout.members):
             raise ReplanError
         packed = packing.pack(model, parcel)
-        sums, settings = packed.checksums(), packing.settings(model, parcel, packed)
-        key = (model, packed.data, repr(sorted(sums.items())), repr(settings))
+        sums = packed.checksums()
+        key = (model, packed.data, repr(sorted(sums.items())))
         if key not in self._editions:
-            new = {n: t for n, t in packed.tensors.items() if self._tensors.get(n, (0, ""))[1] != sums.get(n)}
-            self._tensors |= {n: (tensor, sums.get(n)) for n, tensor in new.items()}
+            new = {n: t for n, t in packed.tensors.items() if self._tensors.get(n, (0, None))[1] != sums[n]}
+            self._tensors |= {n: (tensor, sums[n]) for n, tensor in new.items()}
             if sum(tensor.nbytes for tensor, _ in self._tensors.values()) > _MOST_BYTES:
                 raise patches.unfit(parcel.patches, f"holds more than {_MOST_BYTES >> 30} GiB of tensors")
-            request = Carry(
-                model=model.key, edition=len(self._editions), settings=settings, **_on_wire(packed.data, new)
-            )
+            request = Carry(model=model.key, edition=len(self._editions), **_on_wire(packed.data, new))
             self._pool.call(self._layout.members, request)
+            self._digests.append(hashlib.sha256(key[1] + key[2].encode()).digest())
             self._editions[key], self._carried[request.edition] = request.edition, (model, parcel)
         return self._editions[key]
 
-    def _trial(self, model: Model, inputs: Args, patching: Patching, thorough: bool) -> list[Problem]:
-        """A stage's workers share its layers between them."""
-        (joint,), apart = model.items(inputs, patching, "call"), model.items(inputs, patching, "item")
+    def _trial(self, model: Model, inputs: Args, patching: Patching) -> list[Problem]:
+        """A stage's workers share its layers between them. A layout that splits no call needs no layer tried."""
+        (joint,), apart, fit = model.items(inputs, patching, "call"), model.items(inputs, patching, "item"), model.fit
         alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
-        pending = []
+        rows = {} if fit.together else {apart.index(item): item.inputs for item in alone}
+        proven, pending = fit.proven.setdefault((joint.grid, len(rows), fit.whole), set()), []
         for stage, workers in enumerate(self._layout.workers):
             for rank, worker in enumerate(workers):
                 request = TryPatches(
@@ -100,13 +102,18 @@ class Courier:
                     patching=patching,
                     grid=joint.grid,
                     joint=joint.inputs,
-                    alone={} if model.fit.together else {apart.index(item): item.inputs for item in alone},
-                    layers=list(self._layout.layers(stage)[rank :: len(workers)]),
-                    split=not model.fit.whole,
-                    thorough=thorough,
+                    alone=rows,
+                    layers=list(self._layout.layers(stage)[rank :: len(workers)]) if rows or not fit.whole else [],
+                    split=not fit.whole,
+                    outside=worker == self._layout.workers[-1][-1],
+                    sparse=self._sparse,
+                    proven=proven,
                 )
                 pending.append(self._pool.submit([worker], request))
-        return [problem for request in pending for problem in self._pool.wait(request)[0]]
+        answers = [self._pool.wait(request)[0] for request in pending]
+        if not (problems := [problem for found, _ in answers for problem in found]):
+            proven.update(*(traces for _, traces in answers))
+        return problems
 
     def _adapter_trial(self, model: Model, item: Item) -> Problem | None:
         exchanges: Args = {"exchange": self._layout.exchange, "dense_exchange": self._layout.dense_exchange}
@@ -135,13 +142,15 @@ class Courier:
         self, model: Model, inputs: Args, inner: bool = False, objects: Args | None = None, grain: Grain = "item"
     ) -> list[Item]:
         """The call's jobs. It raises if the model or its patches need another layout, or cannot run on the pool."""
-        options, parcel = patches.divide(model.patcher, inputs["transformer_options"], objects)
+        options, parcel = patches.divide(model.patcher, inputs["transformer_options"], model.finder.find(), objects)
+        if inner and (around := [hook[2] for hook in parcel.hooks if not hook[0]] or parcel.objects.get("forward")):
+            raise patches.unfit([around], "stands around the network, where another node has a wrapper")
         if kept := model.family.host_options(inputs, model.network):
             options |= kept | {SESSION: self._name}
         inputs = {**inputs, "transformer_options": options | model.grafts.options(inputs)}
         if not adapters.is_proven(model.patcher.model, model.adapter):
             if not is_plain(model.family.sendable(inputs)):
-                raise patches.UnfitError(f"This ComfyUI's {model.name} is given objects that no worker can have", "")
+                raise UnfitError(f"This ComfyUI's {model.name} is given objects that no worker can have", "")
             if model.adapter:
                 self._try_adapter(model, inputs, inner)
         edition = self._send(model, parcel) if parcel else None
@@ -149,22 +158,23 @@ class Courier:
         items = model.items(inputs, patching, "call" if model.fit.together else grain)
         if not model.adapter:  # it has no layers to try
             return items
-        size = (edition, items[0].grid)
-        case = (size, float(options["sigmas"][0]), tuple(options["cond_or_uncond"])) if parcel.patches else None
-        if case is None or case in self._tried or (model.fit.whole and (model.fit.together or len(items) == 1)):
+        if edition is None or not parcel.patches:
             return items
-        # A patch that takes a layer's place may go its own way at any step, so it is always tried at the real size.
-        thorough = size not in self._tried or "patches_replace" in parcel.options
-        if problems := self._trial(model, inputs, patching, thorough):
-            worst = next((problem for problem in problems if problem.kind == "unfit"), problems[0])
+        call = (items[0].grid, len(items), float(options["sigmas"][0]), tuple(options["cond_or_uncond"]), inner)
+        if (case := (self._digests[edition], call, self._sparse)) in model.fit.tried:
+            return items
+        if problems := self._trial(model, inputs, patching):
+            worst = next((problem for problem in problems if problem.kind in ("unfit", "sparse")), problems[0])
 
             def fails(part: Parcel) -> bool:
                 alone = dataclasses.replace(patching, edition=self._send(model, part))
-                return any(found.kind == worst.kind for found in self._trial(model, inputs, alone, thorough))
+                return any(found.kind == worst.kind for found in self._trial(model, inputs, alone))
 
-            model.fit.learn(worst, packing.blamed(parcel, fails))
+            blamed = packing.blamed(parcel, fails)
+            model.fit.proven.clear()  # of the patches alone, and of another layout
+            model.fit.learn(worst, blamed)
             raise ReplanError
-        self._tried |= {size, case}
+        model.fit.tried.add(case)
         return items
 
     def learn(self, edition: int, problem: Problem) -> None:

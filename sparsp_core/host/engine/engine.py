@@ -48,10 +48,6 @@ class Engine:
         if self._state is State.READY:
             self._state = State.UNPLANNED
 
-    def keep_dtype(self) -> None:
-        """From now on, no new plan may change the models' dtype."""
-        self._order = dataclasses.replace(self._order, keep_dtype=True)
-
     def give_back(self) -> None:
         """Open jobs are withdrawn, and the next `run` borrows a pool and plans anew."""
         self._borrowed.close()

@@ -27,10 +27,9 @@ class Vae(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """`work` is asked anew when the models' dtype changes. With `keep_dtype`, it may not change any more.
+    """`settle` is told whether the workers would rather run "dense" or "sparse", and answers with what the job uses.
 
-    `settle` is told whether the workers would rather run "dense" or "sparse", and answers with what the job uses: one
-    that is under way keeps what it began with.
+    One that is under way keeps what it began with.
     """
 
     settings: PoolSettings
@@ -40,4 +39,3 @@ class Order:
     work: Callable[[], Work]
     settle: Callable[[str], str]
     vae: Vae | None = None
-    keep_dtype: bool = False

@@ -55,7 +55,7 @@ class Session:
         warm.store.ship(order.models, self.layout, chosen.next_layout)
         self._arrange(chosen.work, chosen.estimate, [model.key for model in order.models])
         self.dispatcher = Dispatcher(self.pool, self.layout, self.attention)
-        self.courier = Courier(self.pool, self.layout)
+        self.courier = Courier(self.pool, self.layout, self.sparse)
         settings = order.settings
         self.pool.call(self.pool.everyone, Begin(trace=settings.trace, link_precision=settings.link_precision))
         self._began = time.monotonic()

@@ -45,6 +45,7 @@ class Forward:
     """
 
     state = "img"  # the hook's name for the tokens
+    shared_streams: tuple[int, ...] = ()  # those of `hidden` that every rank has whole
     attends = False
 
     def __init__(self, network: Any, rank: Rank, inputs: Args) -> None:
@@ -123,6 +124,10 @@ class Family(Adapter):
 
     def sendable(self, inputs: Args) -> Args:
         """The inputs of a model call as plain data."""
+        return inputs
+
+    def received(self, inputs: Args) -> Args:
+        """On a worker, the inputs that `sendable` was given."""
         return inputs
 
     def host_options(self, inputs: Args, network: Any) -> Args:

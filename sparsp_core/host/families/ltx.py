@@ -64,6 +64,8 @@ class Ltx(Family):
 
 
 class LtxWithAudioForward(LtxForward):
+    shared_streams = (1,)
+
     def _cut_times(self, times: Any, length: int) -> Any:
         if isinstance(times, Tensor):
             return self.rank.cut(times, 1)

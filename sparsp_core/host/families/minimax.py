@@ -1,13 +1,19 @@
 """MiniMax H3. Attention is joint, with no batch axis: [text, references, audio, video]."""
 
+import importlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from sparsp_core.host.families.base import Args, Family, Forward, Layer
 from sparsp_core.host.families.long_video import LongVideo, SoundStream
+
+
+def _layout_class() -> Any:
+    return importlib.import_module("comfy.ldm.minimax.model").PackedLayout
 
 
 class MiniMaxForward(Forward):
@@ -73,5 +79,17 @@ class MiniMax(Family):
         )
 
     def sendable(self, inputs: Args) -> Args:
-        payload = inputs.get("minimax_payload") or {}  # the model builds its layout again when it has none
-        return {**inputs, "minimax_payload": {name: value for name, value in payload.items() if name != "layout"}}
+        payload = inputs.get("minimax_payload") or {}
+        if (layout := payload.get("layout")) is None:
+            return inputs
+        if type(layout) is not _layout_class():
+            raise TypeError(f"its layout is a {type(layout).__name__}")
+        return inputs | {"minimax_payload": payload | {"layout": vars(layout)}}
+
+    def received(self, inputs: Args) -> Args:
+        payload = inputs.get("minimax_payload") or {}
+        if payload.get("layout") is None:
+            return inputs
+        layout = object.__new__(_layout_class())
+        vars(layout).update(_pytree.tree_map_only(Tensor, Tensor.cpu, payload["layout"]))
+        return inputs | {"minimax_payload": payload | {"layout": layout}}

@@ -7,14 +7,17 @@ import torch
 from sparsp_core.host import sides
 from sparsp_core.host.families.base import Args, Family
 from sparsp_core.host.families.long_video import LongVideo
-from sparsp_core.host.model import patches, twins, weights
+from sparsp_core.host.mismatch import UnfitError
+from sparsp_core.host.model import twins, weights
 
 
 class Grafts:
     def __init__(self, patcher: Any) -> None:
         self._patcher = patcher
-        self._rest, self._patches = sides.taken_from(patcher.model_options.get("transformer_options", {}))
-        self.keys = [patch.model_patch.patches_uuid for patch in self._patches.values()]
+        rest, self._patches = sides.taken_from(patcher.model_options.get("transformer_options", {}))
+        self.other_options = patcher.model_options | {"transformer_options": rest}
+        self.patchers = [patch.model_patch for patch in self._patches.values()]
+        self.keys = [side.patches_uuid for side in self.patchers]
         self.uncuttable = [kind.title for kind in map(sides.kind_of, self._patches) if not kind.by_windows]
 
     def onto(self, network: Any, family: Family) -> Any:
@@ -25,7 +28,7 @@ class Grafts:
         for name, patch in self._patches.items():
             kind = sides.kind_of(name)
             if not isinstance(family, kind.family) or patch.model_patch.patches:
-                raise patches.UnfitError(f"SparSP cannot run {kind.title} with this model")
+                raise UnfitError(f"SparSP cannot run {kind.title} with this model")
             grafts[name] = twins.shallow(kind.network(patch, len(family.layers(network))), deep=True)
         network.sides = torch.nn.ModuleDict(grafts)
         return network
@@ -44,7 +47,7 @@ class Grafts:
         """For a model call, in the place of their patches."""
         found = sides.taken_from(inputs["transformer_options"])[1]
         if [patch.model_patch.patches_uuid for patch in found.values()] != self.keys:
-            raise patches.UnfitError("A node changes the model's side networks during sampling")
+            raise UnfitError("A node changes the model's side networks during sampling")
         values = {name: sides.kind_of(name).values(patch, inputs) for name, patch in found.items()}
         return {sides.VALUES: {name: each for name, each in values.items() if each is not None}} if found else {}
 
@@ -53,7 +56,7 @@ class Grafts:
         if not self._patches:
             return self._patcher.model_options
         own = [(weights.digest(p.model_patch), sides.kind_of(name).decisive(p)) for name, p in self._patches.items()]
-        return self._patcher.model_options | {"transformer_options": self._rest}, own
+        return self.other_options, own
 
     def long_video(self, video: LongVideo) -> LongVideo:
         for name, patch in self._patches.items():

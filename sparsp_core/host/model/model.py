@@ -15,11 +15,15 @@ from sparsp_core.host import mismatch, sides
 from sparsp_core.host.families import family_of
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.families.long_video import LongVideo
-from sparsp_core.host.model import adapters, grafts, loras, patches, twins, weights
+from sparsp_core.host.mismatch import UnfitError
+from sparsp_core.host.model import adapters, grafts, loras, patches, twins, versions, weights
+from sparsp_core.host.model.parcel import leaves
 from sparsp_core.host.model.stand_in import Remote
 from sparsp_core.parallel.dispatch import Item
 from sparsp_core.parallel.job import Patching
+from sparsp_core.patches.find import Finder
 from sparsp_core.plan.work import Network
+from sparsp_core.transport.values import is_plain
 
 Grain = Literal["item", "branch", "call"]  # what one job has of a model call
 _ASSUMED_LAYERS, _ASSUMED_COPIES = 40, 16  # for a network with no adapter; the latter as in plan/memory.py
@@ -59,6 +63,8 @@ class Model:
             self.network = patcher.get_model_object("diffusion_model")
             self.dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
             self.grafts = grafts.Grafts(patcher)
+            self.finder = Finder(patcher, self.grafts.patchers)
+            self._replaced = self.finder.find().attributes.keys()
             self.use_adapter(adapters.chosen(patcher.model))
             self.facts(0)  # which reads all that the adapter names, before any worker is started for it
 
@@ -79,13 +85,19 @@ class Model:
                 "side by side."
             )
 
-    def no_adapter(self, cause: str) -> patches.UnfitError:
-        return patches.UnfitError(f"SparSP has no adapter for {self.name}, and {cause}", "")
+    def no_adapter(self, cause: str) -> UnfitError:
+        return UnfitError(f"SparSP has no adapter for {self.name}, and {cause}", "")
+
+    @functools.cached_property
+    def weights_version(self) -> str:
+        return " ".join(map(versions.of, [self.patcher, *self.grafts.patchers]))
 
     @property
     def key(self) -> str:
         """Its name on the workers. It changes with the weights."""
-        return " ".join(map(str, (self.patcher.patches_uuid, self.dtype, self.adapter, *self.grafts.keys)))
+        return " ".join(
+            map(str, (self.patcher.patches_uuid, self.weights_version, self.dtype, self.adapter, *self.grafts.keys))
+        )
 
     def attention(self, settings: AttentionSettings, experts: int) -> Attention:
         """The settings as this model will use them, which also decides its `grid`."""
@@ -111,6 +123,12 @@ class Model:
         """Whether its patches need a stock guider around each call."""
         return bool(patches.around_calls(self.patcher))
 
+    @property
+    def listed_patches(self) -> list[Any]:
+        patcher = self.patcher
+        listed = [self.grafts.other_options, patcher.object_patches, patcher.injections, patches.around_calls(patcher)]
+        return [each for each in leaves(listed) if not is_plain(each)]
+
     @functools.cached_property
     def modules(self) -> dict[str, Any]:
         """The network's own modules by name, although a clone's object patches may be in their place just now."""
@@ -119,7 +137,9 @@ class Model:
             name, found[name] = unseen.pop()
             for key, child in found[name]._modules.items():
                 path = f"{name}.{key}".lstrip(".")
-                if (child := self.patcher.object_patches_backup.get(loras.PREFIX + path, child)) is not None:
+                if (
+                    child := self.patcher.object_patches_backup.get(loras.PREFIX + path, child)
+                ) is not None and path not in self._replaced:
                     unseen.append((path, child))
         return found
 
@@ -128,12 +148,6 @@ class Model:
         """The module of each module and parameter, by id."""
         own = [(name, each) for name, module in self.modules.items() for each in (module, *module._parameters.values())]
         return {id(each): name for name, each in own if each is not None}
-
-    def avoid_bf16(self) -> None:
-        if self.dtype == torch.bfloat16:
-            supported = self.patcher.model.model_config.supported_inference_dtypes
-            self.dtype = torch.float16 if torch.float16 in supported else torch.float32
-            self.blueprint["force_cast"] = True
 
     @property
     def sizes(self) -> list[int]:

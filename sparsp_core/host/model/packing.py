@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from sparsp_core.host.model import patches, sage, titles
 from sparsp_core.host.model.model import Model
 from sparsp_core.host.model.parcel import Parcel
+from sparsp_core.patches import variables
+from sparsp_core.patches.find import Found
 
 if TYPE_CHECKING:
     from sparsp_core.host.model.pickles import Pickled
@@ -35,8 +37,18 @@ def pack(model: Model, parcel: Parcel) -> "Pickled":
         raise patches.unfit(parcel.patches, "needs the cloudpickle package to reach the workers", fix) from None
 
     def pickled(part: Parcel) -> Pickled:
-        objects = {path: sage.replaced(patch) for path, patch in part.objects.items()}
-        return Pickled(dataclasses.replace(part, objects=objects), model.names, id)
+        """With what its code reads on the network's modules and in installed libraries."""
+        part = dataclasses.replace(part, objects={path: sage.replaced(patch) for path, patch in part.objects.items()})
+        packed = Pickled(part, model.names, id)
+        used, written = variables.of_libraries(packed.imported, packed.words)
+        settings = [each for each in used if variables.is_set(each) and not variables.is_cache(each, written)]
+        more = [
+            (each.owner["__name__"] if type(each.owner) is dict else each.owner, each.name, each.value)
+            for each in settings
+        ]
+        if not ((added := model.finder.added(model.modules, packed.code)) or more):
+            return packed
+        return Pickled(dataclasses.replace(part, added=added, variables=part.variables + more), model.names, id)
 
     def fails(part: Parcel) -> bool:
         try:
@@ -50,24 +62,17 @@ def pack(model: Model, parcel: Parcel) -> "Pickled":
         raise patches.unfit(blamed(parcel, fails), f"cannot be sent to the workers ({error})") from error
 
 
-def settings(model: Model, parcel: Parcel, packed: "Pickled") -> dict[str, dict[str, Any]]:
-    """Nodes leave their settings on the modules that they patch."""
-    named = (packed.named | {path.rpartition(".")[0] for path in parcel.objects}) & model.modules.keys()
-    return {
-        name: {key: value for key, value in vars(model.modules[name]).items() if type(value) in (bool, int, float, str)}
-        for name in sorted(named)
-    }
+def identity(model: Model) -> tuple[tuple[Any, ...], set[str]]:
+    """What a digest of the MODEL's options and object patches misses: its other patches, and the code that all call.
+
+    Also the paths of that code's files.
+    """
+    options = model.patcher.model_options.get("transformer_options", {})
+    parcel, around = patches.divide(model.patcher, options, Found())[1], patches.around_calls(model.patcher)
+    inner, outer = pack(model, parcel).code if parcel else [], [f.__code__ for p in around for f in titles.functions(p)]
+    inside = [(parcel.injections, parcel.kernels, _files(inner))] if parcel else []
+    return (*inside, *[(around, _files(outer))] * bool(around)), {code.co_filename for code in (*inner, *outer)}
 
 
-def _files(code: Iterable[Any]) -> list[bytes]:
-    paths = sorted({Path(each.co_filename) for each in code if isinstance(each, types.CodeType)})
-    return [path.read_bytes() for path in paths if path.is_file()]
-
-
-def identity(model: Model) -> tuple[Any, ...]:
-    """What a digest of the MODEL's options and object patches misses: its other patches, and the code that all call."""
-    parcel = patches.divide(model.patcher, model.patcher.model_options.get("transformer_options", {}))[1]
-    inside = [(parcel.injections, parcel.kernels, _files(pack(model, parcel).seen.values()))] if parcel else []
-    around = patches.around_calls(model.patcher)
-    code = (function.__code__ for patch in around for function in titles.functions(patch))
-    return (*inside, *[(around, _files(code))] * bool(around))
+def _files(code: Iterable[types.CodeType]) -> list[bytes]:
+    return [path.read_bytes() for path in sorted({Path(each.co_filename) for each in code}) if path.is_file()]

@@ -20,7 +20,8 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 def _only(nested: Any, wanted: Callable[[Any], bool]) -> Any:
     def kept(item: Any) -> bool:
-        return isinstance(item, Mapping | list) or is_plain(item) or wanted(item)
+        parts = item[2:] if isinstance(item, tuple) else [item]  # a hook or a variable
+        return all(isinstance(part, Mapping | list) or is_plain(part) or wanted(part) for part in parts)
 
     if isinstance(nested, Mapping):
         return {key: _only(item, wanted) for key, item in nested.items() if kept(item)}
@@ -33,17 +34,21 @@ class Parcel:
 
     objects: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)  # the attention that a file names, by its module's path
+    hooks: list[tuple[Any, ...]] = field(default_factory=list)  # these two are as in `Found`
+    variables: list[tuple[Any, ...]] = field(default_factory=list)
+    added: dict[str, Any] = field(default_factory=dict)  # attributes that nodes have left on modules, by their paths
     injections: list[Any] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     compiling: dict[str, Any] | None = None  # torch.compile's arguments
 
     @property
     def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if name != "compiling"}
+        return {name: part for name, part in vars(self).items() if name not in ("compiling", "added")}
 
     @property
     def patches(self) -> list[Any]:
-        return [leaf for leaf in leaves(self._parts) if not is_plain(leaf)]
+        parts = self._parts | {"variables": [value for *_, value in self.variables]}
+        return [leaf for leaf in leaves(parts) if not is_plain(leaf)]
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from sparsp_core.host.model import preferences, titles
 from sparsp_core.host.model.parcel import OVERRIDE, Parcel, leaves
 from sparsp_core.host.sides import talk
 from sparsp_core.parallel.job import Problem
+from sparsp_core.patches.find import Found
 from sparsp_core.transport.values import is_plain
 
 KEY = "sparsp"
@@ -54,6 +55,9 @@ class Fit:
     together: bool = False
     pickled: bool = False  # some travel as code, which only the same Python can run
     unfit: tuple[str, str] | None = None
+    guidance_calls_model: bool = False
+    tried: set[Hashable] = field(default_factory=set)  # the calls whose patches have passed
+    proven: dict[Hashable, set[str]] = field(default_factory=dict)  # the traces that hold, by the real size
     notes: list[str] = field(default_factory=list)
     grains: dict[tuple[bool, int], Any] = field(default_factory=dict)  # how finely calls are cut, with no adapter
 
@@ -65,6 +69,11 @@ class Fit:
         self.note(f"{who} {cause}, {_COSTS['whole']}. {NEWER}")
 
     def learn(self, problem: Problem, patches: list[Any]) -> None:
+        if problem.kind == "sparse":
+            raise InputError(
+                f"{titles.titled(patches)} {problem.cause}, and so does SparSP Attention. "
+                "Keep one of the two: bypass that node, or disconnect SparSP Attention."
+            )
         if problem.kind == "unfit" or getattr(self, problem.kind):
             error = unfit(patches, problem.cause)
             self.unfit = error.reason, error.fix
@@ -90,20 +99,23 @@ def remember(patcher: Any, error: UnfitError) -> None:
 
 
 def divide(
-    patcher: Any, options: Mapping[str, Any], objects: Mapping[str, Any] | None = None
+    patcher: Any, options: Mapping[str, Any], found: Found, objects: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Any], Parcel]:
     """A model call's transformer options that are plain data, and its patches for the workers.
 
     `objects` take the place of the MODEL's object patches.
     """
     options = sides.taken_from(options)[0]
-    for kind, found in options.get("patches", {}).items():
-        if found and not kind.startswith("attn"):  # these get the whole sequence, which no worker has between layers
-            raise unfit(found, f"works between the network's layers ({kind})")
+    for kind, listed in options.get("patches", {}).items():
+        if listed and not kind.startswith("attn"):  # these get the whole sequence, which no worker has between layers
+            raise unfit(listed, f"works between the network's layers ({kind})")
     kept = {key: value for key, value in options.items() if key not in (*_HOST_SIDE, *_FOR_PATCHES)}
     compiled = patcher.wrappers.get("apply_model", {}).get(COMPILE)
     parcel = Parcel(
-        objects={
+        hooks=list(found.hooks),
+        variables=list(found.variables),
+        objects=found.attributes
+        | {
             path.removeprefix(_NETWORK): patch
             for path, patch in (objects or patcher.object_patches).items()
             if path.startswith(_NETWORK) and not preferences.is_one(patch)
@@ -124,22 +136,11 @@ def overrides_attention(patcher: Any) -> Any:
     return patcher.model_options.get("transformer_options", {}).get(OVERRIDE)
 
 
-def check_one_pattern(patcher: Any, pattern: str) -> None:
-    """An override does not say whether it is sparse, so this goes by the names of its function and its file."""
-    if pattern != "dense" and (override := overrides_attention(patcher)):
-        module = re.split(r"[\\/.]", getattr(override, "__module__", None) or "")[-1]
-        if re.search("sparse|sparge|radial|nabla", f"{module} {titles.name(override)}", re.IGNORECASE):
-            raise InputError(
-                f"{titles.titled([override])} makes attention sparse, and so does SparSP Attention ({pattern}). "
-                "Keep one of the two: bypass that node, or disconnect SparSP Attention."
-            )
-
-
 def check_model(patcher: Any) -> None:
     """Raise for what is known to be unfit before any trial."""
-    divide(patcher, patcher.model_options.get("transformer_options", {}))
+    divide(patcher, patcher.model_options.get("transformer_options", {}), Found())
     for path, patch in patcher.object_patches.items():
-        if re.fullmatch(r"diffusion_model(\.\w*(forward\w*|blocks))?|_?apply_model|forward", path):
+        if re.fullmatch(r"diffusion_model(\.(_?forward|\w*blocks))?|_?apply_model|forward", path):
             raise unfit([patch], "replaces the network's way through its layers")
         if "." in path and not path.startswith(_NETWORK):
             raise unfit([patch], f"replaces {path}, which only ComfyUI's own loading puts in place")
@@ -184,8 +185,8 @@ def _wrappers_of(patcher: Any, kind: str) -> list[Any]:
     return [wrappers(patcher).get(kind, {}), in_options.get(kind, {})]
 
 
-def _calls_the_model(function: Any) -> bool:
-    """No trial shows this in time: it may do so in a few steps only, and may not work at a rehearsal's tiny size."""
+def _names_a_model_call(function: Any) -> bool:
+    """It may make the call for some latents only, which no rehearsal would show."""
     return "calc_cond_batch" in getattr(getattr(function, "__code__", None), "co_names", ())
 
 
@@ -194,8 +195,10 @@ def around_calls(patcher: Any) -> list[Any]:
     options = patcher.model_options
     others = [value for key, value in options.items() if key not in _BLOCK_OPTIONS]
     found = [wrappers(patcher), options.get("transformer_options", {}).get("wrappers", {}), step_callbacks(patcher)]
-    guidance = leaves([options.get(key, []) for key in GUIDANCE])
-    return [each for each in leaves([others, found]) if not is_plain(each)] + list(filter(_calls_the_model, guidance))
+    guidance = list(leaves([options.get(key, []) for key in GUIDANCE]))
+    seen_to_call = patcher in _fits and _fits[patcher].guidance_calls_model
+    calling = list(filter(_names_a_model_call, guidance)) or guidance * seen_to_call
+    return [each for each in leaves([others, found]) if not is_plain(each)] + calling
 
 
 def check_for_queue(patcher: Any, socket: str, feature_cache: bool) -> None:

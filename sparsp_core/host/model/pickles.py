@@ -9,7 +9,6 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -18,20 +17,14 @@ import comfy.model_patcher
 import torch
 from torch import Tensor
 
-_CHECKED_VALUES = 1 << 16  # a larger tensor is taken to be read only, like a LoRA or a mask
-
-
-def _of_a_pack(module: types.ModuleType) -> bool:
-    """ComfyUI names the modules of nodes after their paths, but a pack may also put its folder on Python's path."""
-    root = module.__name__.partition(".")[0]
-    folders = Path(vars(module).get("__file__") or "").parts
-    return root != "sparsp_core" and (not root.isidentifier() or "custom_nodes" in folders)
+from sparsp_core.patches import origin
+from sparsp_core.weights.checksum import checksums
 
 
 class Pickled(cloudpickle.Pickler):
     """`names` gives the network's modules by id. Tensors stay out of `data`, and are given numbers by `number`.
 
-    `seen` holds everything that the thing is made of, by id, and `named` the modules that it refers to.
+    `seen` holds everything that the thing is made of, by id, and `imported` the code that a worker imports by name.
     """
 
     def __init__(self, thing: Any, names: Mapping[int, str], number: Callable[[Tensor], int]) -> None:
@@ -41,7 +34,7 @@ class Pickled(cloudpickle.Pickler):
         self._cells: dict[int, Any] = {}
         self._registered: list[types.ModuleType] = []
         self.seen: dict[int, Any] = {}
-        self.named: set[str] = set()
+        self.imported: list[Any] = []
         self.tensors: dict[int, Tensor] = {}
         try:
             self.dump(thing)
@@ -50,19 +43,20 @@ class Pickled(cloudpickle.Pickler):
                 cloudpickle.unregister_pickle_by_value(module)
         self.data = stream.getvalue()
 
-    def checksums(self) -> dict[int, str]:
-        """They show that a small tensor was changed in place. Each device is waited for once."""
-        small = {n: t for n, t in self.tensors.items() if t.numel() <= _CHECKED_VALUES and not t.is_complex()}
-        found: dict[int, str] = {}
-        for device in {tensor.device for tensor in small.values()}:
-            sums = {n: tensor.float().sum() for n, tensor in small.items() if tensor.device == device}
-            found |= dict(zip(sums, map(repr, torch.stack(list(sums.values())).tolist()), strict=True))
-        return found
+    def checksums(self) -> dict[int, int]:
+        return dict(zip(self.tensors, checksums(list(self.tensors.values())), strict=True))
+
+    @property
+    def code(self) -> list[types.CodeType]:
+        return [each for each in self.seen.values() if isinstance(each, types.CodeType)]
+
+    @property
+    def words(self) -> set[str]:
+        return {word for code in self.code for word in origin.words(code)}
 
     def persistent_id(self, thing: Any) -> Any:
         self.seen[id(thing)] = thing
         if isinstance(thing, torch.nn.Module) and id(thing) in self._names:
-            self.named.add(self._names[id(thing)])
             return "module", self._names[id(thing)]
         if isinstance(thing, Tensor):
             if id(thing) in self._names or type(thing) not in (Tensor, torch.nn.Parameter):
@@ -78,11 +72,12 @@ class Pickled(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         function = isinstance(thing, types.FunctionType)
         module: Any = sys.modules.get(thing.__module__) if function or isinstance(thing, type) else thing
-        if isinstance(module, types.ModuleType) and _of_a_pack(module):
+        if isinstance(module, types.ModuleType) and origin.is_by_value(vars(module)):
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._registered.append(module)
         elif module is thing and isinstance(thing, types.ModuleType) and sys.modules.get(thing.__name__) is thing:
+            self.imported.append(thing)
             return importlib.import_module, (thing.__name__,)  # cloudpickle fails on torch's subclasses of a module
         if function and thing.__globals__.get("__name__") == "torch._dynamo.eval_frame":
             again = torch.compiler.disable if getattr(thing, "_torchdynamo_disable", False) else torch.compile
@@ -90,10 +85,12 @@ class Pickled(cloudpickle.Pickler):
         if type(thing).__name__ == "JITFunction":  # a Triton kernel is compiled anew from its file
             return sys.modules["triton"].jit, (thing.fn,)
         reduced = super().reducer_override(thing)
+        if reduced is NotImplemented and (function or isinstance(thing, type)):
+            self.imported.append(thing)
         if not function or reduced is NotImplemented:
             return reduced
         make, (code, names, *arguments, fresh), *rest = reduced
-        if module is not None and _of_a_pack(module):
+        if module is not None and origin.is_by_value(vars(module)):
             names.pop("__name__", None)  # or torch.compile would try to import the pack
         # Left alone, cloudpickle gives each function its own copy of a variable that two of them share.
         pairs = zip(thing.__closure__ or (), fresh or (), strict=True)

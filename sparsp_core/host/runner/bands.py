@@ -32,7 +32,9 @@ class Band:
             if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size[-2] > 1:
                 hook = functools.partial(self._convolve, copy.copy(module), _without_row_padding(module))
                 vars(module)["_conv_forward"] = hook
-                module.padding_mode = "neighbours"  # newer hosts hand a zero-padded one's weights to a fused kernel
+                vars(module)["padding_mode"] = (
+                    "neighbours"  # newer hosts hand a zero-padded one's weights to a fused kernel
+                )
             elif isinstance(module, torch.nn.GroupNorm):
                 vars(module)["forward"] = functools.partial(self._normalise, copy.copy(module))
             elif hasattr(module, "optimized_attention"):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,8 @@ from sparsp_core.host.model import pickles, preferences, twins
 from sparsp_core.host.model.parcel import Parcel
 from sparsp_core.host.runner.requests import Carry
 from sparsp_core.host.runner.stage import Stage
+from sparsp_core.patches import origin, variables
+from sparsp_core.patches.reach import Reach, Variable
 from sparsp_core.worker.out_of_memory import is_out_of_memory
 
 _BOUND = ("_parameters", "_buffers")  # they change as weights come and go
@@ -22,11 +26,14 @@ class StateError(Exception):
     """Each worker would have a state of its own, and none the one that the patch has in ComfyUI's process."""
 
 
+def _as_it_is(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    return stock(*args, **kwargs)
+
+
 class Carried:
     def __init__(self, request: Carry, stage: Stage, tensors: Mapping[int, Tensor], device: torch.device) -> None:
         self._request, self._stage, self._tensors, self._device = request, stage, dict(tensors), device
         self._names = {id(module): name for name, module in stage.modules.items()}
-        self._plain = {name: module for name, module in stage.modules.items() if not twins.can_cast(module)}
         self._left: dict[tuple[str, str], Any] = {}
         self._compiled: dict[str, Any] = {}
 
@@ -34,7 +41,10 @@ class Carried:
     def parcel(self) -> Parcel:
         data = self._request.data.numpy().tobytes()
         parcel = pickles.load(data, self._stage.modules, self._tensors, self._device)
-        pickles.Pickled(parcel, self._names, id)  # the first pickling leaves notes on the classes that it meets
+        packed = pickles.Pickled(parcel, self._names, id)  # the first pickling leaves notes on the classes it meets
+        self._of_libraries = variables.of_libraries(packed.imported, packed.words)[0]
+        self._assigned = {name for code in packed.code for name in origin.assigned(code)}
+        self.code: set[types.CodeType] = {*packed.code, *Reach(packed.imported, words=packed.words).code}
         return parcel
 
     def _state(self) -> tuple[Any, dict[int, Any]]:
@@ -43,23 +53,33 @@ class Carried:
         return (packed.data, packed.checksums(), generator.numpy().tobytes()), packed.seen
 
     def _put(self, undo: contextlib.ExitStack, module: Any, name: str, value: Any) -> None:
-        if name in vars(module) or name in module._modules:
+        if name in vars(module) or name in module._modules or name == "__class__":
             undo.callback(setattr, module, name, getattr(module, name))
         else:
             undo.callback(delattr, module, name)
         setattr(module, name, value)
 
+    def _apply_outside(self, undo: contextlib.ExitStack) -> None:
+        """The patches that lie in classes and in modules' globals."""
+        for owner, name, value in self.parcel.variables:
+            variable = Variable(vars(importlib.import_module(owner)) if isinstance(owner, str) else owner, name)
+            undo.callback(variable.set, variable.value)
+            variable.set(value)
+            if origin.is_stock(variable.module) and "attention" in f"{owner} {name}":  # the exchange must call it too
+                undo.enter_context(self._stage.watch.by_default(_as_it_is))
+
     def _apply(self, undo: contextlib.ExitStack, compiled: bool) -> None:
         stage, parcel = self._stage, self.parcel
-        for path, settings in self._request.settings.items():
-            for name, value in settings.items():
-                if not hasattr(module := stage.modules[path], name) and not twins.can_cast(module):
-                    self._put(undo, module, name, value)
-        for path, patch in parcel.objects.items():
+        self._apply_outside(undo)
+        for path, patch in (parcel.added | parcel.objects).items():
             parent, _, name = path.rpartition(".")
+            if path not in parcel.objects and hasattr(stage.modules[parent], name):
+                continue
             if name in stage.modules[parent]._parameters or name in stage.modules[parent]._buffers:
                 raise StateError("puts its own tensor in the place of one of the network's")
             self._put(undo, stage.modules[parent], name, patch)
+        for path, register, hook, options in parcel.hooks:
+            undo.enter_context(getattr(stage.modules[path], register)(hook, **options))
         for path, kernel in parcel.kernels.items():
             undo.enter_context(stage.watch.preferring(stage.modules[path], preferences.as_override(kernel)))
         owner = pickles.Owner(stage.network)
@@ -70,40 +90,58 @@ class Carried:
         for index in stage.own if compiled and parcel.compiling else ():
             for name in stage.layers[index].modules:
                 if name not in self._compiled:  # the exchange stays outside the graph, so the graph has breaks
-                    settings = (parcel.compiling or {}) | {"fullgraph": False}
+                    settings: dict[str, Any] = (parcel.compiling or {}) | {"fullgraph": False}
                     self._compiled[name] = torch.compile(stage.modules[name].forward, **settings)
                 self._put(undo, stage.modules[name], "forward", self._compiled[name])
 
-    def _tidy(self, before: dict[str, dict[str, Any]], own: Mapping[int, Any]) -> bool:
-        """Take off the modules what the patches left there. That is no state if it is always the same of their own."""
-        harmless = True
+    def _attributes(self, module: Any) -> dict[str, Any]:
+        """Those that a patch may have set. ComfyUI keeps notes of its own on the modules that it casts."""
+        names = self._assigned.intersection(vars(module)) if twins.can_cast(module) else vars(module)
+        return {name: vars(module)[name] for name in names if name not in _BOUND}
+
+    def _take_off_leftovers(self, before: dict[str, dict[str, Any]]) -> None:
+        """A patch may leave one of its own values on a module, if that is the same each time. All else is state."""
         for path, earlier in before.items():
-            now = vars(self._plain[path])
-            for name, value in list(now.items()):
-                if name not in _BOUND and value is not earlier.get(name, now):
-                    harmless &= id(value) in own and self._left.setdefault((path, name), value) is value
-                    del now[name]
-                    now.update({name: earlier[name]} if name in earlier else {})
-        return harmless
+            module = self._stage.modules[path]
+            for name, value in self._attributes(module).items():
+                if name not in earlier or value is not earlier[name]:
+                    self._harmless &= id(value) in self._own and self._left.setdefault((path, name), value) is value
+                    del vars(module)[name]
+                    vars(module).update({name: earlier[name]} if name in earlier else {})
+
+    def _put_on(self, compiled: bool) -> None:
+        try:
+            self._apply(self._undo, compiled)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise StateError(f"cannot be set up on a worker ({error})") from error
+        before = {path: self._attributes(module) for path, module in self._stage.modules.items()}
+        self._undo.callback(self._take_off_leftovers, before)
+        self._undo.callback(self._check_libraries, variables.Values(self._of_libraries))
+
+    def _check_libraries(self, before: variables.Values) -> None:
+        if before.changed(filling_counts=False):
+            self._harmless = False
+            before.restore()
+
+    @contextlib.contextmanager
+    def taken_off(self) -> Iterator[None]:
+        """For a moment, inside `applied`."""
+        self._undo.close()
+        yield
+        self._put_on(compiled=False)
 
     @contextlib.contextmanager
     def applied(self, compiled: bool) -> Iterator[Parcel]:
-        with contextlib.ExitStack() as undo:
+        self._harmless, self._own = True, dict[int, Any]()
+        with contextlib.ExitStack() as self._undo:
+            self._put_on(compiled)
+            state, self._own = self._state()
+            yield self.parcel
             try:
-                self._apply(undo, compiled)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                raise StateError(f"cannot be set up on a worker ({error})") from error
-            state, own = self._state()
-            before = {path: dict(vars(module)) for path, module in self._plain.items()}
-            try:
-                yield self.parcel
-            finally:
-                harmless = self._tidy(before, own)
-            try:
-                harmless = harmless and self._state()[0] == state
+                self._harmless &= self._state()[0] == state
             except (TypeError, ValueError):  # it now holds something that cannot be pickled
-                harmless = False
-            if not harmless:
-                raise StateError(_STATE)
+                self._harmless = False
+        if not self._harmless:
+            raise StateError(_STATE)

@@ -26,6 +26,7 @@ class Watch:
         self.overridden = False  # whether the override has been seen to work
         self.entered = False  # whether a self-attention has begun since this was cleared
         self.kernels: list[Any] = []  # what files name for the modules that are running, as overrides
+        self._default: Any = None
 
     def follow(self, network: Any, layer: Layer) -> None:
         for kind, names in (("self", layer.self_attention), ("from_shared", layer.from_shared)):
@@ -36,11 +37,11 @@ class Watch:
             for part in module.children():
                 part.register_forward_pre_hook(self._enter)
             for name in layer.methods:
-                setattr(module, name, functools.partial(self._as_self_attention, getattr(module, name)))
+                setattr(module, name, functools.partial(self._as_self_attention, module, name))
 
-    def _as_self_attention(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _as_self_attention(self, module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         self.inside = "self"
-        result = method(*args, **kwargs)
+        result = getattr(type(module), name)(module, *args, **kwargs)
         self.inside = None
         return result
 
@@ -58,9 +59,17 @@ class Watch:
             finally:
                 self.kernels.clear()
 
+    @contextlib.contextmanager
+    def by_default(self, kernel: Any) -> Iterator[None]:
+        earlier, self._default = self._default, kernel
+        try:
+            yield
+        finally:
+            self._default = earlier
+
     @property
     def kernel(self) -> Any:
-        return self.kernels[-1] if self.kernels else None
+        return self.kernels[-1] if self.kernels else self._default
 
     def _enter(self, *_: Any) -> None:
         self.entered = True

@@ -1,6 +1,6 @@
 """What the host asks of a worker that runs ComfyUI's modules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -73,8 +73,7 @@ class CallMethod(Request[Tensor]):
 class Carry(Request[None]):
     """An edition of a model's patches, kept until the run ends. Edition 0 begins a new series.
 
-    `tensors` are those that no earlier edition had, each with whether it belongs on the card. `settings` are plain
-    attributes of the modules that the patches know.
+    `tensors` are those that no earlier edition had, each with whether it belongs on the card.
     """
 
     on_cpu: ClassVar[bool] = True
@@ -82,7 +81,6 @@ class Carry(Request[None]):
     edition: int
     data: Tensor
     tensors: dict[int, tuple[Tensor, bool]]
-    settings: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,20 +98,23 @@ class TimeOverride(Request[float]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TryPatches(Request[list[Problem]]):
+class TryPatches(Request[tuple[list[Problem], set[str]]]):
     """Try these `layers` on the inputs of a whole batch, and of some of its rows `alone`.
 
-    With `split`, also try them on a part of the tokens. With `thorough`, compare one of them at the real size too.
+    With `split`, also try them on a part of the tokens, and with `outside` the rest of the forward. With `sparse`, an
+    override must be dense. The traces that are `proven` at the real size come back with the new ones.
     """
 
     model: str
     patching: Patching
     grid: Grid
     joint: dict[str, Any]
-    alone: dict[int, dict[str, Any]]
     layers: list[int]
-    split: bool
-    thorough: bool
+    alone: dict[int, dict[str, Any]] = field(default_factory=dict)
+    split: bool = True
+    outside: bool = False
+    sparse: bool = False
+    proven: set[str] = field(default_factory=set)
 
 
 @record

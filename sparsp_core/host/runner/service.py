@@ -54,6 +54,9 @@ class ComfyService(Service):
         getattr(comfy.model_management, "set_cudnn_benchmark", lambda: None)()  # newer hosts leave it to main.py
         gc.freeze()  # or every collection would walk through all of ComfyUI's modules
         self._build, self._decoding, self._merging = build, decoder, merging
+        self._drop_cast_buffers = getattr(
+            comfy.model_management, "reset_cast_buffers", lambda: None
+        )  # for weights in RAM
         self._attention = comfy.ldm.modules.attention
         self._timing, self._dense = own_attention, own_attention.DenseAttention()
         self._shares: dict[str, build.Share] = {}
@@ -129,6 +132,7 @@ class ComfyService(Service):
     @serves(asks.Vacate)
     def vacate(self, _: asks.Vacate) -> None:
         self._residency.vacate()
+        self._drop_cast_buffers()
         self.hardware.release()
 
     @contextlib.contextmanager
@@ -151,18 +155,22 @@ class ComfyService(Service):
         self._editions[request.edition] = Carried(request, stage, self._patch_tensors, self.device)
 
     @serves(asks.TryPatches)
-    def try_patches(self, request: asks.TryPatches) -> list[Problem]:
-        from sparsp_core.host.runner.trial import Trial
+    def try_patches(self, request: asks.TryPatches) -> tuple[list[Problem], set[str]]:
+        from sparsp_core.patches import validate_forward
+        from sparsp_core.patches.validate_layers import LayerValidation
 
         switches.apply(request.patching.switches)
         assert request.patching.edition is not None
         stage, carried = self._shares[request.model].stage, self._editions[request.patching.edition]
         with self._feed(request.model, request.layers) as feed:
             try:
-                with carried.applied(compiled=False) as parcel:
-                    return Trial(stage, parcel, request, self.link, feed).run()
+                with carried.applied(compiled=False):
+                    if request.outside and (problem := validate_forward.of_patches(stage, carried, request)):
+                        return [problem], set()
+                    layers = LayerValidation(stage, carried, request, self.link, feed)
+                    return layers.run(), layers.proven
             except Exception as error:
-                return [_problem(error)]
+                return [_problem(error)], set()
 
     @serves(RunJob)
     def run_job(self, request: RunJob) -> Outcome:

@@ -41,12 +41,13 @@ class Stage:
         self.layers = sides.layers_of(family, network)
         self.watch = Watch()
         self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
+        self.absent = torch.nn.Identity()  # in their place
         self._override: Override | None = None
         for index, layer in enumerate(self.layers):
             if index not in own:
                 for name in layer.modules:
                     parent, _, child = name.rpartition(".")
-                    setattr(self.modules[parent], child, torch.nn.Identity())
+                    setattr(self.modules[parent], child, self.absent)
                 continue
             self.watch.follow(network, layer)
         network.heard = {}
@@ -74,7 +75,9 @@ class Stage:
         options["patches_replace"] = options.get("patches_replace", {}) | {"dit": hooks}
         self.watch.inside = None
         try:
-            return (self.network._forward if inner else self.network)(**{**inputs, "transformer_options": options})
+            return (self.network._forward if inner else self.network)(
+                **self.family.received(inputs) | {"transformer_options": options}
+            )
         finally:
             heard.clear()
             hooks.clear()  # they and the options refer to each other, which would keep the job's tensors on the card

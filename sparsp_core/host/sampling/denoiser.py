@@ -1,8 +1,10 @@
 """The queue's model: stock samplers for blocks, and stock conditioning for windows that run on the pool."""
 
 import functools
+import itertools
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +16,14 @@ from torch import Tensor
 
 from sparsp_core.denoise.block_queue import Flight
 from sparsp_core.denoise.coroutine import Coroutine, Returned
+from sparsp_core.denoise.journal import Journal
+from sparsp_core.denoise.keeper import LOG_LIMIT
 from sparsp_core.denoise.noise import block_seed
 from sparsp_core.denoise.sampler import Question, Sampler
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
 from sparsp_core.host.model.model import Model, joined
-from sparsp_core.host.sampling import forms, samplers, stock
+from sparsp_core.host.sampling import forms, samplers
 from sparsp_core.host.sampling.conditioning import Cutter
 from sparsp_core.host.sampling.framing import Framing
 from sparsp_core.host.sampling.guiders import Call, HeldOpen, WindowGuider
@@ -27,16 +31,18 @@ from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.sampling.texts import PreparedTexts
 from sparsp_core.parallel.dispatch import Caching, Dispatcher, Item
 from sparsp_core.parallel.job import Outcome
+from sparsp_core.patches.windows import WindowStates
 from sparsp_core.plan.schedule import Pass
 from sparsp_core.pool.pool import Pending
 
 _CPU = torch.device("cpu")
+_LEAST_LOG = 2 << 30  # bytes of the network's outputs that the journal may always have
 
 
 @dataclass(frozen=True)
 class _Flight:
     requests: list[Pending[Outcome]]
-    prediction: Callable[[], Tensor]
+    prediction: Callable[[], Any]
 
     @property
     def done(self) -> bool:
@@ -59,13 +65,16 @@ class _Framed:
 class _GuidedFlight:
     """A window's guider at work. It may call the network several times, or not at all."""
 
-    def __init__(self, guider: Coroutine, submit: Callable[[Call], _Flight]) -> None:
-        self._guider, self._submit = guider, submit
+    def __init__(
+        self, guider: Coroutine, submit: Callable[[Call], _Flight], state: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._guider, self._submit, self._own_state = guider, submit, state
         self._go_on(None)
 
     def _go_on(self, output: Any) -> None:
-        event = self._guider.send(output)
-        self._state = event if isinstance(event, Returned) else self._submit(event)
+        with self._own_state():
+            event = self._guider.send(output)
+            self._state = event if isinstance(event, Returned) else self._submit(event)
 
     @property
     def done(self) -> bool:
@@ -79,9 +88,17 @@ class _GuidedFlight:
 
 
 class PoolDenoiser:
+    """`replayed` counts the passes that were made again from the journal alone, to give their patches their state."""
+
     def __init__(
-        self, task: Task, latents: Tensor, session: Session, stepped: Callable[[int, int, Tensor | None], None]
+        self,
+        task: Task,
+        latents: Tensor,
+        session: Session,
+        journal: Journal,
+        stepped: Callable[[int, int, Tensor | None], None],
     ) -> None:
+        self._journal, self._log_limit, self.replayed = journal, max(LOG_LIMIT * latents.nbytes, _LEAST_LOG), 0
         self._task, self._recipe, self._plan = task, task.recipe, task.plan
         self._cutter = Cutter(task.recipe, task.plan, task.fps, task.streams, latents, task.guides)
         self._dispatcher, self._courier, self._stepped = session.dispatcher, session.courier, stepped
@@ -97,17 +114,20 @@ class PoolDenoiser:
         self._held: dict[int, HeldOpen] = {}  # by expert
         self._guiders: dict[tuple[int, int], WindowGuider] = {}  # by window and expert
         self._at_work: dict[int, Coroutine] = {}  # by window
-        self._marks = {model: stock.marks(model) for model in task.models if model.wrapped}
+        self._states = WindowStates(task.models, many=not task.plan.whole)
 
     def finish(self) -> None:
         for sampling in reversed(self._held.values()):
             sampling.finish()
 
-    def close(self) -> None:
+    def close(self, complete: bool) -> None:
+        """A job that is not `complete` will begin again, and must then find its patches as they were."""
         for guider in self._at_work.values():
             guider.close()
         for sampling in reversed(self._held.values()):
             sampling.close()
+        if not complete:
+            self._states.before.restore()
 
     def _forward(self, inputs: Args) -> Tensor:
         assert self._network
@@ -183,21 +203,41 @@ class PoolDenoiser:
         expert, key = question.expert, (of.window, question.expert)
         model = self._recipe.experts[expert].model
         if expert not in self._held:
-            self._held[expert] = HeldOpen(self._recipe, expert, self._task.first_window)
-        guider = self._guiders.pop(key, None) or WindowGuider(self._held[expert], of.window, framing.shapes)
+            with self._states.beginning(expert, model):
+                self._held[expert] = HeldOpen(self._recipe, expert, self._task.first_window)
+        if not (guider := self._guiders.pop(key, None)):
+            self._states.enter(of.window, expert)
+            with self._states.of(of.window):
+                guider = WindowGuider(self._held[expert], of.window, framing.shapes)
+        state: Callable[[], AbstractContextManager[None]] = functools.partial(self._states.of, of.window)
+        calls = itertools.count()
         if self._plan.whole or of.call + 1 < self._task.calls:
             self._guiders[key] = guider
+        elif of.window:
+            state = self._states.leave(of.window).in_place
 
         def submit(call: Call) -> _Flight:
-            stock.check_unchanged(model, self._marks[model])
+            place = (of.window, of.call, next(calls))
+            if (logged := self._journal.output(*place)) is not None:
+                return _Flight([], lambda: logged)
+            self._states.check(model)
             requests = self._submit(of, question, self._items(of, model, call.inputs, call.inner, call.objects))
-            return _Flight(requests, lambda: joined(list(map(self._dispatcher.output, requests)), _CPU))
+
+            def output() -> Any:
+                found = joined(list(map(self._dispatcher.output, requests)), _CPU)
+                if self._journal.output_bytes < self._log_limit:
+                    self._journal.save_output(*place, found)
+                return found
+
+            return _Flight(requests, output)
 
         conds = self._conds(of, framing, question)
         predict = functools.partial(guider.predict, x=framing.x, question=question, conds=conds)
         chance = torch.Generator().manual_seed(block_seed(block_seed(self._recipe.sampling.seed, of.window), of.call))
         self._at_work[of.window] = Coroutine(predict, chance.get_state())
-        return _GuidedFlight(self._at_work[of.window], submit)
+        flight = _GuidedFlight(self._at_work[of.window], submit, state)
+        self.replayed += self._journal.has_pass(of.window, of.call) and flight.done
+        return flight
 
     def _directly(self, of: Pass, framing: Framing, question: Question) -> Flight:
         """ComfyUI's own batching runs twice: now to collect its model calls, and later to be given their outputs."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import comfy.hooks
 
+from sparsp_core.host.mismatch import UnfitError
 from sparsp_core.host.model.model import Model
 from sparsp_core.host.model.parcel import leaves
-from sparsp_core.host.model.patches import UnfitError
 
 _FIX = "Load that LoRA with a LoRA loader to use the pool."
 
@@ -48,7 +48,7 @@ def _with(base: Model, changes: dict[str, list[Any]]) -> Model:
     patcher.patches |= {name: patcher.patches.get(name, []) + more for name, more in changes.items()}
     patcher.patches_uuid = uuid.uuid4()
     variant = Model(patcher)
-    variant.dtype, variant.blueprint, variant.fit, variant.dense = base.dtype, base.blueprint, base.fit, base.dense
+    variant.weights_version, variant.fit, variant.dense = base.weights_version, base.fit, base.dense
     return variant
 
 

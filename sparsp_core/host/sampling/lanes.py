@@ -11,17 +11,18 @@ import torch
 from torch.utils import _pytree
 
 from sparsp_core.host.families.base import Args
+from sparsp_core.host.mismatch import UnfitError
 from sparsp_core.host.model import patches
 from sparsp_core.host.model.model import Grain, Model, batch_of, joined
 from sparsp_core.host.model.parcel import OVERRIDE, leaves
-from sparsp_core.host.runner.trial import alike
+from sparsp_core.patches.compare import alike
 
 _SIGMAS = ("sigmas", "sample_sigmas")
 
 
 def _is_patched(model: Model, inputs: Args) -> bool:
     """It refuses what only a trial of single layers could show to be safe."""
-    options, parcel = patches.divide(model.patcher, inputs["transformer_options"])
+    options, parcel = patches.divide(model.patcher, inputs["transformer_options"], model.finder.find())
     kernels = [parcel.options.get(OVERRIDE), *parcel.kernels.values()]
     if others := [patch for patch in parcel.patches if patch not in kernels]:
         raise patches.unfit(others, f"patches the inside of a {model.name}, for which SparSP has no adapter")
@@ -44,7 +45,7 @@ def call(model: Model, inputs: Args, run: Callable[[Grain], list[Any]]) -> Any:
     def agrees(grain: Grain, expected: Any) -> bool:
         try:
             return all(map(alike, *map(_pytree.tree_leaves, (output(grain), expected))))
-        except patches.UnfitError:
+        except UnfitError:
             return False
 
     if known := model.fit.grains.get((batched, branches)):

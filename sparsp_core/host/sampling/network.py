@@ -14,6 +14,7 @@ from sparsp_core.host.engine.engine import Engine
 from sparsp_core.host.engine.order import Order
 from sparsp_core.host.engine.session import Session
 from sparsp_core.host.families.base import Args
+from sparsp_core.host.mismatch import UnfitError
 from sparsp_core.host.model import patches
 from sparsp_core.host.model.model import Grain, Model, batch_of, joined
 from sparsp_core.host.runner.requests import CallMethod
@@ -42,7 +43,6 @@ class Sampling:
         self._settings, self._steps = pool, max(1, len(sigmas) - 1)
         self._asked = attention
         self.attention, *_ = (model.attention(attention, 1) for model in models)
-        patches.check_one_pattern(patcher, self.attention.pattern.name)
         self.left: Exception | None = None  # why the pool was left, if it was
         self._settled: dict[str, str] = {}
         self.sparse_from = _sparse_from(self.attention, sigmas, patcher.get_model_object("model_sampling"))
@@ -52,7 +52,7 @@ class Sampling:
             model.use_adapter("")
             self.attention = model.attention(self._asked, 1)
 
-    def order(self, grid: Grid, jobs: int, prompt_tokens: int, keep_dtype: bool) -> Order:
+    def order(self, grid: Grid, jobs: int, prompt_tokens: int) -> Order:
         def work() -> Work:
             return Work(
                 network=self.model.facts(prompt_tokens),
@@ -70,7 +70,6 @@ class Sampling:
             grid=grid,
             work=work,
             settle=lambda made: self._settled.setdefault("attention", made),
-            keep_dtype=keep_dtype,
         )
 
 
@@ -80,7 +79,6 @@ class Network:
     def __init__(self, sampling: Sampling, model: Model, running: Engine, grid: Grid, jobs: int) -> None:
         self._sampling, self._model, self._engine = sampling, model, running
         self._planned, self.called = (grid, jobs), False
-        self._marks = stock.marks(model)
         self._stand_in = model.stand_in(self._forward, self._call)
         self._stand_in.current_patcher = self._hooks = Hooks(model)
 
@@ -93,7 +91,7 @@ class Network:
         """A method of the network that needs its weights, or that may."""
         if not self._sampling.left and method not in self._model.family.weighted_calls:
             part = f"the part of {self._model.name} that ComfyUI runs by itself ({method})"
-            self._sampling.left = error = patches.UnfitError(f"SparSP has no adapter for {part}", "")
+            self._sampling.left = error = UnfitError(f"SparSP has no adapter for {part}", "")
             patches.remember(self._model.patcher, error)
             self._engine.give_back()
         if not self._sampling.left:
@@ -103,7 +101,7 @@ class Network:
                     replies = self._engine.run(lambda session: session.pool.call(session.layout.members[:1], request))
                     assert replies
                     return replies[0].to(args[0].device)
-            except patches.UnfitError as unfit:
+            except UnfitError as unfit:
                 self._sampling.left = unfit
             self._engine.give_back()
         return self._on_host.call(None, method, *args, **kwargs)
@@ -113,14 +111,17 @@ class Network:
             try:
                 with mismatch.of_model(self._model.name):
                     return self._on_fitting_pool(inputs, inner)
-            except patches.UnfitError as error:
+            except UnfitError as error:
                 self._sampling.left = error
             except NoRoomError as error:
                 if self._model.adapter and not self._hooks.variants:
                     raise
                 self._sampling.left = error
             except WorkerError as error:  # a patch may have broken the worker in a way that it could not report
-                if self._model.adapter and not patches.divide(self._model.patcher, inputs["transformer_options"])[1]:
+                parcel = patches.divide(self._model.patcher, inputs["transformer_options"], self._model.finder.find())[
+                    1
+                ]
+                if self._model.adapter and not parcel:
                     raise
                 self._sampling.left = error
             self._engine.give_back()
@@ -141,7 +142,6 @@ class Network:
     def _on_pool(self, inputs: Args, inner: bool) -> Any:
         if "transformer_options" not in inputs:
             raise self._model.no_adapter("its network is called in an unusual way")
-        stock.check_unchanged(self._model, self._marks)
         earlier = set(self._hooks.variants.values())
         model, sampling = self._hooks.model(), self._sampling
         if new := model not in sampling.models:
@@ -151,7 +151,7 @@ class Network:
         limits.at_most("The number of tokens in a window", size[0].tokens, limits.WINDOW_TOKENS, "Use a smaller size.")
         if new or size[1] > self._planned[1] or (size != self._planned and not self.called):
             self._planned, prompt_tokens = size, inputs["context"].shape[1] if model.adapter else 0
-            self._engine.change(sampling.order(*size, prompt_tokens, keep_dtype=True))
+            self._engine.change(sampling.order(*size, prompt_tokens))
         self.called = True
         sigma = float(inputs["transformer_options"]["sigmas"][0])
 
@@ -168,5 +168,4 @@ class Network:
                 return lanes.call(model, inputs, outputs)
             return joined(outputs("item"), inputs["context"].device)
 
-        self._engine.keep_dtype()
         return self._engine.run(on)

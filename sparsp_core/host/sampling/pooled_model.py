@@ -132,8 +132,8 @@ def _sample(
         try:
             with mismatch.of_model(name):
                 sampling = Sampling(models, sigmas, choice.pool, choice.attention)
-                running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens, keep_dtype=False), live))
-                running.run(lambda _: live.say("Sampling"))  # the layout decides the dtype, for the stand-ins
+                running = stack.enter_context(engine(sampling.order(grid, jobs, prompt_tokens), live))
+                running.run(lambda _: live.say("Sampling"))  # what no layout can run is found before any sampling
                 first, *others = (Network(sampling, model, running, grid, jobs) for model in models)
         except mismatch.UnfitError as error:
             unfit = error

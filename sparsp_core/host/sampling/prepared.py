@@ -3,9 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from sparsp_core.host.model import patches
 from sparsp_core.host.model.model import Model
-from sparsp_core.host.sampling import stock
 from sparsp_core.worker import switches
 
 
@@ -15,12 +13,9 @@ def prepared(models: Sequence[Model]) -> Iterator[None]:
     usual = switches.read()
     with contextlib.ExitStack() as stack:
         for model in models:
-            if callbacks := model.patcher.get_all_callbacks("on_pre_run"):
-                marks = stock.marks(model)
+            if model.patcher.get_all_callbacks("on_pre_run"):
                 stack.callback(model.patcher.cleanup)
                 model.patcher.pre_run()
                 model.switches = {name: value for name, value in switches.read().items() if value != usual.get(name)}
                 switches.apply(usual)
-                if stock.marks(model) - marks:
-                    raise patches.unfit(callbacks, "changes the network's modules during sampling")
         yield

@@ -1,7 +1,7 @@
 """Tries the sampler and the guidance on a tiny made-up latent, to learn what they will do before the real run."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import torch
 
@@ -11,19 +11,21 @@ from sparsp_core.errors import InputError
 from sparsp_core.host.model import patches
 from sparsp_core.host.sampling.forms import Packing
 from sparsp_core.host.sampling.recipe import Recipe
-from sparsp_core.host.sampling.samplers import Block, block_sampler
+from sparsp_core.host.sampling.samplers import Block, GuidanceCallsModelError, block_sampler
 
 _MOST_CALLS_PER_STEP = 40
 
 
-def _questions(recipe: Recipe, seed: int, guided: bool = False) -> Generator[Question, None, None]:
+def _questions(
+    recipe: Recipe, seed: int, guided: bool | None = False, size: Sequence[int] = (1, 2, 2)
+) -> Generator[Question, None, None]:
     generator = torch.Generator().manual_seed(seed)
-    noise, target = torch.randn(2, 1, recipe.samples.shape[1], 1, 2, 2, generator=generator)
+    noise, target = torch.randn(2, 1, recipe.samples.shape[1], *size, generator=generator)
     block = Block(
         noise=noise,
         latents=0 * noise,
         mask=None,
-        packing=Packing(Streams(), range(1), [noise.shape]),
+        packing=Packing(Streams(), range(size[0]), [noise.shape]),
         seed=seed,
         random_state=generator.get_state(),
         device=torch.device("cpu"),
@@ -39,6 +41,22 @@ def _questions(recipe: Recipe, seed: int, guided: bool = False) -> Generator[Que
             answer = (target + torch.sin((1 + 3 * seed) * question.x)).expand(sum(question.branches), *noise.shape)
             if guided:
                 answer = torch.stack([branch + index * question.x.cos() for index, branch in enumerate(answer)])
+
+
+def observe_guidance(recipe: Recipe, latents: int) -> None:
+    """Mark each MODEL whose guidance calls the model. One that fails on a tiny latent gets so many of the real size."""
+    sizes = [(1, 2, 2), (latents, *recipe.samples.shape[3:])]
+    models = [expert.model for expert in recipe.experts]
+    while sizes and any(not m.wrapped and any(map(m.patcher.model_options.get, patches.GUIDANCE)) for m in models):
+        try:
+            for _ in _questions(recipe, 0, None, sizes[0]):
+                pass
+        except GuidanceCallsModelError as call:
+            models[call.expert].fit.guidance_calls_model = models[call.expert].wrapped = True
+        except (RuntimeError, ValueError, IndexError, InputError):
+            sizes.pop(0)
+        else:
+            return
 
 
 def _guidance_is_shared(recipe: Recipe) -> bool:

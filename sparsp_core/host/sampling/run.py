@@ -166,15 +166,18 @@ class _Run:
         schedule = Schedule(self.task.plan, session.layout.stages)
         if self.vae:
             schedule.hurry_first_block(self.task.calls)
-        denoiser = PoolDenoiser(self.task, self.footage.latents, session, stepped)
+        denoiser = PoolDenoiser(self.task, self.footage.latents, session, self.journal, stepped)
         rows = self.footage.latents
-        queue = BlockQueue(self.task.plan, schedule, denoiser, self.journal, rows, finished, self.task.streams)
+        stateful = self.task.calls * any(model.wrapped for model in self.task.models)
+        queue = BlockQueue(
+            self.task.plan, schedule, denoiser, self.journal, rows, finished, self.task.streams, stateful
+        )
         try:
             queue.run(wait, self._stopping)
             denoiser.finish()
         finally:
-            denoiser.close()
-            self.passes += queue.passes
+            denoiser.close(complete=queue.done == len(self.task.plan.blocks))
+            self.passes += queue.passes - denoiser.replayed
             self.resumed = queue.resumed
 
     def _go_through(self, running: Engine) -> None:
@@ -215,9 +218,7 @@ class _Run:
                 raise
             if not self._answered and (isinstance(error, RequestError) or mismatch.is_lasting(error)):
                 safe = _ADVICE.format(self.task.models[0].name, mismatch.NEWER) + safe
-            if is_out_of_memory(error) and not isinstance(
-                error, WorkerError
-            ):  # by this class, ComfyUI unloads its models
+            if is_out_of_memory(error) and not isinstance(error, WorkerError):  # ComfyUI goes by the class
                 raise torch.OutOfMemoryError(f"ComfyUI's own process ran out of memory: {error}{safe}") from error
             kind = type(error) if isinstance(error, WorkerError | NotFiniteError) else RuntimeError
             kind = WorkerLostError if kind is MachineLostError else kind  # which is made of a text alone

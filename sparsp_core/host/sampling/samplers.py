@@ -11,11 +11,12 @@ import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
+from torch.utils import _pytree
 
 from sparsp_core.denoise.private import private_copy
 from sparsp_core.denoise.sampler import Ask, Question, Sampler, Stepped
 from sparsp_core.errors import InputError
-from sparsp_core.host.model import patches
+from sparsp_core.host.model import patches, titles
 from sparsp_core.host.sampling.forms import Packing
 from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Expert, Recipe
@@ -29,6 +30,15 @@ def own_copy(patch: Any) -> Any:
 
 def _no_direct_calls(*_: Any, **__: Any) -> NoReturn:
     raise InputError("The sampler or a patch calls the model by itself. Use SparSP Model with a stock sampler.")
+
+
+class GuidanceCallsModelError(InputError):
+    def __init__(self, expert: int, function: Any) -> None:
+        super().__init__(
+            f"{titles.titled([function])} calls the model by itself, but not when it was tried beforehand. "
+            "Use SparSP Model with a stock sampler."
+        )
+        self.expert = expert
 
 
 def skip_loading(executor: Any, patcher: Any, shape: Any, conds: Any, **_: Any) -> tuple[Any, ...]:
@@ -97,7 +107,27 @@ def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, 
     expert = recipe.experts[index]
     step = first_step = recipe.first_step(index)
 
+    guiding: list[Any] = []
+
+    def watched(function: Any) -> Any:
+        def guide(args: dict[str, Any]) -> Any:
+            guiding.append(function)
+            result = function(args)
+            guiding.pop()
+            return result
+
+        return guide
+
+    def check_caller() -> None:
+        if guiding:
+            raise GuidanceCallsModelError(index, guiding[-1])
+
+    def called_directly(*_: Any, **__: Any) -> NoReturn:
+        check_caller()
+        _no_direct_calls()
+
     def predict(args: dict[str, Any]) -> list[Tensor]:
+        check_caller()
         x, branches = args["input"], tuple(cond is not None for cond in args["conds"])
         options = args["model_options"]["transformer_options"]
         answers = iter(ask(Question(block.packing.rows(x), args["sigma"].cpu(), index, step, branches, options)))
@@ -108,14 +138,14 @@ def _sample_with(recipe: Recipe, index: int, block: Block, own: _Own, ask: Ask, 
         step = first_step + done + 1
         stepped(step, streams_of(estimate)[0])
 
-    patcher = light_patcher(expert, block.device)
+    patcher = light_patcher(expert, block.device, called_directly)
     options = {key: value for key, value in patcher.model_options.items() if key not in patches.GUIDANCE}
     if expert.model.wrapped:
         options["transformer_options"] = {}
     if expert.model.wrapped and block.guidance is None:
         options["sampler_cfg_function"] = lambda args: args["cond"]  # the windows' answers are guided already
     elif block.guidance is not False:
-        options |= own.guidance[index]
+        options |= _pytree.tree_map_only(callable, watched, own.guidance[index])
     patcher.model_options = options | {"sampler_calc_cond_batch_function": predict}
     sample, sigmas = guider(patcher, recipe, expert.cfg).sample, expert.sigmas.clone()
     return sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()

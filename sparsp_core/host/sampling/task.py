@@ -27,6 +27,8 @@ from sparsp_core.host.sampling.latents import streams_of
 from sparsp_core.host.sampling.recipe import Recipe, long_video
 from sparsp_core.host.sampling.references import REFERENCES, References
 from sparsp_core.host.ui.output import Output, OutputSettings
+from sparsp_core.patches.identity import Identity
+from sparsp_core.patches.windows import WindowStates
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.windows import plan_windows
 from sparsp_core.plan.work import Decoding, ExtraTokens, Work
@@ -79,14 +81,17 @@ class Task:
         self.grid = first.family.grid({"x": torch.empty((*shape[:2], longest, *shape[3:]), device="meta")})
         asked_fps = output.fps or recipe.latent.get(timeline.FPS_KEY) or recipe.positive[0][1].get("frame_rate")
         self.fps = float(asked_fps or video.fps)
+        with (untouched := WindowStates(self.models, many=False).before).in_place():
+            rehearsal.observe_guidance(recipe, longest)
         self._check(output)
         sigmas = [float(sigma) for expert in recipe.experts for sigma in expert.sigmas[:-1]]
         self.sparse_from = self.attention.sparse_from(sigmas)
-        self._questions = rehearsal.rehearse(recipe, not self.plan.whole) if recipe.steps else []
         blank = [part.to("meta") for part in recipe.parts]
         self.first_window = [part.shape for part in self.streams.cut(blank, self.plan.windows[0].latents)]
-        for index in (index for index, model in enumerate(self.models) if model.wrapped and recipe.steps):
-            guiders.rehearse(recipe, index, self.first_window)
+        with untouched.in_place():  # so a rehearsal leaves nothing in the patches' globals
+            self._questions = rehearsal.rehearse(recipe, not self.plan.whole) if recipe.steps else []
+            for index in (index for index, model in enumerate(self.models) if model.wrapped and recipe.steps):
+                guiders.rehearse(recipe, index, self.first_window)
         self.output = Output(output, *(cells * video.pixels_per_cell for cells in (shape[4], shape[3])))
         if not self.no_video:
             self.output.check_writable()
@@ -161,7 +166,6 @@ class Task:
         cached = any(map(self.plan.lookahead, range(len(self.plan.windows))))
         for model in self.models:
             patches.check_for_queue(model.patcher, model.socket, cached)
-            patches.check_one_pattern(model.patcher, self.attention.pattern.name)
             if model.grafts.uncuttable and not self.plan.whole:
                 raise InputError(
                     f"{model.socket} has {model.grafts.uncuttable[0]}, whose video cannot be cut into windows. "
@@ -232,10 +236,13 @@ class Task:
         content += (recipe.sound, self._sound_noise) if recipe.sound else ()
         opaque = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
         link = () if self.pool.link_precision == "exact" else (self.pool.link_precision,)  # older journals have none
-        patched = [(*packing.identity(m), *m.switches.items()) for m in self.models]
+        carried, files = zip(*map(packing.identity, self.models), strict=True)
+        patched = [(*own, *m.switches.items()) for own, m in zip(carried, self.models, strict=True)]
+        hidden = Identity(self.models, (recipe.sampling.sampler, content), set().union(*files))
+        self.notes += [hidden.note()] if hidden.unreadable else []
         later = (*link, patched) if any(patched) else link
         names = {key: name for m, own in zip(self.models, patched, strict=True) if own for key, name in m.names.items()}
-        decisive = (_METHOD, experts, sampling, content, self.plan.settings, self.attention, *later)
+        decisive = (_METHOD, experts, sampling, content, self.plan.settings, self.attention, *later, *hidden.parts())
         return fingerprint(decisive, opaque, names=names)
 
     def work(self, decoding: Decoding | None) -> Work:

@@ -77,7 +77,9 @@ class Guide:
     def method(self):
         def forward(module, x, context, **kwargs):
             module.other = self.context
-            return 2 * own(module, x, context, **kwargs) - own(module, x, module.other.expand(len(x), -1, -1), **kwargs)
+            return 2 * own(module, x, context, **kwargs) - own(
+                module, x, module.other.to(x).expand(len(x), -1, -1), **kwargs
+            )
 
         return forward
 
@@ -292,7 +294,7 @@ def injected(model):
     weight = torch.randn(linear.weight.shape, generator=torch.Generator().manual_seed(0)) / 8
 
     def inject(_):
-        linear.forward = lambda x: own(linear, x) + x @ weight
+        linear.forward = lambda x: own(linear, x) + x @ weight.to(x)
 
     model.set_injections(
         "test", [comfy.patcher_extension.PatcherInjection(inject, lambda _: vars(linear).pop("forward", 0))]
