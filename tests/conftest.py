@@ -65,7 +65,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a real card, or --cards")
     if item.get_closest_marker("real_card") and simulated:
-        pytest.skip("needs a real card's kernels")
+        pytest.skip("needs what a simulated card lacks")
     if item.get_closest_marker("simulated") and not simulated:
         pytest.skip("needs --cards")
     if item.get_closest_marker("newer") and not Path(os.environ["COMFYUI_DIR"], "comfy", "ldm", "minimax").is_dir():

@@ -12,6 +12,15 @@ def usage(counter):
     return [getattr(machine.current().usage(process.pid), counter) for process in warm.pool.processes]
 
 
+def held_when_vacated():
+    from sparsp_core.host.engine import pools
+    from sparsp_core.host.runner.requests import Vacate
+
+    (warm,) = pools.warm_pools()
+    warm.pool.call(warm.pool.everyone, Vacate())
+    return usage("held_bytes")
+
+
 def forget_margins():
     for path in remembered.folder().glob("*.json") if remembered.folder() else ():
         if '"margin' in path.read_text():

@@ -5,9 +5,11 @@ import mmap
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 
 from scripts.in_process import node
+from tests.host.kit import as_if_stock, by_device
 
 _CARD = torch.device("cpu", 0)  # unequal to the device of the weights, so each module takes the way to a card
 
@@ -46,6 +48,8 @@ def _stage(modules, *_):
 
 
 def switch_on(patch):
+    if by_device(False, True):
+        pytest.skip("on a card, dynamic VRAM needs a real driver")
     import comfy.memory_management
     import comfy.model_management
     import comfy.model_patcher
@@ -85,6 +89,7 @@ def switch_on(patch):
     patch.setattr(comfy.ops, "cast_modules_with_vbar", _stage)
     patch.setattr(comfy_aimdo.model_mmap, "ModelMMAP", _Mapping)
     patch.setattr(comfy_aimdo.model_vbar, "vbar_unpin", lambda _: None)
+    as_if_stock(patch)
 
 
 def resident(inputs):

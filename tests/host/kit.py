@@ -47,11 +47,22 @@ def with_lora(model, weights, seed, strength=1.0):
     return node("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=strength)
 
 
-def devices(count):
-    """CPU workers or, with --cards, workers on the two cards in turn."""
+def as_if_stock(patch):
+    """What a test has changed in ComfyUI so far imitates another version of it, and is no pack's patch."""
+    from sparsp_core.patches import find, snapshot
+
+    patch.setattr(find, "AT_START", snapshot.take())
+
+
+def by_device(on_cpu, on_cards):
     import comfy.cli_args
 
-    return ",".join("cpu" if comfy.cli_args.args.cpu else str(worker % 2) for worker in range(count))
+    return on_cpu if comfy.cli_args.args.cpu else on_cards
+
+
+def devices(count):
+    """CPU workers or, with --cards, workers on the two cards in turn."""
+    return ",".join(by_device("cpu", str(worker % 2)) for worker in range(count))
 
 
 def pool(stages=1, ranks=1, **more):

@@ -11,7 +11,7 @@ import torch
 
 from scripts import random_models
 from tests.host import test_vae_decode, test_weights
-from tests.host.cards import forget_margins
+from tests.host.cards import forget_margins, held_when_vacated
 from tests.host.kit import empty, error, job, load, node, ours, pool, pooled, stock, with_lora
 
 pytestmark = pytest.mark.simulated
@@ -33,7 +33,7 @@ def fail_each(machine_with):
     machine = machine_with("4090", "4090")
 
     def sweep(run):
-        faults = {}
+        faults, held = {}, max(held_when_vacated())
         for turn in itertools.count():
             forget_margins()
             for card in machine.cards:
@@ -44,9 +44,12 @@ def fail_each(machine_with):
                 break
             place = machine.failure_log.read_text().splitlines()[-1]
             faults[place] = fault or fault_of(lambda turn=turn: run(turn), may_run_out=False)
+            if (now := max(held_when_vacated())) > held + 1000:
+                faults[place], held = f"{now - held} bytes stay on a card", now
         machine_with("4090", "4090")
         assert not fault
-        assert not [f"{fault} after {place}" for place, fault in faults.items() if fault]
+        wrong = [f"{fault} after {place}" for place, fault in faults.items() if fault]
+        assert not wrong, "\n".join(wrong)
         return " ".join(faults)
 
     yield sweep

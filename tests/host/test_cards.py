@@ -12,7 +12,7 @@ from sparsp_core.plan import planner, shares
 from sparsp_core.plan.memory import NoRoomError
 from sparsp_core.pool.settings import PoolSettings
 from tests.host import test_families, test_vae_decode, test_weights
-from tests.host.cards import forget_margins, usage
+from tests.host.cards import forget_margins, held_when_vacated, usage
 from tests.host.kit import empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text, with_lora
 from tests.simulated_card import machine
 
@@ -20,13 +20,15 @@ pytestmark = pytest.mark.simulated
 
 
 @pytest.fixture
-def cards(machine_with):
+def cards(machine_with, monkeypatch):
     """Call it with the two cards' gigabytes. So many of the second's are `unseen`: they seem free, but are not."""
     from sparsp_core.host.engine import pools
 
     forget_margins()
     with pools.borrow(PoolSettings(devices="0,1"), lambda _: None, lambda: None) as warm:
-        warm.started.cards()  # the probes are not scaled down
+        warm.started.cards()  # the probes are not scaled down, so they must not run again
+        monkeypatch.setattr(warm.started.speeds, "review", lambda _: None)
+        warm.started.speeds.by_worker[1].update(warm.started.speeds.by_worker[0])  # a busy machine skews them
 
     def scaled(first, second, unseen=0):
         found = machine.current().cards
@@ -102,9 +104,10 @@ def test_one_card_runs_the_template_and_uses_its_memory(template, cards, alone, 
 @pytest.mark.parametrize("sizes", [(8, 8), (12, 12), (16, 16), (24, 24), (24, 8), (12, 16)])
 def test_a_pair_runs_the_template(template, cards, sizes):
     cards(*sizes)
+    earlier = sum(usage("default_stream_upload_bytes"))
     check(result := template.by_our_sampler(), template)
     assert len(result.report["workers"]) == 2
-    assert 8 in sizes or max(usage("default_stream_upload_bytes")) < 0.001 * template.size
+    assert 8 in sizes or sum(usage("default_stream_upload_bytes")) - earlier < 0.001 * template.size
 
 
 def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(template, cards):
@@ -183,8 +186,11 @@ def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards,
 
 
 def test_a_card_that_is_too_small_is_refused_before_anything_is_loaded(template, cards, alone):
-    cards(4, 4)
-    with pytest.raises(NoRoomError, match=r"needs at least 1\.\d+ GB on cuda:0"):
+    import comfy.model_management as memory
+
+    card = cards(24, 24)[0]
+    card.total_bytes, card.unseen_bytes = memory.extra_reserved_memory() + GIGABYTE, 0
+    with pytest.raises(NoRoomError, match=r"needs at least 0\.\d+ GB on cuda:0"):
         template.by_our_sampler()
 
 
@@ -217,11 +223,7 @@ def decode(cards, monkeypatch):
 
 
 def test_two_cards_halve_a_decodes_memory_and_one_with_no_room_is_left_out(decode):
-    from sparsp_core.host.engine import pools
-    from sparsp_core.host.runner.requests import Vacate
-
-    for warm in pools.warm_pools():  # earlier tests' weights would count
-        warm.pool.call(warm.pool.everyone, Vacate())
+    held_when_vacated()  # earlier tests' weights would count
     (alone,), pair = decode(100, 1.7)["workers"], decode(100, 100)["workers"]
     assert [worker["peak_bytes"] < 0.65 * alone["peak_bytes"] for worker in pair] == [True, True]
 
@@ -250,7 +252,8 @@ def no_room(monkeypatch):
 @pytest.mark.parametrize(("make", "rounding"), test_weights.FORMATS)
 def test_every_format_passes_through_a_slot(no_room, make, rounding):
     weights = test_weights.random_models.wan(heads=1, layers=4)
-    inputs = job(with_lora(make(weights), weights, 1), empty(2), steps=2)
+    model, rounding = test_weights.with_rounding(make(weights), rounding)
+    inputs = job(with_lora(model, weights, 1), empty(2), steps=2)
     result = ours(inputs)
     assert error(result.samples, stock(inputs)) < rounding
     assert all(worker["fetched_bytes"] > 8 * worker["weight_bytes"] for worker in result.report["workers"])

@@ -13,6 +13,7 @@ from sparsp_core.plan import planner
 from tests.host import test_families
 from tests.host.kit import (
     blocks,
+    by_device,
     context_windows,
     empty,
     error,
@@ -95,8 +96,8 @@ CASES = [
     ("own_attention", {}, "whole"),
     ("one_head", {}, "whole"),
     ("late_state", {}, "stock"),
-    ("hooks_itself", {}, "stock"),
-    ("swaps_a_method", {}, "stock"),
+    ("hooks_itself", {}, "split"),
+    ("swaps_a_method", {}, "split"),
     ("locked", {}, "stock"),
 ]
 
@@ -143,6 +144,7 @@ def test_an_override_and_a_step_cache_work_on_every_family(family, kind):
     assert outcome(state) == "split", state["text"]
 
 
+@pytest.mark.real_card
 def test_the_workers_compile_their_layers(model):
     plain = patched("sees_compiling", model)
     inputs = job(patched("TorchCompileModel", plain, backend="eager"), empty(3), steps=2, cfg=1.0)
@@ -193,7 +195,7 @@ def test_each_prompt_has_its_own_hooks_on_the_pool():
     model = with_lora(load("hooked", weights), weights, 1)
     hooked = {"positive": text(1, hooks=lora_hook(weights, 2, -1.0)), "negative": text(2, hooks=lora_hook(weights, 3))}
     got, state = on_pool(inputs := job(model, empty(7), steps=4, **hooked))
-    assert error(got, stock(inputs)) < 1e-4
+    assert error(got, stock(inputs)) < by_device(1e-4, 2e-3)  # on a card, stock merges hooks in fp32 and LoRAs in fp16
     assert outcome(state) == "split", state["text"]
     assert error(got, stock(inputs, positive=text(1, hooks=lora_hook(weights, 2)))) > 1e-3
 

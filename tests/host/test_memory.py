@@ -69,7 +69,7 @@ def test_a_model_that_ram_cannot_hold_is_refused_before_it_is_loaded_and_others_
 
 def test_a_job_that_cannot_fit_is_refused_with_the_sizes(small, change_cards):
     change_cards(lambda *_: {"memory": 10**5})
-    with pytest.raises(planner.NoRoomError, match=r"needs at least 0\.\d+ GB on cpu.*0\.00 GB free.*block_latents"):
+    with pytest.raises(planner.NoRoomError, match=r"needs at least 0\.\d+ GB on c.*0\.00 GB free.*block_latents"):
         ours(job(small, empty(3)))
 
 
@@ -83,21 +83,18 @@ def test_a_run_takes_the_hosts_models_off_its_device(small):
     assert small not in [entry.model for entry in memory.current_loaded_models]
 
 
-@pytest.mark.parametrize("sample", [lambda inputs: ours(inputs, pool=None).samples, pooled], ids=["ours", "stock"])
-@pytest.mark.parametrize("used", [True, False])
-def test_only_a_card_that_is_used_makes_the_job_avoid_bf16(small, change_cards, monkeypatch, sample, used):
-    from sparsp_core.host.engine import pools
+@pytest.mark.parametrize(
+    "sample", [lambda inputs, pool: ours(inputs, pool=pool).samples, pooled], ids=["ours", "stock"]
+)
+def test_a_card_without_bf16_is_left_out_of_a_job_in_bf16(small, change_cards, sample):
     from sparsp_core.host.ui import live
 
-    monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
-    change_cards(lambda worker, card: {"bf16": worker == 0, **slowed(1 if used else 1000)(worker, card)})
+    change_cards(lambda worker, card: {"bf16": worker == 0})
     inputs = job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(9, 14, 18), steps=1, cfg=1.0)
-    got, report = sample(inputs), live.runs[""].state["report"]
-    assert (report["settings"]["dtype"], len(report["workers"])) == (("float16", 2) if used else ("bfloat16", 1))
-    # Each is much nearer to stock in its own dtype than in the other.
-    half, brain = (stock(inputs, model=node("ModelComputeDtype", model=small, dtype=d)) for d in ("fp16", "bf16"))
-    near, far = (half, brain) if used else (brain, half)
-    assert error(got, near) < 0.5 * error(got, far)
+    got, report = sample(inputs, pool=node("SparSPPool", devices=devices(2))), live.runs[""].state["report"]
+    assert (report["settings"]["dtype"], len(report["workers"])) == ("bfloat16", 1)
+    assert "(worker 1) is left out, because it has no bf16" in report["notes"][0]
+    assert error(got, stock(inputs)) < 1e-4
 
 
 def slowed(factor):
@@ -164,6 +161,7 @@ def _proportional_size():
     return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in rollups)
 
 
+@pytest.mark.real_card
 def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram(monkeypatch):
     """Measured where the system can say how much of a shared page is whose, which is on Linux."""
     from sparsp_core.host.engine import pools
@@ -180,7 +178,10 @@ def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram(monkeypatch):
         assert 0.9 < (peak - before) / model.model_size() < 1.2
 
 
-@pytest.mark.parametrize(("transport", "counts"), [("shared", range(1, 9)), ("distributed", (1, 3, 8))])
+@pytest.mark.parametrize(
+    ("transport", "counts"),
+    [("shared", range(1, 9)), pytest.param("distributed", (1, 3, 8), marks=pytest.mark.real_card)],
+)
 def test_one_seed_gives_one_video_on_one_to_eight_workers(monkeypatch, transport, counts):
     inputs = job(load_wan("eight", heads=3, layers=8), empty(9, 14, 18), steps=2, cfg=1.0)
     inputs |= {"blocks": blocks("paper", 3, 3, lookahead_latents=2)}

@@ -10,7 +10,22 @@ from scripts import random_models
 from sparsp_core.errors import InputError, WorkerError
 from tests.host import test_decoding, test_sides, with_sound
 from tests.host.faults import before
-from tests.host.kit import blocks, empty, error, job, load, load_wan, node, ours, pool, pooled, randn, stock, text
+from tests.host.kit import (
+    as_if_stock,
+    blocks,
+    empty,
+    error,
+    job,
+    load,
+    load_wan,
+    node,
+    ours,
+    pool,
+    pooled,
+    randn,
+    stock,
+    text,
+)
 from tests.host.newer_host import imitations
 from tests.host.test_vae_decode import fresh, latents, miss, speeds, used  # noqa: F401
 from tests.host.variants import shown
@@ -32,6 +47,7 @@ def changed(*changes, host=True, workers=True):
             patch.setenv(imitations.CHANGES, " ".join(change.__name__ for change in changes))
             patch.setenv(imitations.SERVICE, pools.SERVICE)
             patch.setattr(pools, "SERVICE", "imitations:service")
+        as_if_stock(patch)
         yield
 
 
@@ -69,6 +85,7 @@ def test_workers_give_way_to_comfyui_after_it_has_loaded_all_its_models_again(sm
                 patch.setattr(lease.Lease, "model_load", raising(torch.OutOfMemoryError()))
             memory.load_models_gpu(memory.loaded_models())
 
+    memory.free_memory(1e30, torch.device("cpu"))  # loading another model again would make them give way at once
     with before("RunJob", 0 if when == "after a run" else 2, load_again):
         pooled(job(small, empty(2)), pool=pool(2))
     if when == "after a run":

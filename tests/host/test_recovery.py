@@ -132,7 +132,7 @@ def exhaust(pool, request):
     ("op", "count", "act", "message"),
     [
         ("Hold", 2, spoil_blueprint, "failed: KeyError"),
-        ("RunJob", 40, exhaust, "ran out of memory"),
+        pytest.param("RunJob", 40, exhaust, "ran out of memory", marks=pytest.mark.real_card),
         ("RunJob", 40, spoil, r"(?s)failed.*are safe in"),
     ],
 )
@@ -140,7 +140,7 @@ def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, messa
     inputs = fresh_job(vae)
     with before(op, count, act), pytest.raises(WorkerError, match=message) as failure:
         ours(inputs)
-    assert "The worker on cpu" in str(failure.value)
+    assert "The worker on " in str(failure.value)
     assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "Hold")
 
 

@@ -5,8 +5,9 @@ import functools
 import pytest
 
 from tests.host import variants
-from tests.host.kit import error, node, pool, pooled, stock
+from tests.host.kit import by_device, error, node, pool, pooled, stock
 from tests.host.variants import case, shown
+from tests.simulated_card import machine
 
 
 @functools.cache
@@ -57,6 +58,8 @@ def test_animate_2s_cache_works_on_the_workers(dtype, layout):
     plain = case("animate2") | {"steps": 3, "cfg": 2.0}
     cached = plain | {"model": node("WanAnimate2Cache", model=plain["model"], device="cpu", dtype=dtype)}
     expected, moved = stock(cached), []
+    if by_device(False, True):  # the race that the workers' cache must not have
+        assert "in its allocation" in machine.current().take_faults()[0]
     for inputs in (plain, cached):
         got = pooled(inputs, pool=pool(*layout))
         moved.append(shown()["report"]["traffic"]["kv_bytes"])

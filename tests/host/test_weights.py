@@ -12,7 +12,22 @@ from scripts import in_process, random_models
 from sparsp_core.errors import InputError
 from tests.host import dynamic_vram
 from tests.host.faults import before
-from tests.host.kit import empty, error, job, load, model_path, node, ours, pool, pooled, randn, stock, text, with_lora
+from tests.host.kit import (
+    by_device,
+    empty,
+    error,
+    job,
+    load,
+    model_path,
+    node,
+    ours,
+    pool,
+    pooled,
+    randn,
+    stock,
+    text,
+    with_lora,
+)
 
 FP8 = torch.float8_e4m3fn
 
@@ -91,10 +106,17 @@ FORMATS = [
 ]
 
 
+def with_rounding(model, on_cpu):
+    """A card computes in half precision where a CPU takes fp32, and magnifies that if it rounds its inputs to fp8."""
+    half = (model.get_model_object("manual_cast_dtype") or model.model_dtype()) != torch.float32
+    in_fp8 = any(getattr(module, "quant_format", "") == "float8_e4m3fn" for module in model.model.modules())
+    return model, by_device(on_cpu, max(on_cpu, 3e-2 if in_fp8 else 2e-3 * half))
+
+
 @pytest.mark.parametrize(("make", "rounding"), FORMATS)
 def test_a_format_with_loras_equals_stock(make, rounding):
     weights = random_models.wan(heads=2, layers=3)
-    base = make(weights)
+    base, rounding = with_rounding(make(weights), rounding)
     stacks = [with_lora(with_lora(base, weights, 1), weights, 2, strength) for strength in (1.0, -0.7)]
     inputs, results = job(base, empty(2), steps=2), []
     for model in (*stacks, base):  # so the shared module holds the previous stack's LoRAs
@@ -121,7 +143,7 @@ def test_mixed_fp8_that_a_files_metadata_describes_equals_stock_or_is_refused_on
         with pytest.raises(InputError, match=r"mixed-precision weights.*Update ComfyUI"):
             ours(inputs)
     else:
-        assert error(ours(inputs).samples, stock(inputs)) < 1e-4
+        assert error(ours(inputs).samples, stock(inputs)) < with_rounding(inputs["model"], 1e-4)[1]
 
 
 def built_as(weights, stored, built):

@@ -1,7 +1,6 @@
 """Tiny Wan variants, HunyuanVideo 1.5 and Kandinsky 5, with conditioning from their stock nodes."""
 
 import functools
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,13 +45,12 @@ def speech(seconds, layers, width, seed):
     return {"encoded_audio_all_layers": states, "audio_samples": round(16000 * seconds)}
 
 
+@functools.cache
 def extra(name):
     """Load one of ComfyUI's files of nodes."""
     import folder_paths
 
-    path = Path(folder_paths.__file__).with_name("comfy_extras") / f"nodes_{name}.py"
-    if not any(getattr(module, "__file__", None) == str(path) for module in list(sys.modules.values())):
-        in_process.load(path)
+    in_process.load(Path(folder_paths.__file__).with_name("comfy_extras") / f"nodes_{name}.py")
 
 
 def made_by(kind, length, width=4096, **inputs):

@@ -130,6 +130,8 @@ def _kernel(name, op):
             specs.update({argument.name: _Spec(argument) for argument in op._schema.arguments})
         with torch._C.DisableTorchFunction():
             call = _Call(kernel)
+            if kernel.endswith("_") and options.get("beta") == 0:  # what the sum is added to is not read
+                memory.note_written(args[0])
             args = list(map(call.argument, args, specs.values()))
             result = call.result(compute(*args, **{key: call.argument(v, specs[key]) for key, v in options.items()}))
         if call.waits and options.get("output_size") is None:

@@ -135,7 +135,7 @@ def wan_prompt(patch, _):
     import comfy.model_base
 
     def extra_conds(self, _stock=comfy.model_base.WAN21.extra_conds, **given):
-        embedded = self.diffusion_model.embed(given["cross_attn"])
+        embedded = self.diffusion_model.embed(given["cross_attn"].to(given["device"])).cpu()
         return _stock(self, **given | {"cross_attn": given["cross_attn"] * embedded.std()})
 
     inside = types.FunctionType(extra_conds.__code__, vars(comfy.model_base), argdefs=extra_conds.__defaults__)
