@@ -8,7 +8,7 @@ from tests.core.test_sound import streamed
 
 def test_sound_plays_in_one_piece_as_segments_replace_drafts_and_the_button_mutes_it(open_editor, server):
     folder, parts = server.base / "input", {"blocks": [], "drafts": []}
-    for segment in streamed(folder, [41, 40, 33, 36], 25, 24000, 25):
+    for segment in streamed(folder, [41, 40, 33, 36], 25, 24000, 25).written:
         frames, draft = range(segment.first_frame, segment.first_frame + segment.frames), f"draft{segment.index}.mp4"
         mp4.write_draft(
             folder / draft, np.zeros((5, 48, 48, 3), np.uint8), len(frames) / 25, aac.silence(frames, 25, 24000)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import random
 import sys
 import types
@@ -212,16 +213,23 @@ def test_an_override_that_mixes_the_queries_of_cross_attention_faintly_is_found(
     assert outcome(on_pool(job(with_override(in_bf16, mixing), empty(7), steps=1))[1]) == "whole"
 
 
-def test_a_patch_that_gives_nan_when_it_is_tried_has_not_passed(model):
+@pytest.mark.parametrize("fault", ["gave NaN", "ran out of memory"])
+def test_a_trial_that_could_not_run_has_not_passed(model, fault):
+    host = os.getpid()
+
     def forward(module, x):
         out = type(module).forward(module, x)
-        return out + x.roll(1, 1) if x.shape[1] > 100 else out * torch.nan
+        if x.shape[1] <= 100:
+            return out * torch.nan if fault == "gave NaN" else out
+        if os.getpid() != host and fault != "gave NaN":
+            raise MemoryError
+        return out + x.roll(1, 1)
 
     ffn = (model := model.clone()).get_model_object("diffusion_model.blocks.0.ffn")
     model.add_object_patch("diffusion_model.blocks.0.ffn.forward", types.MethodType(forward, ffn))
     got, state = on_pool(inputs := job(model, empty(7), steps=1))
     assert error(got, stock(inputs)) < 1e-4
-    assert "gave NaN" in state["text"]
+    assert fault in state["text"]
 
 
 @pytest.mark.parametrize(
