@@ -41,12 +41,19 @@ def kernels(pool: Pool, workers: list[int]) -> Iterator[str]:
         raise RuntimeError("; ".join(failed))
 
 
+def _on_one_rank(pattern: Pattern, qkv: torch.Tensor) -> torch.Tensor:
+    """A rank holds its tokens in the order of the pattern's tiles."""
+    if pattern.name == "dense":
+        return sdpa(qkv[0], qkv[1], qkv[2], None)
+    order = lone_call(pattern, _GRID, qkv, Choice("", "", ""), sdpa).routing.tokens
+    return routed(lone_call(pattern, _GRID, qkv[:, :, order], Choice("", "", ""), sdpa))[:, order.argsort()]
+
+
 def exchanges(pool: Pool, repeats: int) -> Iterator[str]:
     """Attention across all workers against one rank on the CPU. A missing wait shows only in some `repeats`."""
     qkv = made_up(_GRID.tokens, _HEADS, _WIDTH, torch.device("cpu"), torch.float32).contiguous()
     for pattern, precision, tolerance in _CASES:
-        alone = lone_call(pattern, _GRID, qkv, Choice("", "", ""), sdpa)
-        expected = sdpa(qkv[0], qkv[1], qkv[2], None) if pattern.name == "dense" else routed(alone)
+        expected = _on_one_rank(pattern, qkv)
         pool.call(pool.everyone, Begin(link_precision=precision))
         for exchange in ("routed", "ulysses"):
             job = job_for(even_spread(_GRID, pattern, len(pool.everyone)), exchange)

@@ -14,6 +14,7 @@ from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.timing import best_time
+from sparsp_core.worker.hardware import Cuda
 from sparsp_core.worker.link_service import ProbeLink
 
 _SERVICE = "sparsp_core.worker.service:Service"
@@ -30,7 +31,7 @@ def _plain_seconds(device: Device, size: int) -> float:
         for index in range(torch.cuda.device_count())
         if str(torch.cuda.get_device_properties(index).uuid) == device.uuid
     )
-    pinned = torch.ones(2, size, dtype=torch.uint8, pin_memory=True)
+    pinned, hardware = torch.ones(2, size, dtype=torch.uint8), Cuda(card)
     on_card, streams = pinned.to(card), [torch.cuda.Stream(card), torch.cuda.Stream(card)]
 
     def both_ways() -> None:
@@ -39,7 +40,10 @@ def _plain_seconds(device: Device, size: int) -> float:
                 target.copy_(source, non_blocking=True)
         torch.cuda.synchronize(card)
 
-    return best_time(both_ways, card)
+    with contextlib.ExitStack() as stack:
+        if hardware.pin(pinned):
+            stack.callback(hardware.unpin, pinned)
+        return best_time(both_ways, card)
 
 
 def _seconds(pool: Pool, senders: list[int], size: int, burst: int) -> float:

@@ -21,6 +21,11 @@ class Damaging(service.CheckService):
         link.send = lambda workers, tag, parts: send(workers, tag, [2 * x if tag == "kv" else x for x in parts])
 
 
+def test_right_exchanges_pass_for_every_pattern():
+    with contextlib.closing(Pool([Device()] * 2, service.SERVICE, {})) as pool:
+        assert len(list(checks.exchanges(pool, 1))) == 10
+
+
 def test_a_link_that_damages_keys_fails_the_exchanges():
     pool = Pool([Device()] * 2, "tests.core.test_checks:Damaging", {})
     with contextlib.closing(pool), pytest.raises(RuntimeError, match="dense, routed, exact: relative error"):
