@@ -1,7 +1,9 @@
-"""Workers whose links can be broken on purpose."""
+"""Workers that break their links, or fill their cards, on purpose."""
 
 from dataclasses import dataclass
 from unittest import mock
+
+import torch
 
 from sparsp_core.diagnostics.service import CheckService
 from sparsp_core.pool.protocol import Request, serves
@@ -16,7 +18,19 @@ class Break(Request):
     function: str
 
 
+@dataclass(frozen=True)
+class Take(Request):
+    """Hold so many megabytes, in place of those before."""
+
+    megabytes: int
+
+
 class BreakableService(CheckService):
+    @serves(Take)
+    def take(self, request):
+        self.taken = None
+        self.taken = torch.empty(request.megabytes << 20, dtype=torch.uint8, device=self.device)
+
     @serves(Break)
     def break_function(self, request):
         mock.patch(f"sparsp_core.transport.copier.{request.function}", lambda *_: None).start()

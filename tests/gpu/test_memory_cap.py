@@ -2,39 +2,23 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
 
 import pytest
-import torch
 
 from sparsp_core.errors import WorkerMemoryError
 from sparsp_core.pool import devices, startup
-from sparsp_core.pool.protocol import Request, serves
-from sparsp_core.worker.service import Service
+from tests.gpu.link_service import SERVICE, Take
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("without_comfyui")]
 MB, KEPT_FREE = 1 << 20, 256
 
 
-@dataclass(frozen=True)
-class Take(Request):
-    """Hold so many megabytes, in place of those before."""
-
-    megabytes: int
-
-
-class Taking(Service):
-    @serves(Take)
-    def take(self, request):
-        self.taken = None
-        self.taken = torch.empty(request.megabytes * MB, dtype=torch.uint8, device=self.device)
-
-
 @contextlib.contextmanager
 def spilling(machine, workers):
     """Workers on one card, of which they may have 100 MB together."""
-    started = startup.start(devices.resolve([1] * workers, None), "shared", f"{__name__}:Taking", {}, lambda: None)
+    started = startup.start(devices.resolve([1] * workers, None), "shared", SERVICE, {}, lambda: None)
     with contextlib.closing(started.pool):
+        started.cards()  # the probes need more than that
         card = machine.cards[1]
         card.total_bytes += (100 + KEPT_FREE) * MB - card.free_bytes()
         card.unseen_bytes = -1 << 40

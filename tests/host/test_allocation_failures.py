@@ -87,7 +87,7 @@ def test_a_job_with_a_lora_and_a_streamed_decode(fail_each, encoded, monkeypatch
 @pytest.mark.parametrize(
     ("make", "place"),
     [
-        pytest.param(lambda weights: load("fast", weights, weight_dtype="fp8_e4m3fn_fast"), "merge.py", id="fp8"),
+        pytest.param(lambda weights: load("fast", weights, weight_dtype="fp8_e4m3fn_fast"), "stage.py", id="fp8"),
         pytest.param(test_weights.as_gguf, "weight_adapter", id="gguf", marks=pytest.mark.newer),
     ],
 )

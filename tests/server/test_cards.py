@@ -18,7 +18,7 @@ from tests.simulated_card import machine
 
 pytestmark = pytest.mark.simulated
 JOB = Template(size=experts.QUICK, devices="0,1", steps=2)
-ROUNDING = 2e-3
+ROUNDING, IN_BF16 = 2e-3, 8e-3  # the second is the distance from one number to the next
 
 
 @pytest.fixture(autouse=True)
@@ -108,12 +108,12 @@ def test_a_clip_with_sound_equals_stock(server, name):
     outputs = {"latent": [keys["SamplerCustomAdvanced"], 0], "frames": [keys["SparSPVAEDecode"], 0]}
     outcome, *got = run(server, graph, **outputs)
     last = {status["node"]: status for status in outcome.of_kind("sparsp.status")}
-    assert len(last[keys["SparSPModel"]]["workers"]) == 2
+    assert len(last[keys["SamplerCustomAdvanced"]]["workers"]) == 2
     assert last[keys["SparSPVAEDecode"]]["text"].startswith("Done")
     model, decode = graph.pop(keys["SparSPModel"]), graph[keys["SparSPVAEDecode"]]
     graph[keys.get("CFGGuider") or keys["BasicGuider"]]["inputs"]["model"] = model["inputs"]["model"]
     decode["class_type"], _ = "VAEDecode", decode["inputs"].pop("pool")
-    assert max(map(error, got, run(server, graph, **outputs)[1:])) < ROUNDING
+    assert max(map(error, got, run(server, graph, **outputs)[1:])) < IN_BF16
 
 
 @pytest.mark.newer
@@ -136,4 +136,4 @@ def test_a_long_video_with_sound_is_decoded_on_the_pool_as_stock_decodes_it(serv
     assert saved_against(server, outcome, frames) < 0.01
     alone = copy.deepcopy(graph)
     alone[keys["SparSPPool"]]["inputs"]["devices"] = "0"
-    assert error(latents, run(server, alone, latent=[sampler, 0])[1]) < ROUNDING
+    assert error(latents, run(server, alone, latent=[sampler, 0])[1]) < IN_BF16
