@@ -6,26 +6,33 @@ those cards themselves.
 """
 
 import argparse
+import collections
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from benchmarks.common import Results, interleaved, speed_up
+import torch
+
+from benchmarks.common import Results, interleaved, speed_up, timed
 from benchmarks.jobs import WINDOW, Job, free, serve
 from scripts import random_models
 from scripts.machines import Served, listing
-from scripts.server import Server
+from scripts.server import Server, link
 from sparsp_core.cli.plan import MODELS, describe, parse_machines
 from sparsp_core.host.bootstrap import import_comfy
 from sparsp_core.plan import planner
 from sparsp_core.plan.blocks import BlockSettings
 from sparsp_core.plan.work import Work
+from sparsp_core.transport.crossing import PIECE_BYTES
+from sparsp_core.transport.sealing import Sealer
 
 _HERE, _THERE, _INSIDE = "10.77.0.1", "10.77.0.2", "--inside-namespace"
 _WIDTH, _LATENT_BYTES = 256, 16 * 2 * 2 * 4  # of one token
@@ -54,6 +61,22 @@ def predicted(results: Results) -> None:
             cards = "/".join([f"{each}x4090"] * machines)
             figures[cards] = [round(alone / _seconds(work, cards, network), 1) for network in ("1", "2.5", "10")]
         results.add(f"predicted, {frames} frames, {steps} steps", **figures)
+
+
+def sealing(results: Results) -> None:
+    """One core's rate at each end, on a hidden state of Wan 14B at 480p, against a plain copy of it."""
+    sent, got = torch.randint(256, (2, 335_000_000), dtype=torch.uint8)
+    pieces, places, key = sent.split(PIECE_BYTES), got.split(PIECE_BYTES), os.urandom(32)
+    sealer = Sealer(key, 0, 1)
+    sealed = [sealer.seal(piece) for piece in pieces]
+    torch.set_num_threads(1)
+    ways: dict[str, Callable[[], object]] = {
+        "copy": lambda: got.copy_(sent),
+        "seal": lambda: collections.deque(map(sealer.seal, pieces), 0),
+        "open": lambda: collections.deque(map(Sealer(key, 0, 1).open, sealed, places), 0),
+    }
+    rates = {name: round(8e-9 * sent.nbytes / min(timed(way) for _ in range(5)), 1) for name, way in ways.items()}
+    results.add("sealing, Gbit/s", **rates)
 
 
 def _run(command: str) -> None:
@@ -106,6 +129,10 @@ def emulated(rows: list[str], repeats: int, results: Results) -> None:
     with tempfile.TemporaryDirectory() as base, _second_namespace() as there:
         models = Path(base, "models")
         random_models.save(random_models.wan(heads=_WIDTH // 128, layers=12), models / "diffusion_models" / _CLIP.model)
+        for name in "cryptography", "_cffi_backend":  # the scripts keep them with their tools, as they do cloudpickle
+            spec: Any = importlib.util.find_spec(name)
+            place = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+            link(Path(base, "here", "packages", place.name), place)
         attic = Served(Path(base, "attic"), host=_THERE, inside=there.split(), OMP_NUM_THREADS="1")
         with (
             contextlib.closing(attic),
@@ -118,17 +145,19 @@ def emulated(rows: list[str], repeats: int, results: Results) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*_ROWS, "predicted"], default=[*_ROWS, "predicted"])
+    parser.add_argument("--rows", nargs="+", choices=(every := [*_ROWS, "predicted", "sealing"]), default=every)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
     args, found = parser.parse_args(), Results("machines")
-    timed = [row for row in args.rows if row in _ROWS]
+    cabled = [row for row in args.rows if row in _ROWS]
     if args.inside_namespace:
-        emulated(timed, args.repeats, found)
+        emulated(cabled, args.repeats, found)
         sys.exit()
     if "predicted" in args.rows:
         predicted(found)
-    if timed:  # the machine's own network is never touched
+    if "sealing" in args.rows:
+        sealing(found)
+    if cabled:  # the machine's own network is never touched
         sys.exit(
             subprocess.run(["unshare", "--map-root-user", "--net", *sys.orig_argv, _INSIDE], check=False).returncode
         )

@@ -56,7 +56,7 @@ class SparSPPool(io.ComfyNode):
                     tooltip=(
                         "How data moves between devices. shared goes through RAM and works everywhere. distributed "
                         "uses NCCL, which Windows lacks. auto takes the faster one that passes its test. "
-                        "Between machines, shared keeps all data inside TLS, and the others use gloo."
+                        "Between machines, shared sends tensors inside TLS, and the others sealed over gloo."
                     ),
                 ),
                 io.Float.Input(

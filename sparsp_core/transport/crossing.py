@@ -1,15 +1,17 @@
 """A worker's messages to and from other machines.
 
 A header always goes through the hubs, and so inside TLS. Its tensors follow it there, unless the two workers have a
-crossing: a gloo group of their own, which takes them straight from one to the other.
+crossing: a gloo group of their own, which takes them straight from one to the other, sealed.
 """
 
+import collections
 import functools
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,19 +22,35 @@ from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import DTYPES, Message, as_bytes
 from sparsp_core.transport.wiring import HOST, Wiring
 
-_PIECE_BYTES = 4 << 20
+Transfer = TypeVar("Transfer")
+
+PIECE_BYTES = 1 << 20  # which stays in the cache while it is sealed and sent
+_IN_FLIGHT = 4  # pieces
 _ARRIVAL = timedelta(seconds=15)  # of one piece. A header is sent only once its tensors are computed
 _DEPARTURE = timedelta(minutes=10)  # the reader finds a stall, and may get the header late
 
 
 def _pieces(parts: Iterable[Tensor]) -> Iterator[Tensor]:
-    return (piece for part in parts if part.numel() for piece in as_bytes(part).split(_PIECE_BYTES))
+    return (piece for part in parts if part.numel() for piece in as_bytes(part).split(PIECE_BYTES))
+
+
+def _ahead(transfers: Iterator[Transfer]) -> Iterator[Transfer]:
+    """Each of them, once the next few have been begun, so that the link works while a piece is sealed or opened."""
+    begun = collections.deque(itertools.islice(transfers, _IN_FLIGHT))
+    while begun:
+        yield begun.popleft()
+        begun.extend(itertools.islice(transfers, 1))
 
 
 class _Crossing:
     """A thread for each direction. A card's copies go through RAM on that thread's stream, beside the compute."""
 
-    def __init__(self, group: Any, device: torch.device, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, group: Any, key: bytes, me: int, peer: int, device: torch.device, fail: Callable[[Exception], None]
+    ) -> None:
+        from sparsp_core.transport.sealing import Sealer  # only a pool with other machines needs cryptography
+
+        self._sealer, self._opener = Sealer(key, me, peer), Sealer(key, peer, me)
         self._group, self._other, self._device, self._fail = group, 1 - group.rank(), device, fail
         self._outgoing: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -56,16 +74,19 @@ class _Crossing:
             if ready:
                 ready.synchronize()
             announce()
-            for piece in pieces:
-                self._group.send([piece.cpu()], self._other, 0).wait(_DEPARTURE)
+            sealed = (self._sealer.seal(piece.cpu()) for piece in pieces)
+            for sending in _ahead(self._group.send([piece], self._other, 0) for piece in sealed):
+                sending.wait(_DEPARTURE)
 
         self._outgoing.put(transmit)
 
     def receive(self, message: Message, specs: Sequence[Any], deliver: Callable[[Message], None]) -> None:
         def take() -> None:
             tensors, error = [torch.empty(shape, dtype=DTYPES[name]) for name, shape in specs], None
-            for piece in _pieces(tensors):
-                self._group.recv([piece], self._other, 0).wait(_ARRIVAL)
+            rooms = ((piece, self._opener.room_for(piece)) for piece in _pieces(tensors))
+            for receiving, piece, sealed in _ahead((self._group.recv([s], self._other, 0), p, s) for p, s in rooms):
+                receiving.wait(_ARRIVAL)
+                self._opener.open(sealed, piece)
             try:
                 tensors = [tensor.to(self._device) for tensor in tensors]
             except RuntimeError as no_memory:
@@ -90,13 +111,13 @@ class WideMesh(Mesh):
         self._hand_over, self._crossings = deliver, dict[int, _Crossing]()
         super().__init__(wiring, device, self._open, lose, pin=pin)
 
-    def cross(self, peer: int, group: Any) -> None:
+    def cross(self, peer: int, group: Any, key: bytes) -> None:
         """Both workers must do this before either sends the other a tensor."""
 
         def fail(error: Exception) -> None:
             self.send([HOST], "cut", {"peer": peer, "cause": str(error).rpartition("] ")[2]})
 
-        self._crossings[peer] = _Crossing(group, self._device, fail)
+        self._crossings[peer] = _Crossing(group, key, self.me, peer, self._device, fail)
 
     def send(
         self,

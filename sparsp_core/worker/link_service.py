@@ -1,9 +1,10 @@
 """The requests that open, test and meter a worker's links."""
 
 import itertools
+import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -40,6 +41,7 @@ class Cross(Request[None]):
     """Open gloo to workers on other machines. For each worker, `binds` has its peers, with its own address for each."""
 
     binds: dict[int, dict[int, str]]
+    key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class LinkService:
         # All take their peers in the same order, so none waits for one that waits for it.
         groups = {peer: _pair(link, peer, address) for peer, address in sorted(request.binds[link.mesh.me].items())}
         for peer, group in groups.items():
-            link.mesh.cross(peer, group)
+            link.mesh.cross(peer, group, bytes.fromhex(request.key))
 
     @serves(Swallow)
     def swallow(self, _: Swallow) -> None:
