@@ -32,8 +32,10 @@ class SparSP(ComfyExtension):
         elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
             from sparsp_core.host.engine.early import Starter
             from sparsp_core.host.ui.routes import add_routes
+            from sparsp_core.ui.job_routes import JobRoutes
 
             add_routes(server)
+            JobRoutes(server)
             Starter(server)
 
     async def get_node_list(self) -> list[Any]:

@@ -1,6 +1,7 @@
-"""Replacing and deleting files that another program may hold, as virus scanners on Windows hold new ones."""
+"""Writing and deleting files safely. Another program may hold them, as virus scanners on Windows hold new ones."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import threading
@@ -34,16 +35,42 @@ def discard(path: Path) -> None:
         threading.Thread(target=_retried, args=(delete, _DELETE_SECONDS), name="sparsp-delete", daemon=True).start()
 
 
+def make_private(*folders: Path) -> None:
+    """Make these folders, or close existing ones to other users."""
+    for folder in folders:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # some file systems have no owners
+            folder.chmod(0o700)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file or a folder is on the disk. Windows opens no folder, and no file that another program holds."""
+    folder = path.is_dir()
+    with contextlib.suppress(OSError if folder else PermissionError):
+        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, durable: bool = False, private: bool = False) -> Iterator[Path]:
     """Give a temporary file to write, which becomes `path` if the block ends well.
 
     One that stays held is copied, since a scanner lets others read. PermissionError means that this failed too.
     """
     partial = path.with_name(f"{secrets.token_hex(6)}.partial")
     try:
+        if private:
+            partial.touch(0o600)
         yield partial
+        if durable:
+            flush(partial)
         if not _retried(lambda: partial.replace(path), _RENAME_SECONDS):
             shutil.copyfile(partial, path)
+            flush(path)
+        if durable:
+            flush(path.parent)
     finally:
         discard(partial)

@@ -8,7 +8,7 @@ const LOST = "ComfyUI was restarted during this run.";
 export const isRunning = ({ phase }) => RUNNING.includes(phase);
 const keyOf = ({ workflow, node }) => `${workflow}/${node}`;
 
-async function ask(route, body) {
+export async function ask(route, body) {
   const headers = { "Content-Type": "application/json" };
   const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : { cache: "no-store" };
   const response = await api.fetchApi(route, options).catch(() => {
@@ -17,6 +17,12 @@ async function ask(route, body) {
   const answer = await response.json().catch(() => ({}));
   if (response.ok) return answer;
   throw new Error(answer.error?.message ?? answer.error ?? `ComfyUI answered with error ${response.status}.`);
+}
+
+// The keys for ComfyUI's paid nodes are not stored with a job, so they go along as with any prompt.
+export function resumeJob(id) {
+  const extra_data = { auth_token_comfy_org: api.authToken, api_key_comfy_org: api.apiKey };
+  return ask("/sparsp/jobs/resume", { id, extra_data, client_id: api.clientId });
 }
 
 // `blocks` and `drafts` hold their events by batch item and index.
@@ -47,11 +53,15 @@ class Run {
   }
 
   async resume() {
+    await (this.job ? resumeJob(this.job) : this.queueAgain());
+    this.queued = true;
+  }
+
+  async queueAgain() {
     if (!(await this.findItem())) throw new Error("ComfyUI has forgotten that run. Press Run with the same seed.");
     const [, , prompt, extra_data, partial_execution_targets] = this.item;
     for (const node of Object.values(prompt)) delete node.is_changed;
     await ask("/prompt", { prompt, extra_data, partial_execution_targets, client_id: api.clientId });
-    this.queued = true;
   }
 }
 
@@ -115,6 +125,18 @@ export class Runs {
     }
     run.status = status;
     return run;
+  }
+
+  // A node whose run the server has forgotten shows its newest job on the disk.
+  restore(jobs) {
+    for (const job of jobs.filter(({ workflow, queued }) => workflow === this.workflow() && !queued)) {
+      if (this.known.has(keyOf(job))) continue;
+      const text = `A run with seed ${job.seed} ended after ${job.finished_blocks} of ${job.blocks} blocks. Resume goes on from there.`;
+      const { workflow, node, videos } = job;
+      const run = this.take({ workflow, node, videos, text, prompt_id: job.id, phase: "stopped" });
+      run.job = job.id;
+      this.tell(run);
+    }
   }
 
   refresh() {

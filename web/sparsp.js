@@ -2,6 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { Jobs } from "./jobs.js";
 import { Panel } from "./panel.js";
 import { Report } from "./report.js";
 import { Runs } from "./runs.js";
@@ -26,6 +27,8 @@ const runs = new Runs(
 function fileUrl({ filename, subfolder, type }) {
   return api.apiURL(`/view?${new URLSearchParams({ filename, subfolder, type })}`);
 }
+
+const jobs = new Jobs(fileUrl, runs.workflow, (listed) => runs.refresh().then(() => runs.restore(listed)));
 
 function after(target, name, more) {
   const original = target[name];
@@ -75,6 +78,7 @@ app.registerExtension({
     document.head.append(element("link", { rel: "stylesheet", href: new URL("sparsp.css", import.meta.url) }));
     api.addEventListener("execution_error", showMistake);
     runs.listen();
+    jobs.listen();
   },
   nodeCreated(node) {
     if (SAMPLERS.includes(node.comfyClass)) addPanel(node);
@@ -88,5 +92,6 @@ app.registerExtension({
   afterConfigureGraph() {
     runs.ours().forEach(runs.changed);
     runs.refresh();
+    jobs.refresh();
   },
 });

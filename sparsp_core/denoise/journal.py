@@ -14,34 +14,33 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsp_core import files
 from sparsp_core.denoise import journal_files
 from sparsp_core.denoise.journal_files import Entry
 
-KEPT_BYTES = 20 << 30
-SPARED_BYTES = 256 << 20  # of the disk, for the video itself
-KEPT_UNDECODED = 4  # journals
-_UNDECODED = "undecoded"
 _PASS = re.compile(r"pass-([0-9]+)-([0-9]+)\.safetensors")
 _OUTPUT = re.compile(r"output-([0-9]+)-([0-9]+)-([0-9]+)\.safetensors")
 
 
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
-
-
 class Journal:
-    """A file that is missing, torn or not ours reads as None. One that cannot be written is left out, with a note."""
+    """A file that is missing, torn or not ours reads as None. One that cannot be written is left out, with a note.
+
+    A finished block is kept in memory then, and tried again. All other files leave `spared_bytes` of the disk free.
+    """
 
     def __init__(self, root: Path, job: str) -> None:
         self.folder = root / job[:32]
         self.notes: list[str] = []
+        self.on_note: Callable[[str], None] = lambda _: None
         self.complete = True  # nothing was left out
+        self.spared_bytes = 0
+        self._unwritten: dict[int, Entry] = {}
         self._passes: dict[tuple[int, int], int] = {}  # their sizes, by window and call
         self._outputs: dict[tuple[int, ...], int] = {}  # the same, and by the network's calls in that pass
-        self._begun, self._generation = False, 0
+        self.begun, self._generation = False, 0
         with contextlib.suppress(OSError):
             for path in self.folder.glob("*.safetensors"):
-                self._begun |= path.stem != "choices"
+                self.begun |= path.stem != "choices"
                 if name := _PASS.fullmatch(path.name):
                     self._passes[int(name[1]), int(name[2])] = path.stat().st_size
                 elif name := _OUTPUT.fullmatch(path.name):
@@ -53,28 +52,42 @@ class Journal:
         if text not in self.notes:
             logging.warning("SparSP: %s", text)
             self.notes.append(text)
+            self.on_note(text)
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
+    def _put(self, name: str, entry: Entry, durable: bool) -> None:
+        files.make_private(self.folder.parent, self.folder)
+        if self._choices != self._stored_choices:
+            journal_files.write(self._path("choices"), Entry({}, {"choices": self._choices}), durable=True)
+            self._stored_choices = dict(self._choices)
+        journal_files.write(self._path(name), entry, durable)
+        self.begun = True
+
+    def write_blocks(self) -> None:
+        """Write the finished blocks that are still only in memory, or raise OSError."""
+        for block, entry in list(self._unwritten.items()):
+            self._put(f"block-{block}", entry, durable=True)
+            del self._unwritten[block]
+
+    def _failed(self, error: OSError) -> None:
+        if self.complete:
+            self.note(
+                f"The journal in {self.folder} could not be written ({error.strerror or error}). The run goes on, "
+                "but may have to start over if it is stopped. Make room on that disk, or let ComfyUI write there."
+            )
+        self.complete = False
+
     def _write(self, name: str, entry: Entry, durable: bool = True) -> bool:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(self.folder).free < entry.nbytes + SPARED_BYTES:
+            self.write_blocks()
+            if self.folder.is_dir() and shutil.disk_usage(self.folder).free < entry.nbytes + self.spared_bytes:
                 raise OSError(errno.ENOSPC, "The disk is nearly full")
-            if self._choices != self._stored_choices:
-                journal_files.write(self._path("choices"), Entry({}, {"choices": self._choices}), durable=True)
-                self._stored_choices = dict(self._choices)
-            journal_files.write(self._path(name), entry, durable)
+            self._put(name, entry, durable)
         except OSError as error:
-            if self.complete:
-                self.note(
-                    f"The journal in {self.folder} could not be written ({error.strerror or error}). The run goes on, "
-                    "but may have to start over if it is stopped. Make room on that disk, or let ComfyUI write there."
-                )
-            self.complete = False
+            self._failed(error)
             return False
-        self._begun = True
         return True
 
     def _unlink(self, path: Path) -> None:
@@ -83,27 +96,31 @@ class Journal:
 
     def _read_choices(self) -> dict[str, str]:
         entry = journal_files.read(self._path("choices"), 2)
-        if entry is None and self._begun and self._path("choices").exists():
+        if entry is None and self.begun and self._path("choices").exists():
             self.note(f"The journal in {self.folder} is damaged, so the job starts over.")
             self.remove()
-        return entry.facts["choices"] if entry and self._begun else {}
+        return entry.facts["choices"] if entry and self.begun else {}
 
     def choice(self, name: str, made: str, released: str) -> str:
         """The value to use for a choice that is `made` at run time, and that a resumed run must keep.
 
         `released` is what a journal that does not name this choice was computed with.
         """
-        if self._begun:
+        if self.begun:
             return self._stored_choices.get(name, released)
         self._choices[name] = made
         return made
 
     def save_block(self, block: int, latents: Tensor, calls: int) -> None:
-        self._write(f"block-{block}", Entry({"latents": latents}, {"calls": calls}, 1))
+        self._unwritten[block] = Entry({"latents": latents.cpu()}, {"calls": calls}, 1)
+        try:
+            self.write_blocks()
+        except OSError as error:
+            self._failed(error)
 
     def block(self, block: int) -> tuple[Tensor, int] | None:
         """Its latents, and how often its sampler called the model."""
-        entry = journal_files.read(self._path(f"block-{block}"), 1)
+        entry = self._unwritten.get(block) or journal_files.read(self._path(f"block-{block}"), 1)
         return (entry.tensors["latents"], entry.facts["calls"]) if entry else None
 
     @property
@@ -179,33 +196,12 @@ class Journal:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._passes, self._outputs, self._stored_choices, self._begun = {}, {}, {}, False
+        self._passes, self._outputs, self._stored_choices, self.begun = {}, {}, {}, False
 
-    @property
-    def undecoded(self) -> bool:
-        return (self.folder / _UNDECODED).exists()
-
-    def keep_for_decoding(self) -> None:
-        """Of a job that is finished but has no video, the blocks stay. Only the newest few such journals do."""
+    def keep_only_blocks(self) -> None:
+        """For a job whose blocks are all finished. The room that this frees may be enough for the unwritten ones."""
         self.forget_passes(lambda _: True)
         self.forget_checkpoint()
         with contextlib.suppress(OSError):
-            (self.folder / _UNDECODED).touch()
-            marks = sorted(self.folder.parent.glob(f"*/{_UNDECODED}"), key=lambda path: -path.stat().st_mtime_ns)
-            for mark in [mark for mark in marks if mark.parent != self.folder][KEPT_UNDECODED - 1 :]:
-                shutil.rmtree(mark.parent)
-
-    def trim_others(self, kept_bytes: int = KEPT_BYTES) -> None:
-        """Of other jobs' journals the newest stays, whatever its size. The rest go, oldest first, down to the limit."""
-        limit = kept_bytes
-        with contextlib.suppress(OSError):  # another ComfyUI may be doing the same
-            others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
-            others = [path for path in others if not (path / _UNDECODED).exists()]
-            for folder in sorted(others, key=lambda path: -path.stat().st_mtime)[1:]:
-                kept_bytes -= (size := _size(folder))
-                if kept_bytes < 0:
-                    shutil.rmtree(folder)
-                    self.note(
-                        f"The journal of an older unfinished job was removed ({folder}, {size / 2**30:.1f} GiB), "
-                        f"because such journals are kept only up to {limit / 2**30:.0f} GiB."
-                    )
+            self.write_blocks()
+            self.complete = True

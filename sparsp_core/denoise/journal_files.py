@@ -1,7 +1,6 @@
 """The journal's files: safetensors with a checksum, which are whole or read as None."""
 
 import json
-import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,11 +41,8 @@ def write(path: Path, entry: Entry, durable: bool) -> None:
     tensors = {key: tensor.cpu().contiguous() for key, tensor in entry.tensors.items()}
     tensors = {key: t if t.nbytes == t.untyped_storage().nbytes() else t.clone() for key, t in tensors.items()}
     data = safetensors.torch.save(tensors, {"sparsp": _label(path.stem, Entry(tensors, entry.facts, entry.version))})
-    with files.replacing(path) as partial, partial.open("wb") as file:
-        file.write(data)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    with files.replacing(path, durable=durable, private=True) as partial:
+        partial.write_bytes(data)
 
 
 def read(path: Path, version: int) -> Entry | None:

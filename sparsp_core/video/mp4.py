@@ -167,10 +167,11 @@ def join(
 ) -> None:
     """`opening` is the sound's priming packet, which is not played, and any that replace the segments' first ones."""
     try:
-        with files.replacing(path) as partial:
+        with files.replacing(path, durable=True) as partial:
             _mux(segments, partial, fps, metadata, opening)
     except PermissionError:  # another program holds the temporary file, and does not even let it be read
         _mux(segments, path, fps, metadata, opening)
+        files.flush(path)
 
 
 def read_planes(path: Path) -> list[Any]:

@@ -82,13 +82,18 @@ class Recording:
 
     def __init__(self, rate: int, gain: float, copy: Path | None) -> None:
         self._rate, self._gain, self._copy = rate, gain, copy
-        self._encoder, self._packets = aac.Encoder(rate), 0
+        self._encoder, self._packets, self._copied = aac.Encoder(rate), 0, 0
+
+    def copy(self, samples: Any) -> None:
+        """Add the next segment's samples to the copy. It may be called again if it fails."""
+        if self._copy:
+            with self._copy.open("ab") as file:
+                file.truncate(self._copied)
+                file.write(samples.T.tobytes())
+            self._copied += samples.nbytes
 
     def track(self, samples: Any, frames: range, fps: float) -> aac.Track:
         """For the next segment, from an array of [2, samples]."""
-        if self._copy:
-            with self._copy.open("ab") as file:
-                file.write(samples.T.tobytes())
         self._encoder.hear((self._gain * samples).clip(-1, 1))
         track = self._encoder.track(frames, fps)
         self._packets += len(track.packets)

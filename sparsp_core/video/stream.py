@@ -1,9 +1,10 @@
 """Finished blocks on their way to segments: decoded in order, then encoded on a thread, with bounded memory."""
 
 import collections
+import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sparsp_core.storage import room
 from sparsp_core.video import mp4
 from sparsp_core.video.sound import Recording, Soundtrack
 
@@ -39,11 +41,21 @@ class Segment:
 
 
 class Segments:
-    """A run's segments: one for each block and batch item. They outlast a restart of its workers."""
+    """A run's segments: one for each block and batch item. They outlast a restart of its workers.
+
+    On a full disk the encoder waits, and `on_full_disk` is told why.
+    """
 
     def __init__(
-        self, folder: Path, fps: float, crf: int, announce: Callable[[Segment], None], sound: Soundtrack | None = None
+        self,
+        folder: Path,
+        fps: float,
+        crf: int,
+        announce: Callable[[Segment], None],
+        sound: Soundtrack | None = None,
+        on_full_disk: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self._on_full_disk = on_full_disk
         self.sound, self._recordings = sound, list[Recording]()  # by batch item
         self._folder, self._fps, self._crf, self._announce = folder, fps, crf, announce
         self.written: list[Segment] = []
@@ -68,9 +80,10 @@ class Segments:
             self._encoding.popleft().result()
         return len(self._encoding)
 
-    def finish(self) -> None:
-        while self._encoding:
-            self._encoding.popleft().result()
+    def finish(self, check: Callable[[], None] = lambda: None) -> None:
+        while self.pending():
+            check()
+            wait([self._encoding[0]], 0.1)
 
     def _check(self) -> None:
         if self._closed.is_set():
@@ -82,15 +95,19 @@ class Segments:
             return []
         return self._recordings[batch].opening(self.sound.gains()[batch])
 
+    def _write(self, write: Callable[..., None], *arguments: object) -> None:
+        room.when_there_is_room(functools.partial(write, *arguments), self._folder, self._check, self._on_full_disk)
+
     def _encode(self, index: int, span: range, frames: Tensor, samples: Tensor | None) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._write(lambda: self._folder.mkdir(parents=True, exist_ok=True))
         for batch, item in enumerate(frames):
             segment = Segment(batch, index, span.start, len(span), self._folder / f"{batch}_{index:05}.mp4")
             try:
-                track = (
-                    None if samples is None else self._recordings[batch].track(samples[batch].numpy(), span, self._fps)
-                )
-                mp4.write_segment(segment.path, item.numpy(), self._fps, self._crf, self._check, track)
+                track = None
+                if samples is not None:
+                    self._write(self._recordings[batch].copy, samples[batch].numpy())
+                    track = self._recordings[batch].track(samples[batch].numpy(), span, self._fps)
+                self._write(mp4.write_segment, segment.path, item.numpy(), self._fps, self._crf, self._check, track)
             except BaseException:
                 self._closed.set()  # a later segment must not follow a gap
                 raise

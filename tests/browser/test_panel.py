@@ -282,8 +282,13 @@ def test_a_timeline_entry_at_zero_or_past_the_end_is_explained(editor):
     expect(part(editor, "notes")).to_contain_text("entry at 5 s is never used, because the video ends at 2.0 s")
 
 
-def test_after_a_restart_in_mid_run_the_panel_says_so_and_resumes(editor, server):
-    gated_toy(editor, seconds=8)
+def open_jobs(editor):
+    editor.page.get_by_role("button", name="Unfinished").click()
+    return editor.page.locator(".sparsp-jobs .job")
+
+
+def test_after_a_restart_and_a_reload_the_panel_resumes_a_job_whose_seed_has_moved_on(editor, server):
+    gated_toy(editor, seconds=8, control_after_generate="randomize")
     hold_below(editor, 0.8)
     queue_until_held(editor)
     editor.wait_for_video("video.currentTime > 0")
@@ -293,9 +298,37 @@ def test_after_a_restart_in_mid_run_the_panel_says_so_and_resumes(editor, server
     release(editor)
     server.restart()
     editor.wait_for_text("ComfyUI was restarted")
+    editor.page.reload()
+    editor.wait_until_ready()
+    editor.fit_view()
+    editor.wait_for_text("Resume goes on from there")
     editor.screenshot("restarted")
     editor.button("Resume").click()
     editor.wait_for_text("Done")
     assert status(editor)["report"]["window_passes"] <= 4
     editor.wait_for_video("video.currentTime > 0 && video.videoWidth === 64")
     editor.errors.clear()  # the page logs each try to connect
+
+
+def test_the_sidebar_resumes_a_job_in_its_own_workflow_and_discards_another(editor, server):
+    for job in server.request("/sparsp/jobs"):
+        server.request("/sparsp/jobs/discard", job)
+    for name in "kept", "&lt;dropped":
+        gated_toy(editor, filename_prefix=name)
+        hold_below(editor, 0.8)
+        queue_until_held(editor)
+        server.request("/interrupt", {})
+        editor.wait_for_text("Cancelled")
+    release(editor)
+    rows = open_jobs(editor)
+    expect(rows).to_have_text([re.compile("^&lt;dropped0 of 1 blocks, seed"), re.compile("^kept")])
+    editor.screenshot("jobs")
+    rows.first.get_by_role("button", name="Discard").click()
+    editor.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    expect(rows).to_have_count(1)
+    rows.get_by_role("button", name="Resume").click()
+    editor.wait_for_text("Done")
+    assert status(editor)["videos"][0]["filename"].startswith("kept")
+    assert status(editor)["report"]["window_passes"] == 1
+    expect(rows).to_have_count(0)
+    open_jobs(editor)  # which closes the tab

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -126,10 +127,10 @@ def test_a_sampler_that_computes_in_numpy_keeps_its_log(tmp_path):
 def test_a_disk_that_fails_gives_one_note_and_keeps_what_it_had(tmp_path, monkeypatch, code, writes):
     expected, write, room = whole(tmp_path), journal_files.write, iter(range(writes))
 
-    def failing(*args):
+    def failing(*args, **options):
         if next(room, None) is None:
             raise OSError(code, os.strerror(code))
-        write(*args)
+        write(*args, **options)
 
     monkeypatch.setattr(journal_files, "write", failing)
     journal = Journal(tmp_path, "job")
@@ -141,21 +142,22 @@ def test_a_disk_that_fails_gives_one_note_and_keeps_what_it_had(tmp_path, monkey
     assert queue.passes <= 36 - min(writes, 10)
 
 
-def test_the_journal_leaves_the_last_of_the_disk_to_the_video(tmp_path, monkeypatch):
+def test_the_log_leaves_the_last_of_the_disk_to_the_blocks_and_the_video(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
-    run(PLAN, journal := Journal(tmp_path, "job"), 2)
-    assert ("nearly full" in journal.notes[0], list(journal.folder.iterdir())) == (True, [])
+    (journal := Journal(tmp_path, "job")).folder.mkdir()
+    journal.spared_bytes = 10**8
+    run(PLAN, journal, 2)
+    assert "nearly full" in journal.notes[0]
+    assert {path.stem for path in journal.folder.iterdir()} == {f"block-{b}" for b in range(len(PLAN.blocks))}
 
 
-def test_the_newest_other_journal_stays_and_each_removal_is_told(tmp_path, caplog):
-    for age, (name, size) in enumerate({"newest": 9000, "new": 1000, "old": 1000, "older": 1, "mine": 9000}.items()):
-        Journal(tmp_path, name).save_block(0, torch.zeros(size), 1)
-        os.utime(tmp_path / name, (0, 1000 - age))
-    (journal := Journal(tmp_path, "mine")).trim_others(5000)
-    assert {path.name for path in tmp_path.iterdir()} == {"newest", "new", "mine"}
-    for name, note in zip(("old", "older"), journal.notes, strict=True):
-        assert f"{tmp_path / name}," in note
-        assert note in caplog.text
+def test_blocks_that_met_a_full_disk_are_written_once_there_is_room(tmp_path, monkeypatch):
+    with monkeypatch.context() as full:
+        full.setattr(journal_files, "write", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        latents, _ = run(PLAN, journal := Journal(tmp_path, "job"), 12)
+    journal.keep_only_blocks()
+    again, queue = run(PLAN, Journal(tmp_path, "job"), 12)
+    assert (journal.complete, queue.passes, torch.equal(again, latents)) == (True, 0, True)
 
 
 def test_a_choice_is_kept_from_the_first_content_on(tmp_path):

@@ -29,7 +29,7 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     assert error(resumed.samples, whole.samples) < 1e-5
     assert resumed.report["resumed_blocks"] >= 2
     assert resumed.report["window_passes"] <= passes - done + 5 + passes // 10  # those in flight, and one round
-    assert {path.stem.partition("-")[0] for path in journals.glob("*/*")} == {"block", "choices", "undecoded"}
+    assert {path.stem.partition("-")[0] for path in journals.glob("*/*")} == {"block", "choices", "job", "undecoded"}
 
 
 def test_a_job_that_had_no_vae_is_only_decoded_when_it_gets_one(small, vae, journals):
@@ -41,13 +41,13 @@ def test_a_job_that_had_no_vae_is_only_decoded_when_it_gets_one(small, vae, jour
     assert torch.equal(*(result.video.get_components().images for result in (decoded, ours(inputs, vae=vae))))
 
 
-def test_only_a_few_undecoded_jobs_are_kept_and_they_displace_no_unfinished_one(small, vae, journals):
+def test_no_undecoded_or_unfinished_job_is_removed(small, vae, journals):
     inputs = job(small, empty(2, 4, 4), steps=6, cfg=1.0)
     cancelled(inputs, "RunJob", 5)
     for seed in range(10, 16):
         ours(inputs, seed=seed, steps=1)
-    assert len(list(journals.iterdir())) == 5
-    assert ours(inputs, seed=15, steps=1, vae=vae).report["window_passes"] == 0
+    assert len(list(journals.iterdir())) == 7
+    assert ours(inputs, seed=10, steps=1, vae=vae).report["window_passes"] == 0
     assert ours(inputs).report["window_passes"] == 2
 
 

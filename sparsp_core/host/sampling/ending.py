@@ -1,9 +1,10 @@
 """How a run ends: what it saves, reports and passes on, and what is kept when it goes wrong."""
 
 import contextlib
+import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ from sparsp_core.host.sampling.footage import Footage
 from sparsp_core.host.sampling.latents import Latent
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui import live
+from sparsp_core.host.ui.output import at_once
+from sparsp_core.storage import room
+from sparsp_core.storage.jobs import Job
+
+_CONNECT = (
+    " This is only a draft. Unless a later node decodes it, connect a vae and press Run: the video is decoded, "
+    "not sampled again."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +44,8 @@ class Result:
 class Ending:
     """It is made as the run begins, and the report's seconds count from then."""
 
-    def __init__(self, task: Task, footage: Footage, journal: Journal, status: live.Live) -> None:
+    def __init__(self, task: Task, footage: Footage, journal: Journal, job: Job, status: live.Live) -> None:
+        self._job = job
         self._task, self._footage, self._journal, self._live = task, footage, journal, status
         self._began = time.monotonic()
 
@@ -43,9 +53,13 @@ class Ending:
         """Save the segments that exist, and say what is safe."""
         footage, journal, text = self._footage, self._journal, ""
         with contextlib.suppress(OSError, av.FFmpegError):
-            if videos := footage.save():
+            if videos := footage.save(at_once):
                 text = f" The video so far is {videos[0]}."
-        if journal.complete and journal.folder.is_dir():
+        with contextlib.suppress(OSError):
+            journal.write_blocks()
+        if not journal.begun:
+            self._job.remove()
+        elif journal.complete:
             text += (
                 f" The latents so far ({footage.done} of {len(footage.spans)} blocks finished) are safe in "
                 f"{journal.folder}. Queue the same job again to go on; the devices, vae and output may differ."
@@ -53,17 +67,28 @@ class Ending:
         logging.info("SparSP: the run did not finish.%s", text)
         return text
 
+    def _when_there_is_room(self, write: Callable[[], Any], folder: Path) -> Any:
+        return room.when_there_is_room(write, folder, self._live.check, self._live.wait_for)
+
+    def _end_journal(self, decoded: bool) -> None:
+        """In a prompt it stays even if the job is `decoded`, since a later node may fail."""
+        journal, job = self._journal, self._job
+        if not decoded:
+            with contextlib.suppress(OSError):  # the journal has a note on it
+                self._when_there_is_room(journal.write_blocks, journal.folder)
+        if not journal.begun or (decoded and not self._live.queue):
+            job.remove()
+        elif self._footage.whole and not self._footage.faults:
+            job.mark_whole()
+
     def result(self, pool_report: Mapping[str, Any]) -> Result:
         task, footage, whole = self._task, self._footage, self._footage.whole
         drafts = footage.drafts.finish(footage.final)
         with_drafts = [] if whole else footage.save_with_drafts(drafts, self._journal.note)
-        videos = footage.save()
+        videos = footage.save(functools.partial(self._when_there_is_room, folder=task.output.folder))
+        self._end_journal(decoded=whole and bool(videos) and not footage.faults)
         if not whole:
             live.stops[live.current_node()] += 1
-        elif footage.faults or (task.vae is None and task.recipe.ends_clean):
-            self._journal.keep_for_decoding()
-        else:
-            self._journal.remove()
         report = {
             "version": 1,
             "seconds": round(time.monotonic() - self._began, 3),
@@ -92,8 +117,9 @@ class Ending:
             again = " The next run only decodes." * self._journal.complete
             return f"{' '.join(self._footage.faults.values())}{again}"
         if report["complete"]:
-            connect = " This is only a draft. Connect a vae and press Run: the video is decoded, not sampled again."
-            return self._task.no_video + connect * self._journal.undecoded
+            return self._task.no_video + _CONNECT * (
+                not self._task.vae and self._task.recipe.ends_clean and self._job.whole
+            )
         final, draft = (report[f"{kind}_frames"] / self._task.fps for kind in ("final", "draft"))
         length = self._footage.spans[-1].stop / self._task.fps
         return f"Of {length:.1f} s, {final:.1f} s are final and {draft:.1f} s are a draft. Resume goes on from here."

@@ -13,9 +13,10 @@ from sparsp_core.host.decode.sound import soundtrack
 from sparsp_core.host.sampling.task import Task
 from sparsp_core.host.ui import painters
 from sparsp_core.host.ui.live import Live
-from sparsp_core.host.ui.output import entry
+from sparsp_core.host.ui.output import Writer, entry
+from sparsp_core.storage.jobs import Job
 from sparsp_core.video.drafts import Draft, Drafts
-from sparsp_core.video.stream import Segments
+from sparsp_core.video.stream import Segment, Segments
 
 
 def _first_rows(task: Task) -> torch.Tensor:
@@ -34,15 +35,17 @@ def _first_rows(task: Task) -> torch.Tensor:
 class Footage:
     """The first `done` blocks of `latents` are finished. `spans` are each block's frames, and `trimmed` have none."""
 
-    def __init__(self, task: Task, live: Live) -> None:
-        self._task, self._live, self.done = task, live, 0
+    def __init__(self, task: Task, live: Live, job: Job) -> None:
+        self._task, self._live, self._job, self.done = task, live, job, 0
         self.faults: dict[str, str] = {}  # a note for each VAE that gave NaN, by its socket
         recipe, output = task.recipe, task.output
         self.latents, self._sound = _first_rows(task), None
         if task.audio_vae and isinstance(task.streams, WithSound):
             rest = (task.streams, self.latents, task.fps, output.settings.trim_latents)
             self._sound = soundtrack(task.audio_vae, recipe.video, *rest, functools.partial(self._nan, "audio_vae"))
-        self.segments = Segments(output.segment_folder, task.fps, output.settings.crf, live.segment, self._sound)
+        self.segments = Segments(
+            output.segment_folder, task.fps, output.settings.crf, self._announce, self._sound, live.wait_for
+        )
         self.spans = [self._frames(block) for block in range(len(task.plan.blocks))]
         shown = [span for span in self.spans if span]
         self.trimmed = len(self.spans) - len(shown)
@@ -50,6 +53,10 @@ class Footage:
         rough, fine = functools.partial(painters.colours, self._form), painters.tiny_decoder(self._form)
         rate = self._sound.rate if self._sound else 0
         self.drafts = Drafts(output.segment_folder, task.fps, shown, rough, fine, live.draft, sample_rate=rate)
+
+    def _announce(self, segment: Segment) -> None:
+        self._job.keep_segment(segment.batch, segment.index, segment.path)
+        self._live.segment(segment)
 
     def _nan(self, socket: str, seconds: float) -> None:
         if socket not in self.faults:
@@ -59,7 +66,7 @@ class Footage:
                 "latents are kept. Load another copy of that VAE, or start ComfyUI with --fp32-vae, and run again."
             )
             logging.warning("SparSP: %s", note)
-            self._live.update(notes=[*self._live.state.get("notes", ()), note])
+            self._live.note(note)
 
     def nan_in_frame(self, frame: int) -> None:
         self._nan("vae", frame / self._task.fps)
@@ -105,9 +112,10 @@ class Footage:
             self.drafts.predict(block - self.trimmed, recipe.steps, lambda: self._form.process_in(latents))
         return latents
 
-    def save(self) -> list[Path]:
+    def save(self, write: Writer) -> list[Path]:
         self.segments.close()
-        videos = self._task.output.save(self.segments, self._task.fps)
+        if videos := self._task.output.save(self.segments, self._task.fps, write):
+            self._job.forget_segments()
         self._live.update(videos=[entry(path, self._task.output.kind) for path in videos])
         return videos
 

@@ -27,6 +27,9 @@ from sparsp_core.host.ui.output import journal_root
 from sparsp_core.host.ui.progress import Progress
 from sparsp_core.plan.schedule import Schedule
 from sparsp_core.pool.failure import RequestError
+from sparsp_core.sampling import job_start
+from sparsp_core.storage.jobs import Job
+from sparsp_core.ui import delivery
 from sparsp_core.video.stream import Stream
 from sparsp_core.worker.out_of_memory import is_out_of_memory
 
@@ -44,27 +47,29 @@ def run(task: Task) -> Result:
         prepared(task.models),
     ):
         status.say("Reading the weights, to find this job's journal")
-        return _Run(*_with_journal(task, earlier), status).finish()
+        if status.queue:
+            delivery.settle(status.queue)  # the prompt before may have ended this very job
+        return _Run(*_with_journal(task, earlier, status), status).finish()
 
 
-def _journal(task: Task) -> Journal:
+def _journal(task: Task, status: live.Live) -> Journal:
     journal = Journal(journal_root(), task.identity())
-    if journal.undecoded and task.no_video:  # it was kept only to be decoded
+    if task.no_video and not status.queue and Job(journal.folder).whole:  # a script repeats a job to compare its runs
         journal.remove()
     task.discard_if_wrong(journal)
     return journal
 
 
-def _with_journal(task: Task, earlier: Task | None) -> tuple[Task, Journal]:
+def _with_journal(task: Task, earlier: Task | None, status: live.Live) -> tuple[Task, Journal]:
     """The `earlier` form of the task is taken only to finish a journal that an earlier release began."""
     if earlier:
-        journal = _journal(earlier)
+        journal = _journal(earlier, status)
         if _settle_references(journal) == "video":
             journal.note(
                 "An earlier release began this job. It keeps its windows, which may lose the reference picture."
             )
             return earlier, journal
-    journal = _journal(task)
+    journal = _journal(task, status)
     _settle_references(journal)
     return task, journal
 
@@ -79,9 +84,9 @@ class _Run:
 
     def __init__(self, task: Task, journal: Journal, status: live.Live) -> None:
         self.task, self.journal, self.live, recipe = task, journal, status, task.recipe
-        self.footage = Footage(task, status)
-        self.ending = Ending(task, self.footage, journal, status)
-        journal.trim_others()
+        job = Job(journal.folder)
+        self.footage = Footage(task, status, job)
+        self.ending = Ending(task, self.footage, journal, job, status)
         shape = recipe.samples[:, :, : task.length].shape
         self.vae = None if task.no_video else Vae(task.vae, recipe.video, shape, task.grid.latents)
         self.passes = self.resumed = 0
@@ -91,6 +96,10 @@ class _Run:
         for note in dict.fromkeys(unused):
             journal.note(note)
         status.update(notes=[*task.notes, *journal.notes])
+        journal.on_note, journal.spared_bytes = status.note, job_start.check_room(task, self.footage, job)
+        job_start.store_prompt(task, job, status)
+        for note in () if journal.begun else job_start.why_it_starts_over(job):
+            journal.note(note)
 
     def _stopping(self) -> bool:
         """A Stop waits until there is something to keep."""
@@ -143,6 +152,8 @@ class _Run:
         if not self._sampled:
             self._sample(session, stepped, finished, wait)
             session.pool.void(spare=Decode)  # after a Stop, jobs are still on their way
+            if footage.sampled:
+                self.journal.keep_only_blocks()
         if stream and footage.done > footage.trimmed:
             self.live.update(phase="decoding", text=_DECODING)
         for block in range(passed, footage.done):  # those that an earlier session finished
@@ -205,7 +216,9 @@ class _Run:
         with engine(order, self.live) as running:
             self._go_through(running)
             self.live.may_stop = False
-            self.footage.segments.finish()
+            self.footage.segments.finish(self.live.check)
+            if self.resumed and self.footage.sampled and not self.passes:
+                self.journal.note("Nothing was sampled, because an earlier run of this job had finished every block.")
             counts = {"resumed_blocks": self.resumed, "window_passes": self.passes}
             return counts | running.report(as_planned=self.passes == len(task.plan.windows) * task.calls > 0)
 

@@ -20,6 +20,11 @@ stops: collections.Counter[str] = collections.Counter()  # by node; a new count 
 _speakers: list["Live"] = []
 
 
+def running_server() -> Any:
+    """ComfyUI's server, or None in a script."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
 def current_node() -> str:
     context = get_executing_context()
     return str(context.node_id) if context else ""
@@ -43,8 +48,9 @@ class Live:
         context = get_executing_context()
         self._address = {"prompt_id": context.prompt_id if context else "", "node": current_node()}
         self._heard = not _speakers
-        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        self._server = server if self._heard else None
+        self._server = running_server() if self._heard else None
+        self.queue = self._server and self._server.prompt_queue  # None for a script's run, or the Doctor's
+        self._waiting_for = ""
         self.check, self._said, self.began = interrupt, 0.0, time.time()
         self.prompt_id: str = self._address["prompt_id"]
         self.may_stop = self.stopping = self.stopping_decoder = False
@@ -78,7 +84,7 @@ class Live:
             _speakers.pop()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.previews, self.may_stop = {}, False
+        self.previews, self.may_stop, self._waiting_for = {}, False, ""
         if error is not None:
             cancelled = type(error).__name__ == "InterruptProcessingException"
             self.update(phase="cancelled" if cancelled else "failed", text="Cancelled" if cancelled else str(error))
@@ -99,7 +105,7 @@ class Live:
             self._server.send_sync(event, body, self._server.client_id)
 
     def update(self, **changes: Any) -> None:
-        self.state = {**self.state, **changes}
+        self.state = {**self.state, **changes, **({"text": self._waiting_for} if self._waiting_for else {})}
         self._send("sparsp.status", self.state)
         has_panel = self.state["stoppable"] or self.state["workflow"]  # a stock sampler has none of ours
         if self._server is not None and not has_panel:
@@ -109,6 +115,15 @@ class Live:
         if time.monotonic() - self._said > 2:
             self._said = time.monotonic()
             logging.info("SparSP: %s", text)
+        self.update(text=text)
+
+    def note(self, text: str) -> None:
+        self.update(notes=[*self.state.get("notes", ()), text])
+
+    def wait_for(self, reason: str) -> None:
+        """The reason stands in place of every other text, until it is taken back with ""."""
+        self._waiting_for = reason
+        logging.warning("SparSP: %s", text := reason or "The wait is over.")
         self.update(text=text)
 
     def preview(self, block: int, image: str) -> None:

@@ -1,5 +1,6 @@
 """Where a run's segments and videos go, in ComfyUI's folders."""
 
+import functools
 import re
 import shutil
 import uuid
@@ -12,12 +13,21 @@ import folder_paths
 
 from sparsp_core import files, limits
 from sparsp_core.errors import InputError
+from sparsp_core.storage import room
 from sparsp_core.video import aac, mp4
 from sparsp_core.video.drafts import Draft
 from sparsp_core.video.stream import Segment, Segments
 
 _KEPT_RUNS = 8  # whose segments a client may still be fetching
+_BITS_PER_PIXEL = 0.5  # assumed for a busy video at a crf of 19, and twice that for each 6 less
 _NOT_IN_A_NAME = re.compile(r'[\x00-\x1f<>:"|?*]')
+
+
+Writer = Callable[[Callable[[], Path]], Path]  # calls a function that writes a file
+
+
+def at_once(write: Callable[[], Path]) -> Path:
+    return write()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +80,12 @@ class Output:
     def __init__(self, settings: OutputSettings, width: int, height: int) -> None:
         self.settings, self._size = settings, (width, height)
         self.kind = "output" if settings.save_output else "temp"
+        self.folder = Path(folder_paths.get_directory_by_type(self.kind))
         try:
-            self._next_path()
+            self.folder = self._next_path().parent
         except Exception as error:  # ComfyUI raises a bare Exception
-            raise InputError(f"filename_prefix {settings.filename_prefix!r} cannot be used: {error}") from error
+            if not (isinstance(error, OSError) and room.is_full(error)):  # which the check for room names
+                raise InputError(f"filename_prefix {settings.filename_prefix!r} cannot be used: {error}") from error
         root = Path(folder_paths.get_temp_directory(), "sparsp_blocks")
         for old in sorted(root.glob("*"), key=lambda path: -path.stat().st_mtime)[_KEPT_RUNS - 1 :]:
             shutil.rmtree(old, ignore_errors=True)
@@ -81,17 +93,22 @@ class Output:
 
     def check_writable(self) -> None:
         """For a run that will make a video, before it samples."""
-        for what, folder in ((self.kind, self._next_path().parent), ("temp", self.segment_folder.parent)):
+        for what, folder in ((self.kind, self.folder), ("temp", self.segment_folder.parent)):
             probe = folder / f".sparsp-{self.segment_folder.name}"
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 probe.touch()
                 files.discard(probe)
             except OSError as error:
+                if room.is_full(error):
+                    continue
                 raise InputError(
                     f"The video could not be saved, because {folder} cannot be written ({error.strerror}). "
                     f"Let ComfyUI write there, or start it with another --{what}-directory."
                 ) from error
+
+    def estimated_bytes(self, frames: int) -> int:
+        return round(frames * self._size[0] * self._size[1] * _BITS_PER_PIXEL / 8 * 2 ** ((19 - self.settings.crf) / 6))
 
     def _next_path(self, suffix: str = "") -> Path:
         root = folder_paths.get_directory_by_type(self.kind)
@@ -101,14 +118,22 @@ class Output:
             counter += 1
         return path
 
-    def save(self, final: Segments, fps: float, drafts: Sequence[Segment] = ()) -> list[Path]:
+    def save(self, final: Segments, fps: float, write: Writer, drafts: Sequence[Segment] = ()) -> list[Path]:
         """One video for each batch item. With `drafts` after the final segments, its name says so."""
-        segments, paths = [*final.written, *drafts], []
-        for batch in sorted({segment.batch for segment in segments}):
-            paths.append(self._next_path("_draft" if drafts else ""))
+        segments = [*final.written, *drafts]
+
+        def join(batch: int) -> Path:
             own = [segment.path for segment in segments if segment.batch == batch]
-            mp4.join(own, paths[-1], fps, self.settings.metadata, final.opening(batch))
-        return paths
+            mp4.join(
+                own,
+                path := self._next_path("_draft" if drafts else ""),
+                fps,
+                self.settings.metadata,
+                final.opening(batch),
+            )
+            return path
+
+        return [write(functools.partial(join, batch)) for batch in sorted({segment.batch for segment in segments})]
 
     def save_with_drafts(
         self, final: Segments, drafts: Sequence[Draft], fps: float, check: Callable[[], None]
@@ -120,4 +145,4 @@ class Output:
         for draft, whole in zip(drafts, enlarged, strict=True):
             sound = aac.silence(range(draft.first_frame, draft.first_frame + draft.frames), fps, rate) if rate else None
             mp4.enlarge(draft.path, whole.path, draft.frames, size, fps, self.settings.crf, check, sound)
-        return self.save(final, fps, enlarged)
+        return self.save(final, fps, at_once, enlarged)

@@ -1,4 +1,4 @@
-"""The two routes that the player needs. Neither serves a file; segments go through ComfyUI's own /view."""
+"""The routes that the player needs. None serves a file; segments go through ComfyUI's own /view."""
 
 from typing import Any
 

@@ -20,7 +20,6 @@ forks = importlib.import_module("tests.forks")
 sys.path.append(sys.path.pop(0))
 if os.environ.get("FORK_WORKERS"):
     forks.install()
-_STEPS = collections.Counter()  # by prompt. In a patch's closure it would change the job's identity
 
 
 class Clip:
@@ -135,8 +134,10 @@ def _slowed(model, seconds):
 
         if args["denoised"].shape[-1] > 2:  # else it is the sampler's rehearsal, which nobody watches
             time.sleep(seconds)
-            _STEPS[prompt := PromptServer.instance.last_prompt_id] += 1
-            if _STEPS[prompt] >= 40:
+            server = PromptServer.instance  # in the patch's closure or globals, a count would change the job's identity
+            steps = vars(server).setdefault("steps_by_prompt", collections.Counter())
+            steps[server.last_prompt_id] += 1
+            if steps[server.last_prompt_id] >= 40:
                 _wait_at_the_gate(args)
         return args["denoised"]
 

@@ -1,0 +1,39 @@
+"""Reading a prompt: a workflow in ComfyUI's API format."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Graph = dict[str, dict[str, Any]]
+
+
+def title(node: Mapping[str, Any]) -> str:
+    return str((node.get("_meta") or {}).get("title") or node["class_type"])
+
+
+def without_cache_keys(graph: Graph) -> Graph:
+    """A prompt that has run holds its nodes' cache keys, which ComfyUI would take for today's."""
+    return {key: {name: value for name, value in node.items() if name != "is_changed"} for key, node in graph.items()}
+
+
+def sources(node: Mapping[str, Any]) -> list[str]:
+    """The ids of the nodes that are linked to its inputs."""
+    return [str(value[0]) for value in node["inputs"].values() if isinstance(value, list) and len(value) == 2]
+
+
+def upstream(graph: Graph, ids: Iterable[str]) -> Graph:
+    """These nodes and all that they depend on, with nothing but their classes and inputs."""
+    needed, unseen = Graph(), list(ids)
+    while unseen:
+        if (key := unseen.pop()) not in needed and key in graph:
+            needed[key] = {"class_type": graph[key]["class_type"], "inputs": graph[key].get("inputs", {})}
+            unseen += sources(needed[key])
+    return needed
+
+
+def refusal(answer: Mapping[str, Any], graph: Graph) -> str:
+    """Why ComfyUI refused a prompt, from its answer to POST /prompt."""
+    error = answer.get("error", {})
+    lines = [f"{error['message']} {error.get('details', '')}".strip()] if isinstance(error, dict) and error else []
+    for key, found in answer.get("node_errors", {}).items():
+        lines += [f"  {title(graph[key])} ({key}): {e['message']}: {e['details']}" for e in found["errors"]]
+    return "\n".join(lines) or str(answer)

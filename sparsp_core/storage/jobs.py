@@ -1,0 +1,134 @@
+"""The jobs on disk. Each is a journal's folder, with the prompt that began it and its video so far.
+
+docs/recovery.md gives the format.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparsp_core import files, prompt
+
+VERSION = 1
+_ID = re.compile("[0-9a-f]{32}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The content of job.json. Of a prompt's `extra_data` it has only `extra_pnginfo`, so no key or token."""
+
+    prompt_id: str = ""
+    prompt: dict[str, Any] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)
+    extra_pnginfo: Any = None
+    workflow: str | None = None
+    node: str | None = None
+    filename_prefix: str | None = None
+    seed: int | None = None
+    blocks: int | None = None
+    given_blocks: int = 0
+    fps: float = 0
+
+
+class Job:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.id = folder, folder.name
+        self._mark = folder / "undecoded"
+
+    @functools.cached_property
+    def record(self) -> Record:
+        """An empty one if the file is missing, as in a journal of an earlier release, or damaged."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            stored = dict(json.loads((self.folder / "job.json").read_bytes()))
+            if stored.pop("version") == VERSION:
+                return Record(**stored)
+        return Record()
+
+    def begin(self, record: Record) -> None:
+        """A failure is left to the journal, which is written in the same place and reports it."""
+        self.record = record
+        with contextlib.suppress(OSError):
+            self._mark.unlink(missing_ok=True)
+            files.make_private(self.folder.parent, self.folder)
+            content = json.dumps({"version": VERSION, **dataclasses.asdict(record)})
+            with files.replacing(self.folder / "job.json", durable=True, private=True) as partial:
+                partial.write_text(content, encoding="utf-8")
+
+    @property
+    def whole(self) -> bool:
+        """Whether its latest run ended well. Such a job stays only until its prompt has made a video of it."""
+        return self._mark.exists()
+
+    def mark_whole(self) -> None:
+        with contextlib.suppress(OSError):
+            self._mark.touch(0o600)
+
+    @functools.cached_property
+    def upstream(self) -> prompt.Graph:
+        """Its sampler, and all that leads to it. A node that another one expanded to has that one's id, and a dot."""
+        graph, node = self.record.prompt, self.record.node or ""
+        return prompt.upstream(graph, [node if node in graph else node.partition(".")[0]])
+
+    def is_part_of(self, graph: prompt.Graph) -> bool:
+        return bool(self.upstream) and self.upstream == prompt.upstream(graph, self.upstream)
+
+    def segments(self) -> dict[str, list[Path]]:
+        """Those of its latest run, by batch item, unless that run saved them as a video."""
+        found: dict[str, list[Path]] = {}
+        for path in sorted(self.folder.glob("segment-*.mp4")):
+            found.setdefault(path.name.split("-")[1], []).append(path)
+        return found
+
+    def keep_segment(self, batch: int, index: int, path: Path) -> None:
+        if not batch and not index:
+            self.forget_segments()
+        kept = self.folder / f"segment-{batch:02}-{index:05}.mp4"
+        with contextlib.suppress(OSError):
+            if not index or kept.with_name(f"segment-{batch:02}-{index - 1:05}.mp4").exists():
+                with files.replacing(kept, durable=True, private=True) as partial:
+                    shutil.copyfile(path, partial)
+
+    def forget_segments(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in list(self.folder.glob("segment-*.mp4")):
+                path.unlink()
+
+    @property
+    def size(self) -> int:
+        total = 0
+        for path in self.folder.glob("*"):
+            with contextlib.suppress(OSError):  # a running job removes files
+                total += path.stat().st_size
+        return total
+
+    @property
+    def saved_blocks(self) -> int:
+        return len(list(self.folder.glob("block-*.safetensors")))
+
+    def to_json(self) -> dict[str, Any]:
+        record = self.record
+        named = {key: getattr(record, key) for key in ("workflow", "node", "filename_prefix", "seed", "blocks")}
+        counts = {"finished_blocks": record.given_blocks + self.saved_blocks, "bytes": self.size}
+        return {"id": self.id, **named, **counts, "modified": _modified(self.folder), "has_prompt": bool(record.prompt)}
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _modified(folder: Path) -> float:
+    try:
+        return folder.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def listed(root: Path) -> list[Job]:
+    """Newest first."""
+    folders = [path for path in root.glob("*") if _ID.fullmatch(path.name) and path.is_dir()]
+    return [Job(folder) for folder in sorted(folders, key=_modified, reverse=True)]
