@@ -29,6 +29,10 @@ class MachineLostError(WorkerLostError):
         self.machine = machine
 
 
+class CrossingLostError(WorkerLostError):
+    """The direct link between two machines' workers failed, so the run should go on over their TLS channels."""
+
+
 class WorkerMemoryError(WorkerError):
     """A worker ran out of memory, so trying again with fewer weights on its card may help."""
 

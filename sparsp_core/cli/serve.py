@@ -21,7 +21,12 @@ from sparsp_core.pool import devices
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", required=True, metavar="HOST:PORT", help="this machine's address on your network")
-    parser.add_argument("--key-file", required=True, metavar="FILE", help="it is written if there is none")
+    parser.add_argument(
+        "--key-file",
+        default="~/.sparsp/sparsp.key",
+        metavar="FILE",
+        help="it is written if there is none (default: %(default)s)",
+    )
     parser.add_argument("--devices", default="auto", help="those to offer, such as 0,1 (default: every card)")
     parser.add_argument("--disk-gb", type=float, default=100, help="the most that weights may take (default: 100)")
     parser.add_argument("--folder", help="where weights are kept (default: user/__sparsp in ComfyUI's folder)")

@@ -54,7 +54,7 @@ class Channel:
         try:
             header, parts, ready = self._outbox.get(timeout=_BEAT_SECONDS)
         except queue.Empty:
-            self._writing.write(b"")
+            self._writing.beat()
             return
         if ready:
             ready.synchronize()

@@ -11,7 +11,6 @@ from sparsp_core.errors import InputError
 from sparsp_core.network import versions
 from sparsp_core.network.depot import Depot
 from sparsp_core.network.line import ANSWER_SECONDS, Line
-from sparsp_core.network.shipper import WEIGHT_SECONDS
 from sparsp_core.network.visit import Visit
 from sparsp_core.pool.devices import Device
 
@@ -92,7 +91,6 @@ class Desk:
         visit.lines = [line]
         self._depot.admit(asked)
         line.tell()
-        line.wait_at_most(WEIGHT_SECONDS)
         with self._storing:
             while True:
                 self._depot.take_part(line, visit.folder)

@@ -11,6 +11,7 @@ from typing import Any
 from sparsp_core.errors import InputError
 
 ANSWER_SECONDS = 4  # for a connection, its handshake, and the answer to its first frame
+STALL_SECONDS = 20  # for which weights on their way may stand still
 _LENGTH = struct.Struct("<I")
 _LARGEST_FRAME = 128 << 20
 
@@ -35,7 +36,7 @@ class Line:
         with socket.create_connection(address, ANSWER_SECONDS) as plain:
             return cls(tls.wrap_socket(plain))
 
-    def wait_at_most(self, seconds: float) -> None:
+    def wait_at_most(self, seconds: float | None) -> None:
         """For any one byte, from now on."""
         self._connection.settimeout(seconds)
 
@@ -62,8 +63,12 @@ class Line:
     def tell(self, **values: Any) -> None:
         self.write(json.dumps(values).encode())
 
+    def beat(self) -> None:
+        """Show that this end is alive. It is an empty frame."""
+        self.write(b"")
+
     def hear(self) -> dict[str, Any]:
-        return json.loads(self.read())
+        return json.loads(next(filter(None, iter(self.read, None))))
 
     def cut(self) -> None:
         """Any thread may call this. The one that uses the line then fails, and closes it."""

@@ -12,12 +12,10 @@ from typing import Any
 
 from sparsp_core import remembered
 from sparsp_core.errors import MachineError, MachineLostError
-from sparsp_core.network.line import Line
+from sparsp_core.network.line import STALL_SECONDS, Line
 from sparsp_core.network.machines import Machine
 from sparsp_core.transport import mirror
 from sparsp_core.transport.master import Master, State
-
-WEIGHT_SECONDS = 600  # either end may be slow: one merges LoRAs, and the other reads its disk
 
 
 @dataclass(eq=False)
@@ -82,6 +80,7 @@ class Shipper:
         if (shipment := self._latest) and shipment.done.done() and (error := shipment.done.exception()):
             self._latest = None
             cause = error.cause if isinstance(error, MachineError) else f"did not get its weights ({error})."
+            cause = f"took no weights for {STALL_SECONDS} s." if isinstance(error, TimeoutError) else cause
             if shipment.needed:
                 raise MachineLostError(self._machine.name, cause)
             logging.warning("SparSP: the machine %s %s", self._machine.name, cause)
@@ -100,7 +99,7 @@ class Shipper:
         keep = [cargo.name for cargo, _ in shipment.loads]
         shipment.line = line = self._machine.dial("store", visit=self._visit, total=total, keep=keep)[0]
         with contextlib.closing(line):
-            line.wait_at_most(WEIGHT_SECONDS)
+            line.wait_at_most(STALL_SECONDS)
             for cargo, parts in shipment.loads:
                 for index in parts:
                     shipment.check()

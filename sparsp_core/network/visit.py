@@ -54,15 +54,17 @@ class Visit:
         def to_comfyui(message: Message) -> None:
             if message.error:
                 raise message.error
+            if process := processes.get(message.sender):
+                process.ready = True
             channel.send(FAR, wrap(message.sender, [wiring.HOST], message.tag, message.body, True), message.tensors)
 
-        ends, processes = wiring.wire(len(self._devices), self._first), {}
+        ends, processes = wiring.wire(len(self._devices), self._first), dict[int, Process]()
         hub = Hub(ends[wiring.HOST], to_comfyui, lambda worker, _: self._events.put((worker, "died")), channel.send)
         try:
             for worker, device in enumerate(self._devices, self._first):
                 processes[worker] = Process(device, ends[worker], self._orders)
             channel.start(hub.take, self.end)
-            self._supervise(channel, processes, Watch(hub.mesh.heard))
+            self._supervise(channel, processes, Watch(hub.mesh.heard, processes, self._orders["start_seconds"]))
         finally:
             channel.close()
             for process in processes.values():
@@ -73,16 +75,17 @@ class Visit:
 
     def _supervise(self, channel: Channel, processes: dict[int, Process], watch: Watch) -> None:
         while True:
+            frozen = None
             try:
                 worker, cause = self._events.get(timeout=_TICK)
             except queue.Empty:
                 if not (frozen := watch.frozen(_FROZEN_SECONDS)):
                     continue
-                worker, cause = frozen[0], "froze"
+                worker, cause = frozen
             if worker == wiring.HOST:
                 logging.info("ComfyUI %s. The devices are free.", cause)
                 return
             if process := processes.pop(worker, None):  # ComfyUI ends the visit once it has heard of it
                 process.kill()
                 logging.warning("%s", text := f"{process.label} {cause}. {process.ending()}")
-                channel.send("gone", {"cause": text})
+                channel.send("gone", {"cause": text, "stalled": bool(frozen) and not process.ready})

@@ -12,10 +12,10 @@ from typing import Any, Generic
 
 import torch
 
-from sparsp_core.errors import MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
+from sparsp_core.errors import CrossingLostError, MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.failure import RequestError
-from sparsp_core.pool.process import Process, Watch
+from sparsp_core.pool.process import START_SECONDS, Process, Watch
 from sparsp_core.pool.protocol import Reply, Request, Reset
 from sparsp_core.pool.site import Site
 from sparsp_core.transport import values, wiring
@@ -59,14 +59,22 @@ class Pool:
 
     `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool,
     except that a worker which runs out of memory in a request stays, for another try after `abort`.
-    The devices come machine by machine, and this machine's first.
+    The devices come machine by machine, and this machine's first. A worker's start may stand still for `start_seconds`.
     """
 
-    def __init__(self, devices: Sequence[Device], service: str, setup: dict[str, Any], *, pin: bool = True) -> None:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        service: str,
+        setup: dict[str, Any],
+        *,
+        pin: bool = True,
+        start_seconds: float = START_SECONDS[-1],
+    ) -> None:
         self.devices, self.everyone = tuple(devices), list(range(len(devices)))
         self.check: Callable[[], None] = _carry_on
         self.meters: dict[int, dict[str, Any]] = {}  # as of each worker's latest reply
-        self.closed = False
+        self.closed = self.stalled = False  # the second says that a start which stood still closed it
         self.processes: list[Process] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._open: dict[int, Pending[Any]] = {}
@@ -76,9 +84,14 @@ class Pool:
         self.near, self.sites = self.machines.get("", []), dict[str, Site]()
         ends = wiring.wire(len(self.near))
         self._hub = Hub(ends[wiring.HOST], self._inbox.put, self._lose)
-        self._watch = Watch(self._hub.mesh.heard)
         self.service, self.threads = service, max(1, torch.get_num_threads() // max(1, len(self.near)))
-        orders = {"service": service, "setup": setup, "threads": self.threads, "pin": pin}
+        orders = {
+            "service": service,
+            "setup": setup,
+            "threads": self.threads,
+            "pin": pin,
+            "start_seconds": start_seconds,
+        }
         try:
             for worker in self.near:
                 self.processes.append(Process(devices[worker], ends[worker], orders))
@@ -88,6 +101,7 @@ class Pool:
         except BaseException:
             self.close()
             raise
+        self._watch = Watch(self._hub.mesh.heard, dict(enumerate(self.processes)), start_seconds)
 
     def submit(self, workers: Iterable[int], request: Request[Reply]) -> Pending[Reply]:
         """Send a request and return at once. Its tensors must not be changed afterwards."""
@@ -130,9 +144,8 @@ class Pool:
         self.check()
         if frozen := self._watch.frozen(SILENT_SECONDS):
             self.close()
-            raise WorkerLostError(
-                f"{self.processes[frozen[0]].label} froze: it gave no heartbeat for {frozen[1]:.0f} s."
-            )
+            self.stalled = not self.processes[frozen[0]].ready
+            raise WorkerLostError(f"{self.processes[frozen[0]].label} {frozen[1]}.")
         self._release(lambda held: held.number == min(self._open))  # no reply is due that could lead to more requests
         with contextlib.suppress(queue.Empty):
             self._take(self._inbox.get(timeout=_TICK))
@@ -185,6 +198,8 @@ class Pool:
         body = message.body
         if message.error:  # the host had no RAM for a reply
             raise message.error
+        if message.tag == "reply" and message.sender in self.near:
+            self.processes[message.sender].ready = True
         if message.tag == "reply" and (request := self._open.get(body["id"])):
             request.replies[message.sender] = values.unpack(body["result"], message.tensors)
             self.meters[message.sender] = body["meter"]
@@ -192,13 +207,14 @@ class Pool:
                 del self._open[body["id"]]
         if message.tag in ("failed", "lost"):
             self._raise(message)
-        if message.tag in ("gone", "cut"):
+        if message.tag == "gone":
             self.close()
-            # Of a crossing's two ends, the one that did not report it is lost, unless that is this machine.
-            name = self.devices[body.get("peer", message.sender)].place or self.devices[message.sender].place
-            raise MachineLostError(
-                name, body["cause"] if message.tag == "gone" else f"lost its link ({body['cause']})."
-            )
+            self.stalled = body["stalled"]
+            raise MachineLostError(self.devices[message.sender].place, body["cause"])
+        if message.tag == "cut":
+            self.close()
+            ends = " and ".join(self.devices[worker].name for worker in (message.sender, body["peer"]))
+            raise CrossingLostError(f"The direct link between {ends} failed ({body['cause']}).")
 
     def _raise(self, message: Message) -> None:
         body = message.body

@@ -12,35 +12,51 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sparsp_core import remembered
 from sparsp_core.pool import devices
 from sparsp_core.transport import wiring
 
-_START_SECONDS = 300
+# For which a start may stand still, in each of its tries. A disk or a virus scanner can hold up one read for long.
+START_SECONDS = (20, 80, 320)
+_WATCH_SECONDS = 0.25
 
 
 class Watch:
-    """Finds a worker with no heartbeat. Only time that it saw pass counts, so a machine that slept loses nothing."""
+    """Finds a worker with no heartbeat, or whose start stands still.
 
-    def __init__(self, heard: Mapping[int, int]) -> None:
-        self._heard, self._watched = heard, time.monotonic()
-        self._seen, self._silent = dict.fromkeys(heard, 0), dict.fromkeys(heard, 0.0)
+    Only time that it saw pass counts, so a machine that slept loses nothing.
+    """
 
-    def frozen(self, patience: float) -> tuple[int, float] | None:
-        """A worker, and how long it has been silent."""
-        now = time.monotonic()
-        passed, self._watched = min(now - self._watched, 1.0), now
-        for worker, heard in self._heard.items():
-            self._silent[worker] = self._silent[worker] + passed if heard == self._seen[worker] else 0.0
-            self._seen[worker] = heard
-            if self._silent[worker] > (patience if heard else _START_SECONDS):
-                return worker, self._silent[worker]
+    def __init__(self, heard: Mapping[int, int], processes: Mapping[int, "Process"], start_seconds: float) -> None:
+        self._heard, self._processes, self._start_seconds = heard, processes, start_seconds
+        self._watched = time.monotonic()
+        self._seen, self._silent = dict[int, object](), dict.fromkeys(heard, 0.0)
+
+    def frozen(self, patience: float) -> tuple[int, str] | None:
+        """A worker, and what it did."""
+        if (passed := time.monotonic() - self._watched) < _WATCH_SECONDS:
+            return None
+        self._watched += passed
+        for worker, process in self._processes.items():
+            sign = self._heard[worker] if process.ready else process.progress()
+            silent = self._silent[worker] = (
+                self._silent[worker] + min(passed, 1) if sign == self._seen.get(worker) else 0
+            )
+            self._seen[worker] = sign
+            if process.ready and silent > patience:
+                return worker, f"froze: it gave no heartbeat for {silent:.0f} s"
+            if not process.ready and silent > self._start_seconds:
+                return worker, f"made no progress for {silent:.0f} s as it started"
         return None
 
 
 class Process:
     def __init__(self, device: devices.Device, ends: wiring.Wiring, orders: dict[str, Any]) -> None:
         self.label = f"The worker on {device.name} (number {ends.me})"
+        self.ready = False  # it has answered a request
+        self._most_memory = 0
         self._tail: collections.deque[str] = collections.deque(maxlen=12)
         orders = orders | {
             "wiring": wiring.export(ends),
@@ -51,13 +67,26 @@ class Process:
         command = [*devices.python(), "-u", "-X", "utf8", str(Path(__file__).parent.parent / "worker" / "main.py")]
         self._child = wiring.spawn(command, ends, device.environment())
         self.pid = self._child.pid
-        self._reader = threading.Thread(target=self._read, name="sparsp-log", daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(orders,), name="sparsp-log", daemon=True)
         self._reader.start()
+
+    def progress(self) -> tuple[int, int]:
+        """The bytes that it has read and the most RAM that it has held. A start raises them, and a hang does not."""
+        read = memory = 0
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self.pid)
+            for process in own, *own.children(recursive=True):  # on Windows, a virtual environment's Python is a child
+                memory += process.memory_info().rss
+                if counters := getattr(process, "io_counters", None):  # macOS has none
+                    read += counters().read_bytes + getattr(counters(), "read_chars", 0)
+        self._most_memory = max(self._most_memory, memory >> 20)
+        return read, self._most_memory
+
+    def _read(self, orders: dict[str, Any]) -> None:
+        """The orders are written here, since a worker that hangs may never empty their pipe."""
         assert self._child.stdin
         with contextlib.suppress(OSError), self._child.stdin as stdin:  # a death at once shows in the pipes too
             stdin.write(json.dumps(orders).encode())
-
-    def _read(self) -> None:
         assert self._child.stdout
         level = logging.DEBUG  # a line without one continues the last, as a traceback does
         with self._child.stdout as output:

@@ -42,14 +42,14 @@ class Site:
         self.addresses: tuple[str, str] = writing.own_address, answer["address"]
         self.shipper = Shipper(machine, visit, answer["folder"], answer["stored"])
 
-        def lose(cause: str) -> None:
-            tell(Message(first, "gone", {"cause": cause}))
+        def lose(cause: str, stalled: bool = False) -> None:
+            tell(Message(first, "gone", {"cause": cause, "stalled": stalled}))
 
         def take(message: Message) -> None:
             if message.tag == FAR:
                 hub.take(message)
             else:
-                lose(f"lost a worker. {message.body['cause']}")
+                lose(f"lost a worker. {message.body['cause']}", message.body["stalled"])
 
         hub.posts |= dict.fromkeys(self.workers, self._channel.send)
         self._channel.start(take, lambda cause: lose(f"{cause}."))

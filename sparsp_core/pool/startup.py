@@ -1,5 +1,6 @@
 """Starting a pool: its links are checked and timed, with a fallback, and its devices measured."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -7,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core import remembered
-from sparsp_core.errors import MachineLostError, WorkerError, WorkerMemoryError
+from sparsp_core.errors import MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
 from sparsp_core.plan.work import Card
 from sparsp_core.pool import routes
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.links import BadLinkError, crossing_key, open_links, ways
 from sparsp_core.pool.pool import Pool
+from sparsp_core.pool.process import START_SECONDS
 from sparsp_core.pool.protocol import Reset
 from sparsp_core.pool.routes import Routes
 from sparsp_core.pool.speeds import Speeds
@@ -47,15 +49,41 @@ class Started:
         return cards
 
 
-def start(
-    devices: Sequence[Device], transport: str, service: str, setup: dict[str, Any], check: Callable[[], None]
-) -> Started:
-    notes: list[str] = []
-    for way in ways(devices, transport, notes):
-        pool = Pool(devices, service, setup, pin=way != "unpinned")
+def _ready(make: Callable[..., Pool], check: Callable[[], None], note: Callable[[str], None]) -> Pool:
+    """A pool whose workers all answer. A start that stands still is tried again, with more patience."""
+    for seconds in START_SECONDS:
+        pool = make(start_seconds=seconds)
         try:
             pool.check = check
             pool.call(pool.everyone, Reset())
+            break
+        except BaseException as error:
+            pool.close()
+            if not pool.stalled or seconds == START_SECONDS[-1]:
+                raise
+            note(f"{str(error).splitlines()[0]} The workers were started again.")
+    return pool
+
+
+def start(
+    devices: Sequence[Device],
+    transport: str,
+    service: str,
+    setup: dict[str, Any],
+    check: Callable[[], None],
+    say: Callable[[str], None] = lambda _: None,
+) -> Started:
+    notes: list[str] = []
+    failure = WorkerError
+
+    def note(text: str) -> None:
+        notes.append(text)
+        logging.warning("SparSP: %s", text)
+        say(text)
+
+    for way in ways(devices, transport, notes):
+        pool = _ready(functools.partial(Pool, devices, service, setup, pin=way != "unpinned"), check, note)
+        try:
             try:
                 used, rates = open_links(pool, way, transport == "distributed")
                 used = way if pool.sites and way == "distributed" and routes.cross(pool) else used
@@ -68,8 +96,8 @@ def start(
                     remembered.keep(crossing_key(devices), time.time())
                 elif isinstance(error, MachineLostError):
                     raise
-                notes.append(f"The {way} transport failed its test ({error}).")
-                logging.warning("SparSP: %s", notes[-1])
+                note(f"The {way} transport failed its test ({error}).")
+                failure = WorkerLostError if isinstance(error, TimeoutError | WorkerLostError) else WorkerError
                 continue
             speeds = Speeds(pool)
         except BaseException:
@@ -80,4 +108,4 @@ def start(
             for device, rate in zip(devices, rates, strict=True)
         ]
         return Started(pool=pool, transport=used, speeds=speeds, links=links, notes=notes, routes=between)
-    raise WorkerError(f"No link between the workers works. {' '.join(notes)} Try fewer devices.")
+    raise failure(f"No link between the workers works. {' '.join(notes)} Try fewer devices.")

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -56,3 +57,16 @@ class Disturbed(Service):
     def measure_speeds(self, _):
         rate = self.script.pop(0)
         return {"matmul_flops": rate, "attention_flops": rate, "elementwise_bytes": rate, "bf16": True}
+
+
+class SlowToStart(Service):
+    """Its first start hangs if there is no `mark`. Any other reads from a slow disk for `seconds`."""
+
+    def __init__(self, link, mark, seconds):
+        super().__init__(link)
+        if not Path(mark).exists():
+            Path(mark).write_text("begun")
+            time.sleep(600)
+        for _ in range(10 * seconds):
+            time.sleep(0.1)
+            Path(mark).read_text()

@@ -31,3 +31,14 @@ def test_a_slow_step_is_left_alone_and_one_that_ignores_a_cancel_is_killed(monke
         time.sleep(1)
         pool.abort()
         assert pool.closed
+
+
+def test_a_start_that_hangs_after_its_first_heartbeat_is_tried_again_and_a_slow_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "START_SECONDS", (2, 2.5))
+    setup, said = {"mark": str(tmp_path / "mark"), "seconds": 4}, []
+    started = startup.start(
+        [Device()], "shared", "tests.core.faulty_services:SlowToStart", setup, lambda: None, said.append
+    )
+    started.pool.close()
+    assert said == started.notes
+    assert ["on cpu (number 0) made no progress for" in note for note in said] == [True]

@@ -34,6 +34,12 @@ class Cable:
             with contextlib.suppress(OSError):
                 target.shutdown(socket.SHUT_RDWR)
 
+    def drop(self):
+        """Close the open connections. New ones are taken."""
+        for each in self._sockets[1:]:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def close(self):
         for each in self._sockets:
             with contextlib.suppress(OSError):

@@ -1,18 +1,22 @@
 """The weights on a machine's disk."""
 
+import contextlib
 import hashlib
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sparsp_core.errors import InputError
+from sparsp_core.network import depot as depot_module
 from sparsp_core.network.depot import Depot
 from sparsp_core.transport import mirror
 from sparsp_core.transport.master import State
 
 
-def bring(depot, name, number, keep=(), digest=None):
+def bring(depot, name, number, keep=(), digest=None, parts=1):
     """Whether the part had to be sent. Each is a little over 4,096 bytes."""
     data = b"".join(mirror.file_of({"layer": {"weight": torch.full((3, 5), number, dtype=torch.bfloat16)}}))
     part, told = {"name": name, "index": 0, "digest": digest or hashlib.sha256(data).hexdigest(), "size": len(data)}, {}
@@ -20,8 +24,11 @@ def bring(depot, name, number, keep=(), digest=None):
     def fill(buffer):
         buffer[:] = data
 
-    depot.admit({"total": len(data), "keep": [name, *keep]})
-    depot.take_part(SimpleNamespace(hear=lambda: part, tell=told.update, fill=fill), str(depot.folder.parent))
+    depot.admit({"total": parts * len(data), "keep": [name, *keep]})
+    depot.take_part(
+        SimpleNamespace(hear=lambda: part, tell=told.update, fill=fill, beat=lambda: None, wait_at_most=lambda _: None),
+        str(depot.folder.parent),
+    )
     opened = mirror.Mirrored(str(depot.folder.parent), name, ()).open()
     assert opened.state(0) == State.FINAL
     for copy in None, opened.pieces(0)[0].clone():  # in the file, and as a card has it
@@ -54,3 +61,33 @@ def test_what_a_run_uses_is_never_dropped_to_make_room(tmp_path):
         bring(depot, "b", 2, keep=["a"])
     with pytest.raises(InputError, match="over its limit"):
         bring(Depot(tmp_path, 100), "b", 2)
+
+
+@pytest.mark.parametrize(("free", "parts"), [(-5000, 1), (-3000, 2)])
+def test_a_full_disk_costs_no_weights_if_the_new_ones_cannot_fit_anyway(tmp_path, monkeypatch, free, parts):
+    for number in 1, 2:
+        bring(depot := Depot(tmp_path, 10**6), f"a{number}", number)
+    before = depot.stored()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=depot_module._SPARE_BYTES + free))
+    with pytest.raises(InputError, match="has no room"):
+        bring(depot, "b", 3, parts=parts)
+    assert depot.stored() == before
+    assert len(before) == 2
+
+
+def test_a_disk_that_fills_within_a_part_hears_it_out_and_then_refuses(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def full(*_, **__):
+        yield Path("/dev/full")
+
+    sizes, depot = [], Depot(tmp_path, 10**9)
+    monkeypatch.setattr(depot_module.files, "replacing", full)
+    with pytest.raises(InputError, match="has no room"):
+        depot._receive(SimpleNamespace(fill=lambda piece: sizes.append(len(piece))), "0" * 64, 10**7)
+    assert sum(sizes) == 10**7
+
+
+def test_weights_are_closed_to_other_users(tmp_path):
+    (tmp_path / "weights-1").mkdir(0o755)
+    bring(depot := Depot(tmp_path, 9000), "a", 1)
+    assert [path.stat().st_mode & 0o777 for path in (depot.folder, *depot.folder.iterdir())] == [0o700, 0o600]

@@ -1,6 +1,8 @@
 """Videos made with another machine, against stock ComfyUI and a local pool."""
 
 import contextlib
+import os
+import socket
 import time
 
 import psutil
@@ -164,3 +166,38 @@ def test_a_machine_that_dies_is_named_and_the_run_goes_on_from_its_journal(small
     assert 30 < len(jobs) < 24 + 30 - 10  # a whole run has 30
     assert any(note.startswith("The machine attic") for note in got.report["notes"])
     until(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
+
+
+def test_a_machine_whose_direct_link_is_cut_goes_on_over_tls(small):
+    host = os.getpid()
+
+    def cutting(attend, *args, **options):
+        for connection in psutil.Process().net_connections() if os.getpid() != host else ():  # a worker has only gloo's
+            if connection.status == psutil.CONN_ESTABLISHED:
+                with socket.fromfd(connection.fd, connection.family, connection.type) as link:
+                    link.shutdown(socket.SHUT_RDWR)
+        return attend(*args, **options)
+
+    model = small.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = cutting
+    inputs, expected = long_job(model)
+    got = ours(inputs, pool=on(stages=2, transport="distributed"))
+    assert error(got.samples, expected) < 1e-4
+    assert (names(got.report), got.report["layout"]["transport"]) == (["cpu", "attic:0"], "shared")
+    assert any("went on through the machines' TLS channel" in note for note in got.report["notes"])
+
+
+def test_an_upload_that_stands_still_is_named(relist, attic, monkeypatch):
+    from sparsp_core.network import line, shipper
+
+    def promised_but_not_sent(self, **values):
+        tell(self, **values | ({"size": values["size"] + 1} if "digest" in values else {}))
+
+    assert line.STALL_SECONDS <= 30
+    tell = line.Line.tell
+    monkeypatch.setattr(shipper, "STALL_SECONDS", 1)
+    monkeypatch.setattr(line.Line, "tell", promised_but_not_sent)
+    inputs, expected = long_job(load("never_arrives", random_models.wan(heads=1, layers=3)))
+    got = ours(inputs, pool=on(stages=2))
+    assert error(got.samples, expected) < 1e-4
+    assert any("attic took no weights for 1 s" in note for note in got.report["notes"])

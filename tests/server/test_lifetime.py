@@ -121,3 +121,18 @@ def test_workers_start_while_the_nodes_before_the_sampler_still_run(server, used
     submit(server, graph)
     assert f"workers before the sampler: {2 * used}" in server.log.read_text()
     assert len(workers_of(server)) == 2 * used
+
+
+@pytest.mark.parametrize("route", ["/interrupt", "/free"])
+def test_a_worker_that_is_frozen_as_it_starts_holds_up_nothing(server, route):
+    server.free(lambda: not workers_of(server))
+    graph, frozen = toy_job(server, seconds=1, steps=1, seed=len(route)), []
+    server.request("/prompt", {"prompt": graph.nodes})
+    while not frozen:
+        frozen = workers_of(server)[:1]
+    frozen[0].suspend()
+    assert eventually(lambda: "Starting workers" in str(server.request("/sparsp/runs")[-1:]))
+    server.request(route, {"unload_models": True})
+    assert gone(frozen)
+    assert submit(server, toy_job(server, seconds=1, steps=1, seed=20 + len(route))).report["complete"]
+    assert "made no progress" not in server.log.read_text()

@@ -1,33 +1,27 @@
-"""Starts a prompt's workers as soon as it runs, beside the loading of its models and the encoding of its text."""
+"""Follows the queue. It starts a prompt's workers beside its loaders and encoders, and notices when it has ended."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+from sparsp_core import prompt
 from sparsp_core.pool.settings import PoolSettings
+from sparsp_core.ui import delivery
 
 _USERS = ("SparSPModel", "SparSPSampler", "SparSPSamplerCustom")
 _POLL_SECONDS = 0.05
 _VALIDATION_SECONDS = 10  # between a prompt's arrival and its place in the queue
 
 
-def _sources(node: Mapping[str, Any]) -> dict[str, str]:
-    return {name: value[0] for name, value in node["inputs"].items() if isinstance(value, list) and len(value) == 2}
-
-
-def wanted(graph: Mapping[str, Any], outputs: Iterable[str]) -> PoolSettings | None:
+def wanted(graph: prompt.Graph, outputs: Iterable[str]) -> PoolSettings | None:
     """The pool of a valid prompt, if its outputs need one and its settings are typed in, not computed."""
-    needed, unseen = {}, list(outputs)
-    while unseen:
-        if (name := unseen.pop()) not in needed and name in graph:
-            needed[name] = graph[name]
-            unseen += _sources(graph[name]).values()
+    needed = prompt.upstream(graph, outputs)
     if not any(node["class_type"] in _USERS for node in needed.values()):
         return None
     pools = [node for node in needed.values() if node["class_type"] == "SparSPPool"]
-    if len(pools) > 1 or any(map(_sources, pools)):
+    if len(pools) > 1 or any(map(prompt.sources, pools)):
         return None
     return PoolSettings(**pools[0]["inputs"]) if pools else PoolSettings()
 
@@ -57,14 +51,19 @@ class Starter:
                 if item := self._running():
                     self._accompany(item)
                 time.sleep(_POLL_SECONDS)
+                delivery.settle(self._server.prompt_queue)
 
     def _accompany(self, item: Any) -> None:
+        def check() -> None:
+            if self._running() is not item:
+                raise InterruptedError("its prompt has ended")
+
         warm = settings = None
         try:
             if settings := wanted(item[2], item[4]):
                 from sparsp_core.host.engine import pools
 
-                warm = pools.start_early(settings)
+                warm = pools.start_early(settings, check)
         except Exception as error:  # the node meets it too, and shows it
             logging.debug("SparSP: the workers were not started early: %r", error)
         while self._running() is item:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from sparsp_core.errors import MachineError, MachineLostError, WorkerLostError, WorkerMemoryError
+from sparsp_core.errors import CrossingLostError, MachineError, MachineLostError, WorkerLostError, WorkerMemoryError
 from sparsp_core.host.engine import pools
 from sparsp_core.host.engine.courier import ReplanError
 from sparsp_core.host.engine.order import Order
@@ -41,6 +41,7 @@ class Engine:
         self._notes: list[str] = []
         self._stored_bytes = 0
         self._lost: tuple[str, ...] = ()  # machines
+        self._crossing_failed = False
 
     def change(self, order: Order) -> None:
         """The next `run` plans anew, on the same pool."""
@@ -56,6 +57,9 @@ class Engine:
     def _ready(self) -> Session:
         if self._lost:  # a forced number of stages was meant for more devices
             settings = dataclasses.replace(self._order.settings, without=self._lost, stages=0)
+            self._order = dataclasses.replace(self._order, settings=settings)
+        if self._crossing_failed:
+            settings = dataclasses.replace(self._order.settings, transport="shared")
             self._order = dataclasses.replace(self._order, settings=settings)
         if self._state is State.WITHOUT_POOL:
             borrowing = pools.borrow(self._order.settings, self._live.say, self._live.check)
@@ -96,6 +100,9 @@ class Engine:
                     raise
                 cause = str(error)
                 text = note = f"{cause.splitlines()[0]} The run went on without that machine."
+            except CrossingLostError as error:
+                self._crossing_failed, cause = True, str(error)
+                text = note = f"{cause} The run went on through the machines' TLS channel."
             except WorkerLostError as error:
                 if not self._restarts and needed():
                     raise

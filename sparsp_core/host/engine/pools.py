@@ -1,6 +1,7 @@
 """The pools that stay warm between prompts, and how they give way to ComfyUI's own memory management."""
 
 import contextlib
+import queue
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from sparsp_core.host import arithmetic, bootstrap
 from sparsp_core.host.engine import lease
 from sparsp_core.host.engine.store import Store
 from sparsp_core.host.runner.requests import Vacate
+from sparsp_core.host.ui.live import running_server
 from sparsp_core.host.ui.output import journal_root
 from sparsp_core.network import versions
 from sparsp_core.pool import devices, offers, startup
@@ -58,6 +60,7 @@ def _own_device() -> Device:
 _pools: dict[tuple[tuple[Device, ...], str], Warm] = {}
 _lock = threading.RLock()  # the idle timers and the early start run on threads of their own
 _starting = threading.Lock()  # held for as long as a start takes, which must not hold up ComfyUI's loads
+_early_news: queue.SimpleQueue[str] = queue.SimpleQueue()  # from an early start, for the node that waits for it
 
 
 def warm_pools() -> list[Warm]:
@@ -122,10 +125,30 @@ def hidden_cards(settings: PoolSettings) -> list[str]:
     return devices.left_out(bootstrap.user_mask())
 
 
-def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None]) -> Warm:
+class _UnloadedError(Exception):
+    """ComfyUI was asked to unload its models while workers were starting."""
+
+
+def _asked_to_unload() -> bool:
+    """ComfyUI itself looks at that only between prompts."""
+    flags = server.prompt_queue.get_flags(reset=False) if (server := running_server()) else {}
+    return bool(flags.get("unload_models", flags.get("free_memory")))
+
+
+def _start(chosen: tuple[Device, ...], transport: str, check: Callable[[], None], say: Callable[[str], None]) -> Warm:
+    """A request to unload ends the workers that are starting. Since a prompt needs some, others take their place."""
     folder, flags = bootstrap.server_setup()
     setup = {"folder": folder, "flags": flags, "arithmetic": arithmetic.of_this_card()}
-    return Warm(startup.start(chosen, transport, SERVICE, setup, check))
+
+    def check_both() -> None:
+        check()
+        if _asked_to_unload():
+            raise _UnloadedError
+
+    if not _asked_to_unload():
+        with contextlib.suppress(_UnloadedError):
+            return Warm(startup.start(chosen, transport, SERVICE, setup, check_both, say))
+    return Warm(startup.start(chosen, transport, SERVICE, setup, check, say))
 
 
 def _make_way(chosen: tuple[Device, ...]) -> None:
@@ -142,14 +165,16 @@ def _overlaps(chosen: tuple[Device, ...]) -> Callable[[Warm], bool]:
     return lambda other: any((device.place or device) in taken for device in other.pool.devices)
 
 
-def start_early(settings: PoolSettings) -> Warm | None:
+def start_early(settings: PoolSettings, check: Callable[[], None]) -> Warm | None:
     """A pool that a later `borrow` will find, unless one is on these devices. The caller sees that it will `rest`."""
     with _starting:
+        while not _early_news.empty():
+            _early_news.get()
         chosen = find_all(settings)[0]
         if any(map(_overlaps(chosen), warm_pools())):
             return None
-        warm = _start(chosen, settings.transport, lambda: None)
-        warm.settings = settings
+        warm = _start(chosen, settings.transport, check, _early_news.put)
+        warm.settings, warm.pool.check = settings, lambda: None
         with _lock:
             _pools[chosen, settings.transport] = warm
             lease.take(_vacate, close_idle)
@@ -207,6 +232,8 @@ def borrow(
         say(starting)
     while not _starting.acquire(timeout=0.1):
         check()
+        with contextlib.suppress(queue.Empty):
+            say(_early_news.get_nowait())
     with contextlib.ExitStack() as claim:
         try:
             _make_way(chosen)
@@ -220,7 +247,7 @@ def borrow(
                 close_idle(_overlaps(chosen))
                 chosen = find_devices(settings) if near else chosen
                 say(starting)
-                warm = _start(chosen, settings.transport, check)
+                warm = _start(chosen, settings.transport, check, say)
                 claim.enter_context(_claimed(warm, settings, check))
                 with _lock:
                     _pools[chosen, settings.transport] = warm
