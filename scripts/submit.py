@@ -7,11 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import aiohttp
-
 from scripts.graph import Graph
 from scripts.server import Server
-from sparsp_core.cli.client import Client
+from sparsp_core.cli.client import Client, session
 
 
 @dataclass
@@ -39,8 +37,8 @@ def submit(
 
     async def follow() -> Outcome:
         outcome, began = Outcome(), time.perf_counter()
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as http:
-            client = Client(http, server.address)
+        async with session() as http:
+            client = Client(http, server.address, patience=1)
             async for kind, data in client.run(graph.nodes if isinstance(graph, Graph) else graph):
                 outcome.seconds = time.perf_counter() - began
                 outcome.events.append((outcome.seconds, kind, data))

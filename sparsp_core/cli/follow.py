@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import re
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ import aiohttp
 from tqdm import tqdm
 
 from sparsp_core.cli import workflow
-from sparsp_core.cli.client import Client, FileGoneError, ServerError
+from sparsp_core.cli.client import Client, Event, FileGoneError, ServerError, session
+from sparsp_core.cli.terminal import CONTROLS, printable
+from sparsp_core.prompt import Graph
 
 
 def _safe(name: object) -> str:
     """The server's text as one file name."""
-    return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(name)).strip(". ") or "_"
+    return re.sub(rf'[{CONTROLS}\t\n<>:"/\\|?*]', "_", str(name)).strip(". ") or "_"
 
 
 def _unused(path: Path) -> Path:
@@ -25,15 +29,15 @@ def _unused(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
-async def _follow(client: Client, graph: workflow.Graph, folder: Path) -> None:
+async def _follow(client: Client, events: AsyncIterator[Event], folder: Path) -> None:
     with tqdm(total=1, desc="Queued", bar_format="{percentage:3.0f}%|{bar:30}| {elapsed} {desc}") as bar:
-        async for kind, data in client.run(graph):
+        async for kind, data in events:
             if kind == "progress":
                 bar.total, bar.n = data["max"], data["value"]
                 bar.refresh()
             elif kind == "sparsp.status":
                 left = f", {data['seconds_left']:.0f} s left" if data["phase"] in ("sampling", "decoding") else ""
-                bar.set_description_str(data["text"].partition("\n")[0][:100] + left)
+                bar.set_description_str(printable(data["text"]).partition("\n")[0][:100] + left)
             elif kind == "sparsp.block":
                 name = _safe(f"node{data['node']}_{data['batch']}_{data['index']:05}.mp4")
                 await client.download(data["file"], folder / "blocks" / _safe(client.prompt_id[:8]) / name)
@@ -42,7 +46,7 @@ async def _follow(client: Client, graph: workflow.Graph, folder: Path) -> None:
 async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
     for node, output in outputs.items():
         for text in output.get("text", []):
-            print(text)
+            print(printable(text))
         for report in output.get("report", []):
             folder.mkdir(parents=True, exist_ok=True)
             _unused(folder / _safe(f"report_node{node}.json")).write_text(report, encoding="utf-8")
@@ -63,18 +67,32 @@ async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
         raise FileGoneError("\n".join(gone))
 
 
-async def submit(args: argparse.Namespace, graph: workflow.Graph) -> None:
-    uploads = [workflow.locate(graph, assignment) for assignment in args.upload]
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None, sock_connect=10)) as http:
-        client = Client(http, args.server)
+async def save_all(client: Client, events: AsyncIterator[Event], folder: Path) -> None:
+    await _follow(client, events, folder)
+    await _save(client, await client.outputs(), folder)
+
+
+@contextlib.asynccontextmanager
+async def connected(address: str) -> AsyncIterator[Client]:
+    """Ctrl+C cancels the client's prompt, if it has sent one."""
+    async with session() as http:
+        client = Client(http, address)
         try:
-            for node, key, file in uploads:
-                node["inputs"][key] = await client.upload(Path(file.strip()).expanduser())
-            await _follow(client, graph, args.output)
-            await _save(client, await client.outputs(), args.output)
-        except aiohttp.ClientError as error:
-            raise ServerError(f"No ComfyUI answers properly at {client.address} ({error}). Check --server.") from error
-        except asyncio.CancelledError:  # Ctrl+C
-            await client.cancel()
-            print("Cancelled. The same command resumes the run.", file=sys.stderr)
+            yield client
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            cause = str(error) or "it is silent"
+            raise ServerError(f"No ComfyUI answers properly at {client.address} ({cause}). Check --server.") from error
+        except asyncio.CancelledError:
+            if not await client.cancel():
+                print("ComfyUI could not be reached, so the run may go on there.", file=sys.stderr)
+            elif client.prompt_id:
+                print("Cancelled. The same command resumes the run.", file=sys.stderr)
             raise
+
+
+async def submit(args: argparse.Namespace, graph: Graph) -> None:
+    uploads = [workflow.locate(graph, assignment) for assignment in args.upload]
+    async with connected(args.server) as client:
+        for node, key, file in uploads:
+            node["inputs"][key] = await client.upload(Path(file.strip()).expanduser())
+        await save_all(client, client.run(graph), args.output)

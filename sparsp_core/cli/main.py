@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sparsp_core.cli import doctor, plan, run, serve, templates
+from sparsp_core.cli import doctor, jobs, plan, run, serve, templates
+from sparsp_core.cli.terminal import printable
 from sparsp_core.errors import InputError
 
 
@@ -15,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="python -m sparsp_core", description="SparSP for ComfyUI")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("plan", plan), ("doctor", doctor), ("serve", serve), ("templates", templates)):
+    for module in run, jobs, plan, doctor, serve, templates:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(command=module.main)
@@ -28,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -7,8 +7,7 @@ from typing import Any
 
 from sparsp_core.cli import embedded
 from sparsp_core.errors import InputError
-
-Graph = dict[str, dict[str, Any]]
+from sparsp_core.prompt import Graph, title, without_cache_keys
 
 
 def _text(path: Path) -> bytes:
@@ -48,12 +47,7 @@ def read(path: Path) -> Graph:
         isinstance(n, dict) and "class_type" in n and isinstance(n.get("inputs"), dict) for n in nodes
     ):
         raise InputError(f"{path} is not a workflow in API format: each entry needs class_type and inputs.")
-    # A prompt that has run holds its nodes' cache keys, which ComfyUI would take for today's.
-    return {key: {name: value for name, value in node.items() if name != "is_changed"} for key, node in graph.items()}
-
-
-def title(node: dict[str, Any]) -> str:
-    return str((node.get("_meta") or {}).get("title") or node["class_type"])
+    return without_cache_keys(graph)
 
 
 def _plain(name: str) -> str:
