@@ -1,4 +1,4 @@
-"""The toy on two workers: long videos, many jobs in a row, and a soak with random cancels and kills."""
+"""The toy on two workers: long videos, many jobs in a row, a soak of cancels and kills, and faults in prompts."""
 
 import argparse
 import contextlib
@@ -6,9 +6,12 @@ import functools
 import gc
 import json
 import random
+import subprocess
+import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +123,13 @@ def soak(toy: Toy, results: Results) -> None:
     results.add("soak of 200 runs", **counts, slowest_cancel_seconds=round(slowest_cancel, 2))
 
 
+def prompts(*_: object) -> None:
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", "benchmarks.prompt_faults"]
+    subprocess.run(command, check=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (length, leaks, soak)}
+    parts: dict[str, Callable[[Toy, Results], None]] = {part.__name__: part for part in (length, leaks, soak, prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=parts, default=list(parts))
     rows = parser.parse_args().rows
