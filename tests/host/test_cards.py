@@ -1,6 +1,7 @@
 """The Wan 2.2 I2V template on simulated cards that stand for 8 to 24 GB, against stock."""
 
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -29,11 +30,15 @@ def cards(machine_with, monkeypatch):
         warm.started.cards()  # the probes are not scaled down, so they must not run again
         monkeypatch.setattr(warm.started.speeds, "review", lambda _: None)
         warm.started.speeds.by_worker[1].update(warm.started.speeds.by_worker[0])  # a busy machine skews them
+        pools.close_idle()
+        gc.collect()
+        left_by_other_tests = torch.cuda.memory_allocated()  # in this process, where ComfyUI has unloaded its models
 
     def scaled(first, second, unseen=0):
         found = machine.current().cards
         scale_down(found[0], first, 0)
         scale_down(found[1], second, unseen)
+        found[0].total_bytes += left_by_other_tests
         return found
 
     yield scaled
