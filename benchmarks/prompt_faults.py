@@ -96,10 +96,15 @@ class _Run:
         """Queue the prompt, and go on after the fault as a user would."""
         (begins, seconds), server, again = _PHASES[phase], self._server, False
         timer = threading.Timer(share * seconds, getattr(self, fault))
+
+        def watch(kind: str, data: dict[str, Any]) -> None:
+            if begins(kind, data) and timer.ident is None:
+                timer.start()
+
         threading.Thread(target=self._watch_blocks).start()
         try:
             try:
-                submit(server, graph, lambda *event: begins(*event) and timer.ident is None and timer.start())
+                submit(server, graph, watch)
             except ServerError:
                 again = True
             timer.join()
@@ -137,7 +142,7 @@ def main(results: Results) -> None:
     with tempfile.TemporaryDirectory() as base, contextlib.ExitStack() as stack:
         (disk := Path(base, "disk")).mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", disk], check=True)
-        stack.callback(subprocess.run, ["umount", "--lazy", disk])
+        stack.callback(lambda: subprocess.run(["umount", "--lazy", disk], check=False))
         for folder in disk / "user", disk / "output", Path(base, "models"):
             folder.mkdir()
         flags = [

@@ -1,6 +1,7 @@
 """H.264 segments that play by themselves, and the whole video made of them without encoding again."""
 
 import heapq
+import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -50,7 +51,8 @@ def _retimed(packets: Iterable[Any], stream: Any, first: int, each: int, unit: F
 def _encode(
     path: Path, frames: Iterable[av.VideoFrame], fps: float, options: Mapping[str, str], sound: Track | None
 ) -> None:
-    with av.open(str(path), "w", format="mp4", options=_WITH_SOUND if sound else _FRAGMENTED) as file:
+    content = io.BytesIO()  # FFmpeg would not tell of a disk that fills as it writes the last fragment
+    with av.open(content, "w", format="mp4", options=_WITH_SOUND if sound else _FRAGMENTED) as file:
         stream = file.add_stream("libx264", rate=frame_rate(fps), options=dict(options))
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
@@ -70,6 +72,7 @@ def _encode(
             heard = _retimed(map(av.Packet, sound.packets), audio, sound.offset, PACKET, Fraction(1, sound.rate))
         for packet in _in_time_order(pictures(), heard):
             file.mux(packet)
+    path.write_bytes(content.getbuffer())
 
 
 def _at(crf: int) -> dict[str, str]:

@@ -58,12 +58,12 @@ def test_a_lower_crf_makes_a_larger_file(tmp_path):
 
 
 ENCODE_A_PAN = """
-import sys, numpy as np
+import pathlib, sys, numpy as np
 from sparsp_core.video import mp4
 random = np.random.default_rng(0)
 picture = random.integers(9, 246, (60, 104, 3)).repeat(8, 0).repeat(8, 1)
 frames = [(np.roll(picture, x, 1) + random.integers(-9, 9, picture.shape)).astype(np.uint8) for x in range(8)]
-mp4.write_segment(sys.argv[1], frames, 16, 19, lambda: None)
+mp4.write_segment(pathlib.Path(sys.argv[1]), frames, 16, 19, lambda: None)
 """
 
 
@@ -76,3 +76,19 @@ def test_the_same_frames_make_the_same_file_whatever_the_heap_held(tmp_path):
             check=True,
         )
     assert packets(tmp_path / "1") == packets(tmp_path / "200")
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.99])
+def test_a_segment_or_a_video_that_does_not_fit_on_the_disk_is_an_error(tmp_path, share):
+    resource = pytest.importorskip("resource")
+    frames, segment = np.random.default_rng(0).integers(0, 255, (16, 64, 64, 3), np.uint8), tmp_path / "segment.mp4"
+    mp4.write_segment(segment, frames, 16, 19, lambda: None)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * segment.stat().st_size), limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            mp4.write_segment(tmp_path / "cut.mp4", frames, 16, 19, lambda: None)
+        with pytest.raises(OSError, match="too large"):
+            mp4.join([segment], tmp_path / "joined.mp4", 16, {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
