@@ -1,6 +1,7 @@
 """Writing and deleting files safely. Another program may hold them, as virus scanners on Windows hold new ones."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -44,14 +45,16 @@ def make_private(*folders: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file or a folder is on the disk. Windows opens no folder, and no file that another program holds."""
-    folder = path.is_dir()
-    with contextlib.suppress(OSError if folder else PermissionError):
-        descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR)
+    """Wait until a file or a folder is on the disk, where the system can do that. A failed write is raised."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Ends a finished job's journal once its prompt has given the user a video of it."""
 
 import contextlib
+import logging
 import shutil
 import threading
 from collections.abc import Mapping
@@ -44,25 +45,21 @@ def _set_aside(job: jobs.Job) -> None:
     job.remove()
 
 
+def _leads_to(earlier: jobs.Job, later: jobs.Job) -> bool:
+    return earlier.is_part_of(later.upstream) and earlier.upstream != later.upstream
+
+
 def _settle(past: Mapping[str, Any]) -> None:
     _, prompt_id, graph, *_ = past["prompt"]
     cached = {*dict(past["status"]["messages"]).get("execution_cached", {}).get("nodes", ())}
-    every = jobs.listed(journal_root())
-    own = [
-        j
-        for j in every
-        if j.record.prompt_id == prompt_id or (j.record.node in cached and j.whole and j.is_part_of(graph))
-    ]
-    if not all(job.whole for job in own):  # one was stopped, or its VAE gave NaN
-        return
-    for job in own:
-        later = [node for node in past["outputs"] if job.is_part_of(prompt.upstream(graph, [node]))]
-        made = [path for node in later for path in _saved(past["outputs"][node])]
-        awaited = any(
-            job.is_part_of(other.upstream) and job.upstream != other.upstream for other in every if other not in own
-        )
-        if made and not awaited:
-            for path in made:
+    every, made = jobs.listed(journal_root()), dict[jobs.Job, list[Path]]()
+    for job in every:
+        if job.whole and (job.record.prompt_id == prompt_id or job.record.node in cached):
+            later = [node for node in past["outputs"] if job.is_part_of(prompt.upstream(graph, [node]))]
+            made[job] = [path for node in later for path in _saved(past["outputs"][node])]
+    for job, paths in made.items():
+        if paths and not any(_leads_to(job, other) for other in every if not made.get(other)):
+            for path in paths:
                 files.flush(path)
             _set_aside(job)
 
@@ -74,8 +71,10 @@ def settle(queue: Any) -> None:
         new, _seen[:] = [past for past in history if not any(past is known for known in _seen)], history
         for past in new:
             if (past.get("status") or {}).get("status_str") == "success":
-                with contextlib.suppress(OSError):  # the journals then stay
+                try:
                     _settle(past)
+                except Exception:  # other packs' nodes may list anything as their outputs
+                    logging.exception("SparSP: the journals of a finished prompt are kept.")
 
 
 def restore_earlier_stages(job: jobs.Job) -> None:
@@ -83,6 +82,6 @@ def restore_earlier_stages(job: jobs.Job) -> None:
     with _lock:
         for earlier in jobs.listed(_aside()):
             home = job.folder.with_name(earlier.id)
-            if earlier.is_part_of(job.upstream) and earlier.upstream != job.upstream and not home.exists():
+            if _leads_to(earlier, job) and not home.exists():
                 with contextlib.suppress(OSError):
                     shutil.move(earlier.folder, home)
