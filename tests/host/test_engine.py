@@ -85,7 +85,7 @@ def moments(small, vae, monkeypatch):
             self.closed = True
             moment("ending")
 
-    def start_again(devices, transport, check):
+    def start_again(devices, transport, check, say):
         moment("starting")
         check()
         return revive()

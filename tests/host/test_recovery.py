@@ -144,16 +144,16 @@ def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, messa
     assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "Hold")
 
 
-def test_a_full_disk_loses_no_latents(vae, monkeypatch, journals):
+def test_a_disk_that_fails_loses_no_latents(vae, monkeypatch, journals):
     inputs, write = fresh_job(vae), mp4.write_segment
 
     def fail_later(path, *rest):
         if path.name == "0_00003.mp4":
-            raise OSError(errno.ENOSPC, "No space left on device")
+            raise OSError(errno.EIO, "Input/output error")
         write(path, *rest)
 
     monkeypatch.setattr(mp4, "write_segment", fail_later)
-    with pytest.raises(RuntimeError, match=r"No space left.*The video so far is.*Queue the same job again") as failure:
+    with pytest.raises(RuntimeError, match=r"Input/output.*The video so far is.*Queue the same job again") as failure:
         ours(inputs)
     assert str(next(journals.iterdir())) in str(failure.value)
     assert ours(inputs, vae=None).report["resumed_blocks"] >= 4
