@@ -17,20 +17,22 @@ def _factors(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (_WORDS,), generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def _checksum(tensor: Tensor, scratch: Tensor) -> Tensor:
     data, factors = as_bytes(tensor), _factors(tensor.device)
     words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
-    total = (words[:_WORDS] * factors[: len(words)]).sum()
-    for piece in words.split(_WORDS)[1:]:
-        total = 3 * total + (piece * factors[: len(piece)]).sum()  # it wraps around
-    return total
+    sums = (scratch[: len(piece)].copy_(piece).mul_(factors[: len(piece)]).sum() for piece in words.split(_WORDS))
+    return functools.reduce(lambda total, part: 3 * total + part, sums)  # it wraps around
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Each device is waited for once."""
+    """Each device is waited for once.
+
+    All products share one buffer: glibc cannot reuse those freed between the sums, and would grow by a whole model.
+    """
     found: dict[int, int] = {}
     for device in {tensor.device for tensor in tensors}:
-        sums = {index: _checksum(tensor) for index, tensor in enumerate(tensors) if tensor.device == device}
+        scratch = torch.empty_like(_factors(device))
+        sums = {index: _checksum(tensor, scratch) for index, tensor in enumerate(tensors) if tensor.device == device}
         found |= zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)
     return [found[index] for index in range(len(tensors))]
 
