@@ -75,9 +75,11 @@ def test_eight_workers_leave_the_video_its_room(editor, server):
     expect(part(editor, "text")).to_contain_text("Done", timeout=600_000)
     editor.screenshot("eight workers")
     panel, video = (editor.page.locator(name).bounding_box() for name in (".sparsp", ".sparsp video"))
-    rows = [row.bounding_box() for row in part(editor, "workers > div").all()]
+    rows = editor.page.evaluate(  # in one go, since each status replaces them
+        "[...document.querySelectorAll('.sparsp .workers > div')].map(row => row.getBoundingClientRect().toJSON())"
+    )
     assert len(rows) == 8
-    assert all(row["y"] + row["height"] <= panel["y"] + panel["height"] + 1 for row in rows)
+    assert all(panel["y"] < row["bottom"] <= panel["y"] + panel["height"] + 1 for row in rows)
     assert video["height"] > panel["height"] / 2
 
 
