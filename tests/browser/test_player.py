@@ -23,7 +23,7 @@ def demo(open_editor, pause, seconds=30, **settings):
 
 @pytest.mark.parametrize(("vue", "palette", "strict"), [(False, "dark", False), (True, "light", True)])
 def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, server, vue, palette, strict):
-    editor = demo(open_editor, pause=0.2, seconds=15, vue=vue, palette=palette, strict=strict)
+    editor = demo(open_editor, pause=0.2, seconds=40, vue=vue, palette=palette, strict=strict)
     page, gate = editor.page, server.base / "gate"
     gate.write_text("2")
     editor.press_run()
@@ -45,7 +45,7 @@ def test_frames_play_before_the_job_ends_and_stop_and_resume_work(open_editor, s
     page.get_by_role("button", name="Resume").click()
     editor.wait_for_text("Done")
     assert server.request("/sparsp/runs")[-1]["status"]["report"]["resumed_blocks"] > 0
-    editor.wait_for_video("Math.abs(video.duration - 241 / 16) < 0.01")
+    editor.wait_for_video("Math.abs(video.duration - 641 / 16) < 0.01")
     page.wait_for_timeout(1000)
     editor.screenshot("done")
     assert page.locator("video").count() == 1
