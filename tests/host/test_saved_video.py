@@ -89,8 +89,8 @@ def test_a_vae_that_gives_nan_is_named_and_another_decodes_the_same_latents(smal
     assert note.startswith("vae gave NaN or infinite values, first at 1.3 s")
     assert note in shown()["text"]
     again = ours(inputs, vae=vae)
-    assert again.report["window_passes"] == 0
-    assert note not in again.report["notes"]
+    unsampled = "Nothing was sampled, because an earlier run of this job had finished every block."
+    assert (again.report["window_passes"], again.report["notes"]) == (0, [unsampled])
     assert torch.equal(again.samples, got.samples)
 
 
