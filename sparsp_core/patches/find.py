@@ -3,7 +3,7 @@
 import contextlib
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,21 @@ def _is_changed(module: Any, built: Any, name: str, value: Any) -> bool:
     return ours and not _same(value, vars(built)[name])
 
 
+def _changed_in_side(module: Any, built: Any) -> Iterator[Any]:
+    """The modules of a side network that differ from new ones. Its dtype and its operations are its loader's choice."""
+    own = {name: value for name, value in vars(module).items() if name not in _OF_TORCH | {"dtype"}}
+    if (
+        (not twins.can_cast(built) and type(module) is not type(built))
+        or module._modules.keys() != built._modules.keys()
+        or any(getattr(module, kind) for kind in _HOOKS)
+        or any(_is_changed(module, built, *item) and item[0] not in _set_by_itself(type(built)) for item in own.items())
+    ):
+        yield module
+        return
+    for name, child in module._modules.items():
+        yield from () if child is built._modules[name] else _changed_in_side(child, built._modules[name])
+
+
 def _sources(code: Any) -> Iterator[Mapping[str, Any]]:
     """The globals of the modules that define it, and what it wraps."""
     named = isinstance(code, types.FunctionType | types.ModuleType | type)
@@ -98,10 +113,11 @@ def _sources(code: Any) -> Iterator[Mapping[str, Any]]:
 class Finder:
     """One run's search in a MODEL's network. `find` runs before every model call, since a wrapper may patch too."""
 
-    def __init__(self, patcher: Any, sides: Sequence[Any]) -> None:
+    def __init__(self, patcher: Any, sides: Iterable[tuple[Any, Any]]) -> None:
         self._patcher, self._built = patcher, _as_built(patcher)
-        self._of_sides = [module for side in sides for module in side.model.modules()]
-        kinds = dict.fromkeys(map(type, (*self._built.values(), *self._of_sides)))
+        self._sides = list(sides)
+        of_sides = (module for _, built in self._sides for module in built.modules())
+        kinds = dict.fromkeys(map(type, (*self._built.values(), *of_sides)))
         reach = Reach(kinds, enters=of_networks)
         own = {name for code in reach.code for name in origin.words(code, "STORE_GLOBAL")}
         reached = (each for each in reach.variables if each.module.get("__name__") not in _ONLY_PASSED)
@@ -166,12 +182,8 @@ class Finder:
     def find(self) -> Found:
         if any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS):
             raise UnfitError("A node has put a hook on all of torch's modules")
-        for module in self._of_sides:
-            methods = (item for item in vars(module).items() if callable(getattr(type(module), item[0], None)))
-            if any(getattr(module, kind) for kind in _HOOKS) or any(
-                _is_other_method(module, *item) for item in methods
-            ):
-                raise UnfitError(f"A node has changed a side network's {type(module).__name__}")
+        for module in (module for side in self._sides for module in _changed_in_side(*side)):
+            raise UnfitError(f"A node has changed a side network's {type(module).__name__}")
         found = Found(variables=list(self._in_code()))
         with contextlib.ExitStack() as ejected:
             for loaded in memory.loaded_models():  # a clone that stock has run keeps its injections in place

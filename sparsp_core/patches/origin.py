@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import linecache
+import re
 import sys
 import types
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ _OF_COMFYUI = (
     "torchvision triton einops numpy scipy safetensors transformers kornia PIL av aiohttp psutil tqdm typing_extensions"
 )
 _STOCK = {*sys.stdlib_module_names, *_OF_COMFYUI.split()}
+_ASSIGNMENT = re.compile(r"""(?:\.(\w+)|["'](\w+)["']\]) *[-+*/|&]?=(?!=)|setattr\([^"']*["'](\w+)""")
 COMPUTED = object()
 
 
@@ -68,6 +70,19 @@ def assigned(code: types.CodeType) -> set[str]:
     """The globals and attributes that this code sets, and all that it names if it sets anything by key or by name."""
     by_key = any(name == "STORE_SUBSCR" or word in ("setattr", "setdefault") for name, word in _instructions(code))
     return set(words(code) if by_key else words(code, "STORE_GLOBAL", "STORE_ATTR"))
+
+
+@functools.lru_cache(1)
+def _assigned_by_packs(module_count: int) -> set[str]:
+    modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+    files = {names.get("__file__") or "" for names in modules if is_by_value(names)}
+    sources = ("".join(linecache.getlines(file)) for file in files if file.endswith(".py"))
+    return {"".join(groups) for source in sources for groups in _ASSIGNMENT.findall(source)}
+
+
+def is_assigned_by_a_pack(name: str) -> bool:
+    """Whether the source of any loaded pack sets an attribute or a key of this name."""
+    return name in _assigned_by_packs(len(sys.modules))
 
 
 @functools.cache

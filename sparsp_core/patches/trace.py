@@ -4,8 +4,27 @@ import contextlib
 import hashlib
 import sys
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
+
+import torch
+
+from sparsp_core.patches import origin
+
+_DEPTH = 3
+_BATCH = 16  # a longer tensor is not a noise level for each item
+
+
+def _numbers(values: Iterable[Any], words: Iterable[str], depth: int = _DEPTH) -> Iterator[Any]:
+    """The scalars among the values, and those under their keys and attributes that are among the `words`."""
+    for value in values:
+        if isinstance(value, int | float | str):
+            yield value
+        elif isinstance(value, torch.Tensor):
+            yield from value.tolist() if value.ndim == 1 and len(value) <= _BATCH and depth < _DEPTH else ()
+        elif depth and not isinstance(value, types.ModuleType):
+            named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            yield from _numbers([named[word] for word in words if word in named], words, depth - 1)
 
 
 class Trace:
@@ -28,9 +47,9 @@ class Trace:
             return None
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         closure = (frame.f_locals.get(name) for name in frame.f_code.co_freevars)
-        arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
+        arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames)
         self._steps.append(frame.f_code.co_name)
-        self._numbers += [value for value in (*closure, *arguments) if isinstance(value, int | float | str)]
+        self._numbers += _numbers([*closure, *arguments], origin.words(frame.f_code))
         return self._step
 
     def _step(self, frame: types.FrameType, event: str, _: Any) -> Any:

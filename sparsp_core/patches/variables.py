@@ -42,7 +42,8 @@ def is_set(variable: Variable) -> bool:
         return True
     # What a library has found out about ComfyUI's card on import, each worker finds out about its own.
     of_card = any("cuda" in line for line in linecache.getlines(variable.module.get("__file__") or ""))
-    return is_data(value) and (not of_card or isinstance(value, float) or hasattr(value, "__dict__"))
+    setting = isinstance(value, float) or hasattr(value, "__dict__") or origin.is_assigned_by_a_pack(variable.name)
+    return is_data(value) and (not of_card or setting)
 
 
 def of_libraries(imported: Iterable[Any], words: Iterable[str]) -> tuple[list[Variable], set[str]]:

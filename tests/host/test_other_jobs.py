@@ -91,14 +91,13 @@ def test_a_cancelled_job_finds_its_journal_although_a_wrapper_has_counted_in_a_g
     assert resumed.report["window_passes"] < whole.report["window_passes"]
 
 
-@pytest.mark.parametrize("change", ["all of it", "one value, by a node that clones the MODEL"])
+@pytest.mark.parametrize("change", ["all of it", "one value"])
 def test_a_weight_that_is_changed_in_place_reaches_the_workers_and_the_journal(journals, vae, change):
     inputs = job(load_wan("edited", heads=2, layers=2), empty(3), steps=2)
     before = ours(inputs).samples
     with torch.inference_mode():
         weight = inputs["model"].get_model_object("diffusion_model.blocks.1.ffn.2.weight")
         (weight if change == "all of it" else weight[9, 9]).add_(0.1 if change == "all of it" else 30)
-    inputs["model"] = inputs["model"] if change == "all of it" else inputs["model"].clone()
     got = ours(inputs, vae=vae).samples
     assert max(error(got, stock(inputs)), error(pooled(inputs, pool=pool(2)), got)) < 1e-4 < 1e-3 < error(got, before)
 

@@ -98,10 +98,16 @@ def test_a_forward_that_works_between_the_layers_runs_as_stock(model, keeps):
 
 
 @pytest.mark.newer
-def test_a_hook_on_a_side_network_runs_as_stock():
+@pytest.mark.parametrize("change", ["hook", "attribute", "module"])
+def test_a_change_to_a_side_network_runs_as_stock(change):
     inputs = test_sides.uni3c()
     (patch,) = inputs["model"].model_options["transformer_options"]["patches"]["double_block"]
-    with patch.model_patch.model.controlnet_blocks[0].ffn.register_forward_hook(lambda *call: -call[2]):
+    layer = patch.model_patch.model.controlnet_blocks[0]
+    with {
+        "hook": lambda: layer.ffn.register_forward_hook(lambda *call: -call[2]),
+        "attribute": lambda: mock.patch.object(layer.norm2.norm, "eps", 100.0),
+        "module": lambda: mock.patch.dict(layer.norm2._modules, {"norm": torch.nn.Identity()}),
+    }[change]():
         got, state = on_pool(inputs)
         assert error(got, stock(inputs)) < 1e-4
     assert error(got, stock(inputs)) > 1e-3
@@ -124,6 +130,33 @@ def test_a_librarys_setting_is_carried_but_not_its_cache_or_what_it_knows_of_its
         assert error(got, results[-1]) < 1e-4
         assert outcome(state) == "split", state["text"]
     assert error(*results) > 1e-2
+
+
+def test_a_librarys_computed_global_that_a_node_has_set_is_carried(parts, model):
+    assert error(*both_ways(parts, model, place="computed global")) < 1e-4
+    assert outcome(shown()) == "split", shown()["text"]
+
+
+@pytest.mark.parametrize("when", ["at a later step", "in a later layer"])
+def test_mixing_that_needs_the_real_size_is_found_without_a_branch(model, when):
+    def layer(own):
+        def run(args, extra):
+            x, late = extra["original_block"](args)["img"], own.late or args["transformer_options"]["sigmas"] < 0.99
+            return {"img": x + float(x.shape[1] > 100) * float(torch.as_tensor(late).all()) * x.roll(1, 1)}
+
+        def by_layer(args, extra):
+            x = extra["original_block"](args)["img"]
+            return {"img": x + (x.shape[1] > 100) * own.late * x.roll(1, 1)}
+
+        return run if when == "at a later step" else by_layer
+
+    model = model.clone()
+    for index in range(6):
+        own = types.SimpleNamespace(late=when == "in a later layer" and index == 4)
+        model.set_model_patch_replace(layer(own), "dit", "double_block", index)
+    got, state = on_pool(inputs := job(model, empty(7), steps=2))
+    assert error(got, stock(inputs)) < 1e-4
+    assert outcome(state) == "whole", state["text"]
 
 
 @pytest.mark.newer

@@ -94,7 +94,9 @@ class Courier:
         (joint,), apart, fit = model.items(inputs, patching, "call"), model.items(inputs, patching, "item"), model.fit
         alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
         rows = {} if fit.together else {apart.index(item): item.inputs for item in alone}
-        proven, pending = fit.proven.setdefault((joint.grid, len(rows), fit.whole), set()), []
+        assert patching.edition is not None
+        case = (self._digests[patching.edition], joint.grid, len(rows), fit.whole)
+        proven, pending = fit.proven.setdefault(case, set()), []
         for stage, workers in enumerate(self._layout.workers):
             for rank, worker in enumerate(workers):
                 request = TryPatches(

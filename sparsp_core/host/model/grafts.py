@@ -1,7 +1,10 @@
 """A MODEL's side networks, on the host: grafted onto its own, so that their weights travel like any others."""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+import comfy.ops
 import torch
 
 from sparsp_core.host import sides
@@ -32,6 +35,13 @@ class Grafts:
             grafts[name] = twins.shallow(kind.network(patch, len(family.layers(network))), deep=True)
         network.sides = torch.nn.ModuleDict(grafts)
         return network
+
+    def beside_new_ones(self) -> Iterator[tuple[Any, Any]]:
+        """Each side network, with one that is built as a worker builds it."""
+        for name, patch in self._patches.items():
+            network = (kind := sides.kind_of(name)).network(patch, sys.maxsize)
+            common = {"operations": comfy.ops.manual_cast, "dtype": None, "device": torch.device("meta")}
+            yield network, kind.build(kind.shape(network), **common)
 
     def blueprint(self, whole: Any) -> Args:
         def quantised_as(side: Any) -> torch.dtype | None:

@@ -63,7 +63,7 @@ class Model:
             self.network = patcher.get_model_object("diffusion_model")
             self.dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
             self.grafts = grafts.Grafts(patcher)
-            self.finder = Finder(patcher, self.grafts.patchers)
+            self.finder = Finder(patcher, self.grafts.beside_new_ones())
             self._replaced = self.finder.find().attributes.keys()
             self.use_adapter(adapters.chosen(patcher.model))
             self.facts(0)  # which reads all that the adapter names, before any worker is started for it
@@ -89,14 +89,18 @@ class Model:
         return UnfitError(f"SparSP has no adapter for {self.name}, and {cause}", "")
 
     @functools.cached_property
-    def weights_version(self) -> str:
-        return " ".join(map(versions.of, [self.patcher, *self.grafts.patchers]))
+    def _versions(self) -> list[tuple[int, str]]:
+        """Of the model's weights and LoRAs, and then of each side network's."""
+        return [(versions.of_weights(each), versions.of_loras(each)) for each in (self.patcher, *self.grafts.patchers)]
+
+    def digest(self) -> str:
+        return weights.digest(self.patcher, self._versions[0][0])
 
     @property
     def key(self) -> str:
         """Its name on the workers. It changes with the weights."""
         return " ".join(
-            map(str, (self.patcher.patches_uuid, self.weights_version, self.dtype, self.adapter, *self.grafts.keys))
+            map(str, (self.patcher.patches_uuid, self._versions, self.dtype, self.adapter, *self.grafts.keys))
         )
 
     def attention(self, settings: AttentionSettings, experts: int) -> Attention:

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,7 @@ from sparsp_core.host.model import gguf, loras, source, twins
 from sparsp_core.host.model.parcel import leaves
 from sparsp_core.weights.checksum import checksums, sample
 
-
-@dataclass
-class _Seen:
-    samples: Any
-    whole: list[int]
-    patchers: "weakref.WeakSet[Any]"
-    changes: int = 0
-
-
-_seen: "weakref.WeakKeyDictionary[Any, _Seen]" = weakref.WeakKeyDictionary()
+_seen: "weakref.WeakKeyDictionary[Any, tuple[Any, int]]" = weakref.WeakKeyDictionary()  # checksums, and changes
 
 
 def _plain(value: Any) -> list[Tensor]:
@@ -43,26 +33,21 @@ def _file(patcher: Any) -> Any:
 def of_weights(patcher: Any) -> int:
     """How often the weights without LoRAs have changed since they were first seen.
 
-    All of them are read for a MODEL that is new, since a node has just had them in its hands. Otherwise a sample of
-    each is, and so it is of those that are mapped from a file and cannot be written.
+    Any node may have written to them, so all are read. Those that are mapped read-only change only with their file.
     """
-    twin = twins.unpatched(patcher)
-    modules = getattr(twin, "diffusion_model", twin).modules()
-    own = (value for module in modules for value in (*module._parameters.values(), *module._buffers.values()))
-    tensors = [tensor for value in own for tensor in _plain(value)]
-    writable = [tensor for tensor in tensors if not source.place_in_file(tensor)]
-    samples = checksums(list(map(sample, tensors))), len(writable) < len(tensors) and _file(patcher)
-    if (seen := _seen.get(patcher.model)) is None:
-        seen = _seen[patcher.model] = _Seen(samples, checksums(writable), weakref.WeakSet([patcher]))
-    elif samples != seen.samples or patcher not in seen.patchers:
-        whole = checksums(writable)
-        seen.changes += (samples, whole) != (seen.samples, seen.whole)
-        seen.samples, seen.whole = samples, whole
-        seen.patchers.add(patcher)
-    return seen.changes
+    twin, read, mapped = twins.unpatched(patcher), [], False
+    for module in getattr(twin, "diffusion_model", twin).modules():
+        for value in (*module._parameters.values(), *module._buffers.values()):
+            for tensor in _plain(value):
+                mapped |= (read_only := gguf.is_quantised(value) or bool(source.place_in_file(tensor)))
+                read.append(sample(tensor) if read_only else tensor)
+    now = checksums(read), mapped and _file(patcher)
+    earlier, changes = _seen.get(patcher.model, (now, 0))
+    _seen[patcher.model] = now, (changes := changes + (now != earlier))
+    return changes
 
 
-def of(patcher: Any) -> str:
+def of_loras(patcher: Any) -> str:
     described = (loras.describe(each) or each for each in patcher.patches.values())
     tensors = [leaf for leaf in leaves(list(described)) if type(leaf) in (Tensor, torch.nn.Parameter)]
-    return f"{of_weights(patcher)}.{zlib.crc32(repr(checksums(tensors)).encode()):x}"
+    return f"{zlib.crc32(repr(checksums(tensors)).encode()):x}"

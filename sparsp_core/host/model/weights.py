@@ -92,9 +92,9 @@ def sizes(network: Any, layers: Sequence[Layer]) -> list[int]:
     return _sizes[network][key]
 
 
-def digest(patcher: Any) -> str:
+def digest(patcher: Any, version: int | None = None) -> str:
     """It tells models apart by their weights and LoRAs, across restarts. The weights are read once for each change."""
-    version = versions.of_weights(patcher)
+    version = versions.of_weights(patcher) if version is None else version
     if _digests.get(patcher.model, (None,))[0] != version:
         twin = unpatched(patcher)
         modules = getattr(twin, "diffusion_model", twin).named_modules()  # a side network has no model around it

@@ -20,7 +20,7 @@ from sparsp_core.denoise.noise import Noise
 from sparsp_core.errors import InputError
 from sparsp_core.host.decode import sound
 from sparsp_core.host.families import vaes
-from sparsp_core.host.model import packing, patches, weights
+from sparsp_core.host.model import packing, patches
 from sparsp_core.host.sampling import conditioning, cutting, forms, guiders, guides, pooled_model, rehearsal, tokens
 from sparsp_core.host.sampling import sigmas as schedules
 from sparsp_core.host.sampling.latents import streams_of
@@ -227,7 +227,7 @@ class Task:
         recipe = self.asked
         options = [model.grafts.decisive_options() for model in self.models]
         experts = [
-            (weights.digest(m.patcher), m.blueprint, m.patcher.object_patches, own, e.sigmas, e.cfg)
+            (m.digest(), m.blueprint, m.patcher.object_patches, own, e.sigmas, e.cfg)
             for m, own, e in zip(self.models, options, recipe.experts, strict=True)
         ]
         sampling = (recipe.sampling.sampler, recipe.sampling.seed, self.noise.order, self.noise.pool)

@@ -39,6 +39,12 @@ def _in_library(undo, model, gain):
     return tuned_kernel.gain
 
 
+def _in_computed_global(undo, model, gain):
+    undo.callback(setattr, tuned_kernel, "POWER", tuned_kernel.POWER)
+    tuned_kernel.POWER = round(gain) - 1
+    return tuned_kernel.gain
+
+
 def _in_function(undo, model, gain):
     def read():
         return read.gain
@@ -89,6 +95,7 @@ PLACES = {
     "global": _in_global,
     "class": _in_class,
     "library": _in_library,
+    "computed global": _in_computed_global,
     "function": _in_function,
     "array": _in_array,
     "deque": _in_deque,

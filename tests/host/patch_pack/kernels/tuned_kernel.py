@@ -6,6 +6,7 @@ import torch
 
 GAIN = 1.0
 CALLS = 0
+POWER = int(os.environ.get("TUNED_KERNEL_POWER", "0"))
 _CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "cuda")  # ComfyUI's process and a worker differ in it
 _SCALES = {}
 _earlier = None
@@ -14,7 +15,7 @@ _earlier = None
 def gain():
     if os.environ.get("CUDA_VISIBLE_DEVICES", "cuda") != _CARD:
         raise RuntimeError("This kernel is for another card.")
-    return GAIN
+    return GAIN * 2**POWER
 
 
 def attend(stock, q, *args, **kwargs):
