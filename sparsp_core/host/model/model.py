@@ -89,18 +89,18 @@ class Model:
         return UnfitError(f"SparSP has no adapter for {self.name}, and {cause}", "")
 
     @functools.cached_property
-    def _versions(self) -> list[tuple[int, str]]:
+    def versions(self) -> list[tuple[int, str]]:
         """Of the model's weights and LoRAs, and then of each side network's."""
         return [(versions.of_weights(each), versions.of_loras(each)) for each in (self.patcher, *self.grafts.patchers)]
 
     def digest(self) -> str:
-        return weights.digest(self.patcher, self._versions[0][0])
+        return weights.digest(self.patcher, self.versions[0][0])
 
     @property
     def key(self) -> str:
         """Its name on the workers. It changes with the weights."""
         return " ".join(
-            map(str, (self.patcher.patches_uuid, self._versions, self.dtype, self.adapter, *self.grafts.keys))
+            map(str, (self.patcher.patches_uuid, self.versions, self.dtype, self.adapter, *self.grafts.keys))
         )
 
     def attention(self, settings: AttentionSettings, experts: int) -> Attention:

@@ -48,7 +48,7 @@ def _with(base: Model, changes: dict[str, list[Any]]) -> Model:
     patcher.patches |= {name: patcher.patches.get(name, []) + more for name, more in changes.items()}
     patcher.patches_uuid = uuid.uuid4()
     variant = Model(patcher)
-    variant.weights_version, variant.fit, variant.dense = base.weights_version, base.fit, base.dense
+    variant.versions, variant.fit, variant.dense = base.versions, base.fit, base.dense
     return variant
 
 
