@@ -106,7 +106,7 @@ def test_a_change_to_a_side_network_runs_as_stock(change):
     with {
         "hook": lambda: layer.ffn.register_forward_hook(lambda *call: -call[2]),
         "attribute": lambda: mock.patch.object(layer.norm2.norm, "eps", 100.0),
-        "module": lambda: mock.patch.dict(layer.norm2._modules, {"norm": torch.nn.Identity()}),
+        "module": lambda: mock.patch.dict(layer.norm2._modules, {"silu": torch.nn.Tanh()}),
     }[change]():
         got, state = on_pool(inputs)
         assert error(got, stock(inputs)) < 1e-4
