@@ -12,6 +12,6 @@ def comfy_entrypoint() -> Any:
 
     # Last on the path, or this pack's nodes/ would hide ComfyUI's module of that name.
     sys.path.append(str(Path(__file__).resolve().parent))
-    importlib.import_module("sparsp_core.host.bootstrap").remember_user_mask()
+    importlib.import_module("sparsp_core.bootstrap").remember_user_mask()
     importlib.import_module("sparsp_core.patches.snapshot")
     return importlib.import_module(".nodes.extension", __name__).SparSP()

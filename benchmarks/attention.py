@@ -14,10 +14,8 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.attention_service import SERVICE, TimeAttention, even_spread, job_for
-from benchmarks.common import Results, interleaved, peak_during, speed_up, timed
+from benchmarks.common import Results, interleaved, speed_up, timed
 from benchmarks.link import link
-from benchmarks.slow_link import Throttle
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import TileMask
 from sparsp_core.attention.packing import Packing
@@ -25,13 +23,16 @@ from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.diagnostics import attention_calls
 from sparsp_core.diagnostics.attention_calls import RADIAL
-from sparsp_core.plan import cost, profiles
-from sparsp_core.plan.windows import whole_clip
-from sparsp_core.plan.work import Work
+from sparsp_core.planner import cost, profiles
+from sparsp_core.planner.windows import whole_clip
+from sparsp_core.planner.work import Work
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
-from sparsp_core.worker.link_service import Begin
+from sparsp_core.pool.requests import Begin
+from testkit.attention_service import SERVICE, TimeAttention, even_spread, model_call_for
+from testkit.measures import peak_during
+from testkit.slow_link import Throttle
 
 GRIDS = (Grid(21, 30, 52), Grid(21, 45, 80))
 HEADS, WIDTH = 8, 16  # narrow heads keep the run short; the throttle is set from the speed at this width
@@ -69,7 +70,7 @@ def _auto(grid: Grid, link_bytes: float) -> str:
     """What the cost model chooses for the emulated cards."""
     network = dataclasses.replace(profiles.network(128 * HEADS, HEADS, 0, 1, 2), prompt_tokens=0)
     sparsity = Attention(pattern=RADIAL, dense_steps=0).sparsity(grid, 1)
-    work = Work(network=network, plan=whole_clip(grid.latents), area=grid.area, jobs=(1,), sparsity=sparsity)
+    work = Work(network=network, plan=whole_clip(grid.latents), area=grid.area, model_calls=(1,), sparsity=sparsity)
     cards = [dataclasses.replace(profiles.CARDS["4090"], attention_flops=CARD_FLOPS, link_bytes=link_bytes)] * 2
     return min(
         ("routed", "ulysses"),
@@ -81,7 +82,7 @@ def exchanges(results: Results, grids: Sequence[Grid]) -> None:
     with _start("shared") as pool:
 
         def run(grid: Grid, way: str) -> float:
-            job = job_for(even_spread(grid, RADIAL, 2), "ulysses" if "ulysses" in way else "routed")
+            job = model_call_for(even_spread(grid, RADIAL, 2), "ulysses" if "ulysses" in way else "routed")
             pool.call([0, 1], Begin())
             return max(pool.call([0, 1], TimeAttention(job, (HEADS, WIDTH), way)))
 

@@ -1,16 +1,15 @@
 """What the benchmarks share: timing, peaks and the results' files."""
 
 import json
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from scripts.comfyui import ROOT
 from sparsp_core.diagnostics.figures import Row
 from sparsp_core.diagnostics.figures import interleaved as interleaved
 from sparsp_core.diagnostics.figures import speed_up as speed_up
 from sparsp_core.diagnostics.figures import spread as spread
 from sparsp_core.diagnostics.figures import timed as timed
+from testkit.comfyui import ROOT
 
 RESULTS = ROOT / "benchmarks" / "results"
 IMAGES = ROOT / "docs" / "images"
@@ -18,23 +17,6 @@ IMAGES = ROOT / "docs" / "images"
 
 def times_of_workers(report: Mapping[str, Any]) -> list[dict[str, float]]:
     return [{key: value for key, value in worker.items() if key.endswith("_s")} for worker in report["workers"]]
-
-
-def peak_during(work: Callable[[], Any], measure: Callable[[], float], every: float) -> tuple[float, Any]:
-    """The highest measurement, and the work's result."""
-    done, seen = threading.Event(), [measure()]
-
-    def watch() -> None:
-        while not done.wait(every):
-            seen[0] = max(seen[0], measure())
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        result = work()
-    finally:
-        done.set()
-        watcher.join()
-    return seen[0], result
 
 
 class Results:

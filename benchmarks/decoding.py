@@ -12,10 +12,10 @@ from unittest import mock
 import torch
 
 from benchmarks.common import Results, interleaved, speed_up, spread, timed
-from scripts import in_process, random_vaes
-from scripts.in_process import node
-from sparsp_core.plan import shares
+from sparsp_core.planner import layout
 from sparsp_core.pool.settings import PoolSettings
+from testkit import in_process, random_vaes
+from testkit.in_process import node
 from tests.simulated_card.machine import Machine
 
 # The width of a VAE, what else differs from the released one, and the latents' length, rows and columns.
@@ -67,11 +67,11 @@ def speed(kind: str, repeats: int, ceiling: bool) -> dict[str, Any]:
 @torch.inference_mode()
 def peak_bytes(vae: Any, latents: torch.Tensor, workers: int) -> int:
     """The most that any worker holds at once, when so many of four simulated cards are given work."""
-    from sparsp_core.host.decode import whole
-    from sparsp_core.host.ui.live import Live
+    from sparsp_core.engine.decoding import whole
+    from sparsp_core.ui.progress import Progress
 
     speeds = [1.0] * workers + [0.001] * (4 - workers)
-    with Live(lambda: None) as live, mock.patch.object(shares, "relative", return_value=speeds):
+    with Progress(lambda: None) as live, mock.patch.object(layout, "relative", return_value=speeds):
         whole.on_pool(vae, latents, PoolSettings(devices="0,1,2,3"), live)
     assert len(live.state["workers"]) == workers
     return max(worker["peak_bytes"] for worker in live.state["workers"])

@@ -18,10 +18,10 @@ from unittest import mock
 import torch
 
 from benchmarks.common import Results, interleaved, speed_up, spread, timed
-from scripts import in_process, random_models
-from scripts.in_process import node
 from sparsp_core.video import mp4
 from sparsp_core.video.drafts import Drafts
+from testkit import in_process, random_models
+from testkit.in_process import node
 
 # The context mode, seconds, steps and pixels on a side.
 _JOBS = {
@@ -63,14 +63,20 @@ def _job(mode: str, seconds: int, steps: int, pixels: int) -> Callable[..., Any]
 
 
 def _compare(job: Callable[..., Any], repeats: int) -> dict[str, Any]:
-    from sparsp_core.host.sampling.footage import Footage
-    from sparsp_core.host.ui.live import Live
+    from sparsp_core.sampling.output_buffer import OutputBuffer
+    from sparsp_core.ui.progress import StreamProgress
 
     shares: dict[str, list[float]] = {"first_draft_at": [], "first_block_at": [], "drawing": [], "drafts": []}
 
     def with_drafts() -> float:
         with contextlib.ExitStack() as stack:
-            methods = (Live, "draft"), (Live, "segment"), (Drafts, "pump"), (Drafts, "finish"), (Footage, "predicted")
+            methods = (
+                (StreamProgress, "draft"),
+                (StreamProgress, "segment"),
+                (Drafts, "pump"),
+                (Drafts, "finish"),
+                (OutputBuffer, "predicted"),
+            )
             drafts, blocks, *costs = (stack.enter_context(_watched(*method)) for method in methods)
             began, seconds = time.perf_counter(), timed(job)
         shares["first_draft_at"].append((drafts[0][0] - began) / seconds)
@@ -81,7 +87,7 @@ def _compare(job: Callable[..., Any], repeats: int) -> dict[str, Any]:
 
     def without() -> float:
         with (
-            mock.patch.object(Footage, "predicted", lambda *_: None),
+            mock.patch.object(OutputBuffer, "predicted", lambda *_: None),
             mock.patch.object(Drafts, "pump", lambda *_: None),
         ):
             return timed(job)
@@ -96,7 +102,7 @@ def _milliseconds(folder: Path, rows: int, columns: int) -> dict[str, float]:
     """For one draft of five seconds in a real size, of noise, which is the slowest to encode."""
     import comfy.latent_formats
 
-    from sparsp_core.host.ui.painters import colours
+    from sparsp_core.ui.previewers import colours
 
     paint = functools.partial(colours, comfy.latent_formats.Wan21(), torch.randn(1, 16, 21, rows, columns))
     return spread([1e3 * timed(lambda: mp4.write_draft(folder / "d.mp4", paint()[0].numpy(), 5)) for _ in range(9)])

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks.common import Results, interleaved, speed_up, spread, timed, times_of_workers
-from scripts import in_process, random_models
-from scripts.in_process import node
+from testkit import in_process, random_models
+from testkit.in_process import node
 
 LAYERS = 10
 
@@ -78,8 +78,8 @@ def ltx_stream(base: Path, results: Results) -> None:
     """Streamed frames against the whole decode, for a random decoder with the released one's five layers a scale."""
     import comfy.sd
 
-    from sparsp_core.host.decode.decoders import OverlappedDecoder
-    from sparsp_core.host.families.ltx import Ltx
+    from sparsp_core.engine.decoding.streaming import OverlappedDecoder
+    from sparsp_core.models.ltx.network import Ltx
 
     weights, config = random_models.ltx_vae(layers=5)
     vae, video = comfy.sd.VAE(weights, metadata={"config": json.dumps(config)}), Ltx().long_video("LTXV")
@@ -94,7 +94,7 @@ def ltx_stream(base: Path, results: Results) -> None:
 
 
 def speed(base: Path, results: Results, names: Sequence[str], repeats: int) -> None:
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     for name, case in cases().items():
         if names and name not in names:
@@ -111,7 +111,7 @@ def speed(base: Path, results: Results, names: Sequence[str], repeats: int) -> N
         work = {key: functools.partial(node, "KSampler", **inputs, model=each) for key, each in models.items()}
         seconds = interleaved({key: functools.partial(timed, each) for key, each in work.items()}, repeats)
         figures = {"pool": speed_up(seconds["stock"], seconds["pool"]), "stock_seconds": spread(seconds["stock"])}
-        results.add(name, **figures, workers=times_of_workers(live.runs[""].state["report"]))
+        results.add(name, **figures, workers=times_of_workers(progress.runs[""].state["report"]))
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
-from scripts.comfyui import ComfyUI
-from scripts.graph import Graph, Output
-from scripts.server import Server, link
-from scripts.submit import Outcome, submit
+from testkit.comfyui import ComfyUI
+from testkit.graph import Graph, Output
+from testkit.server import Server, link
+from testkit.submit import Outcome, submit
 
 WINDOW, OVERLAP = 21, 7
 _seeds = itertools.count()  # a new one for every run, so nothing comes from ComfyUI's cache

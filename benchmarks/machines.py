@@ -23,16 +23,16 @@ import torch
 
 from benchmarks.common import Results, interleaved, speed_up, timed
 from benchmarks.jobs import WINDOW, Job, free, serve
-from scripts import random_models
-from scripts.machines import Served, listing
-from scripts.server import Server, link
+from sparsp_core.bootstrap import import_comfy
 from sparsp_core.cli.plan import MODELS, describe, parse_machines
-from sparsp_core.host.bootstrap import import_comfy
-from sparsp_core.plan import planner
-from sparsp_core.plan.blocks import BlockSettings
-from sparsp_core.plan.work import Work
+from sparsp_core.planner import planner
+from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.work import Work
 from sparsp_core.transport.crossing import PIECE_BYTES
 from sparsp_core.transport.sealing import Sealer
+from testkit import random_models
+from testkit.machines import Served, listing
+from testkit.server import Server, link
 
 _HERE, _THERE, _INSIDE = "10.77.0.1", "10.77.0.2", "--inside-namespace"
 _WIDTH, _LATENT_BYTES = 256, 16 * 2 * 2 * 4  # of one token
@@ -50,7 +50,9 @@ def _real(frames: int, steps: int, cfg: float) -> Work:
 
 
 def _seconds(work: Work, cards: str, network: str = "1") -> float:
-    return planner.choose(work, parse_machines(cards, network=network), planner.Wishes(may_drop_cards=True)).seconds
+    return planner.choose(
+        work, parse_machines(cards, network=network), planner.Constraints(may_drop_cards=True)
+    ).seconds
 
 
 def predicted(results: Results) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.common import Results, peak_during
+from benchmarks.common import Results
 from benchmarks.jobs import Job, serve
 from benchmarks.speed import stand_ins
-from scripts import random_models
-from scripts.server import Server
+from testkit import random_models
+from testkit.measures import peak_during
+from testkit.server import Server
 
 _EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that a process's size follows what it holds
 
@@ -55,11 +56,11 @@ def ram(scratch: Path, results: Results) -> None:
 
 def activations(scratch: Path, job: Job, results: Results) -> None:
     with serve(scratch / "activations", scratch / "models", **_EAGER_FREE) as server:
-        warm, host = dataclasses.replace(job, frames=5), psutil.Process(server.process.pid)
-        warm.stock(server)
+        handle, host = dataclasses.replace(job, frames=5), psutil.Process(server.process.pid)
+        handle.stock(server)
         idle = host.memory_info().rss
         stock = peak_during(lambda: job.stock(server), lambda: host.memory_info().rss, 0.002)[0] - idle
-        warm.ours(server, "cpu,cpu", 2)
+        handle.ours(server, "cpu,cpu", 2)
         idles = {worker: worker.memory_info().rss for worker in host.children()}
 
         def growth() -> float:

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 
 from benchmarks.common import Results, spread, timed
-from scripts import in_process, random_models
-from scripts.in_process import node
+from testkit import in_process, random_models
+from testkit.in_process import node
 
 LAYERS = 40
 
@@ -29,14 +29,14 @@ def _patched(model: Any) -> Any:
 
 def main(base: Path, repeats: int = 1) -> None:
     in_process.start(base)
-    from sparsp_core.host.engine.courier import Courier
+    from sparsp_core.engine.patch_sync import PatchSync
 
     random_models.save(random_models.wan(1, LAYERS, ffn_dim=2000), base / "models/diffusion_models/deep.safetensors")
     patched, pool = (
         _patched(node("UNETLoader", unet_name="deep.safetensors")),
         node("SparSPPool", devices="cpu,cpu", stages=1),
     )
-    prompt, items, waits = [[torch.randn(1, 24, 4096), {}]], Courier.items, list[float]()
+    prompt, items, waits = [[torch.randn(1, 24, 4096), {}]], PatchSync.items, list[float]()
 
     def sample(model: Any, latents: int) -> None:
         latent = {"samples": torch.zeros(1, 16, latents, 30, 52)}
@@ -49,7 +49,7 @@ def main(base: Path, repeats: int = 1) -> None:
 
     sample(node("SparSPModel", model=patched, pool=pool), 1)
     runs = []
-    with mock.patch.object(Courier, "items", watched):
+    with mock.patch.object(PatchSync, "items", watched):
         for model in (node("SparSPModel", model=patched, pool=pool) for _ in range(repeats)):
             for _ in range(2):
                 waits.append(0)

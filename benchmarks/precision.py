@@ -10,22 +10,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import Results
-from sparsp_core.plan.work import INT8_GROUP
+from sparsp_core.planner.work import INT8_GROUP
 from sparsp_core.transport import precision
+from testkit.measures import error, with_outliers
 
 _sdpa: Any = torch.nn.functional.scaled_dot_product_attention
-
-
-def error(got: Tensor, expected: Tensor) -> float:
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
-
-
-def with_outliers(times: float, dim: int = -1, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """Noise [heads, tokens, width] in which one channel (or token) in 64 is larger, and which ones are not."""
-    x = torch.randn(4, 2048, 128, generator=torch.Generator().manual_seed(seed))
-    usual = torch.arange(x.shape[dim]) % 64 != 5
-    x.movedim(dim, 0)[~usual] *= times
-    return x.half(), usual
 
 
 def _through(x: Tensor) -> Tensor:
@@ -58,9 +47,9 @@ def tensors(results: Results) -> None:
 
 def toy(results: Results) -> None:
     """Four prompts of 81 frames, each against the same seed on an exact link."""
-    from scripts import in_process
-    from scripts.in_process import node
     from sparsp_core.toy import DIRECTIONS, MODEL_FILE, VAE_FILE
+    from testkit import in_process
+    from testkit.in_process import node
 
     with tempfile.TemporaryDirectory() as base:
         in_process.start(Path(base))

@@ -5,8 +5,8 @@ from unittest import mock
 
 from benchmarks.common import IMAGES, Results
 from sparsp_core.cli.plan import MODELS, describe
-from sparsp_core.plan import groups, planner, profiles
-from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.planner import cost, planner, profiles
+from sparsp_core.planner.blocks import BlockSettings
 
 CARD = profiles.CARDS["4090"]
 COUNTS = (2, 4, 8)
@@ -19,7 +19,7 @@ def seconds(
     mode: str = "auto",
     attention: str = "dense",
     link: str = "exact",
-    **wishes: object,
+    **constraints: object,
 ) -> float:
     work = describe(
         MODELS["wan-14b"],
@@ -32,11 +32,11 @@ def seconds(
     )
     work = dataclasses.replace(work, link_precision=link)
     roomy = dataclasses.replace(CARD, memory=1 << 40) if cards == 1 else CARD  # offloading would flatter the pool
-    return planner.choose(work, [roomy] * cards, planner.Wishes(**wishes)).seconds  # type: ignore[arg-type]
+    return planner.choose(work, [roomy] * cards, planner.Constraints(**constraints)).seconds  # type: ignore[arg-type]
 
 
 def blocking_ulysses(cards: int, frames: int, steps: int) -> float:
-    with mock.patch.object(groups, "QUERIES_PER_GROUP", 1 << 40):
+    with mock.patch.object(cost, "QUERIES_PER_GROUP", 1 << 40):
         return seconds(cards, frames, steps, stages=1, exchange="ulysses")
 
 

@@ -21,11 +21,11 @@ import psutil
 
 from benchmarks.common import Results
 from benchmarks.jobs import serve
-from scripts.graph import Graph
-from scripts.server import Server
-from scripts.submit import submit
 from sparsp_core.cli.client import Client, ServerError, session
 from sparsp_core.video import mp4
+from testkit.graph import Graph
+from testkit.server import Server
+from testkit.submit import submit
 
 _BLOCKS, _FULL_SECONDS = 6, 4
 _FIRST, _SECOND = "8", "9"

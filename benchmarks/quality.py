@@ -11,13 +11,12 @@ import torch
 from PIL import Image, ImageDraw
 
 from benchmarks.common import IMAGES, Results
-from benchmarks.toy_measures import measures
-from scripts import in_process
-from scripts.in_process import node
-from scripts.toy import clips
 from sparsp_core import toy
-from sparsp_core.plan.blocks import Blocks, BlockSettings
-from sparsp_core.plan.windows import plan_windows
+from sparsp_core.planner.blocks import Blocks, BlockSettings
+from sparsp_core.planner.windows import plan_windows
+from testkit import in_process, toy_clips
+from testkit.in_process import node
+from testkit.toy_measures import measures
 
 _INDEPENDENT = {"noise_mode": "independent"}
 TEXT_ROWS: dict[str, dict[str, Any]] = {
@@ -59,7 +58,7 @@ class Bench:
         self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
         self.vae = node("VAELoader", vae_name=toy.VAE_FILE.name)
         random.seed(0)
-        self.starts = torch.stack([clips.render(clips.Scene.draw(), 1) for _ in range(seeds)])
+        self.starts = torch.stack([toy_clips.render(toy_clips.Scene.draw(), 1) for _ in range(seeds)])
 
     def _inputs(self, seed: int, from_image: bool, latents: int, steps: int) -> dict[str, Any]:
         usual = {"seed": seed, "steps": steps, "cfg": 1.0, "scheduler": "simple", "model": self.models[from_image]}
@@ -68,7 +67,7 @@ class Bench:
             latent = {"samples": torch.zeros(1, 16, latents, 8, 8)}
         else:
             positive, negative = node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY)
-            sizes = {"vae": self.vae, "width": clips.SIZE, "height": clips.SIZE, "seconds": (latents - 1) / 4}
+            sizes = {"vae": self.vae, "width": toy_clips.SIZE, "height": toy_clips.SIZE, "seconds": (latents - 1) / 4}
             image = (self.starts[seed].movedim(0, -1) + 1) / 2
             positive, negative, latent = node(
                 "SparSPWanLongVideo", positive=positive, negative=negative, **sizes, start_image=image
@@ -117,7 +116,7 @@ def main(args: argparse.Namespace) -> None:
             for name in args.rows:
                 from_image = name in IMAGE_ROWS
                 samples, borders, cost = bench.sample((TEXT_ROWS | IMAGE_ROWS)[name], from_image, latents, steps)
-                start = torch.stack([clips.to_latents(clip) for clip in bench.starts]) if from_image else None
+                start = torch.stack([toy_clips.to_latents(clip) for clip in bench.starts]) if from_image else None
                 found = measures(
                     bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start
                 )

@@ -18,9 +18,10 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.common import Results, peak_during, timed
-from scripts import in_process
-from scripts.in_process import node
+from benchmarks.common import Results, timed
+from testkit import in_process
+from testkit.in_process import node
+from testkit.measures import peak_during
 
 
 class Toy:

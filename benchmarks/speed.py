@@ -18,10 +18,10 @@ import torch
 
 from benchmarks.common import IMAGES, Results, interleaved, speed_up, spread, timed
 from benchmarks.jobs import Job, free, serve
-from scripts import random_models
-from scripts.server import Server
-from sparsp_core.host.bootstrap import import_comfy
+from sparsp_core.bootstrap import import_comfy
 from sparsp_core.pool.settings import LINK_PRECISIONS
+from testkit import random_models
+from testkit.server import Server
 
 BARS = ("81", "81-cfg", "patched", "289", "1025", "decode", "radial", "half-speed")
 ROWS = (*BARS, "whole-job", "layouts", "throttled")

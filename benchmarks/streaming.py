@@ -9,11 +9,10 @@ import itertools
 import tempfile
 from pathlib import Path
 
-from benchmarks import experts
 from benchmarks.common import Results, interleaved, speed_up
-from benchmarks.template_job import Template, scale_down, serve
-from scripts import comfyui, in_process
-from scripts.submit import submit
+from testkit import comfyui, experts, in_process
+from testkit.submit import submit
+from testkit.template_job import Template, scale_down, serve
 from tests.simulated_card.machine import Machine
 
 # An RTX 4090 takes 10.2 s for a pass, and 14.3 GB arrive in 0.57 s over sixteen lanes or 2.2 s over four.

@@ -18,13 +18,12 @@ import psutil
 import safetensors.torch
 import torch
 
-from benchmarks import experts
 from benchmarks.common import Results, timed
-from benchmarks.template_job import Template, scale_down, serve
-from scripts import comfyui, in_process
-from scripts.server import Server
-from scripts.submit import submit
-from sparsp_core.host.experts import REAL
+from sparsp_core.diagnostics.experts import REAL
+from testkit import comfyui, experts, in_process
+from testkit.server import Server
+from testkit.submit import submit
+from testkit.template_job import Template, scale_down, serve
 from tests.simulated_card.machine import Machine
 
 _FILL = """

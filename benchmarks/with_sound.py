@@ -10,9 +10,10 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.common import Results, interleaved, peak_during, speed_up, times_of_workers
-from scripts import in_process, random_models, random_vaes
-from scripts.in_process import node
+from benchmarks.common import Results, interleaved, speed_up, times_of_workers
+from testkit import in_process, random_models, random_vaes
+from testkit.in_process import node
+from testkit.measures import peak_during
 
 _WINDOWS = {"LTX-2": (8, 4), "MiniMax H3": (10, 7)}  # a block's latents, and its context's
 

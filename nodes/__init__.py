@@ -1,1 +1,1 @@
-"""One file for each node. They import the core when they run, so a host that lacks a seam can still list them."""
+"""One file for each node. Each imports the core when it runs, so an incompatible ComfyUI can still list them."""

@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from sparsp_core import limits
-from sparsp_core.plan.blocks import ANCHORS, MODES, NOISE_MODES, BlockSettings
+from sparsp_core.planner.blocks import ANCHORS, MODES, NOISE_MODES, BlockSettings
 
 from .sockets import CATEGORY, Blocks
 

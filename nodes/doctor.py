@@ -25,7 +25,7 @@ class SparSPDoctor(io.ComfyNode):
 
     @classmethod
     def execute(cls, pool: Any = None) -> io.NodeOutput:
-        from sparsp_core.host.doctor import examine_live
+        from sparsp_core.diagnostics.doctor import examine_with_progress
 
-        report = examine_live(pool, cls.hidden and cls.hidden.extra_pnginfo)
+        report = examine_with_progress(pool, cls.hidden and cls.hidden.extra_pnginfo)
         return io.NodeOutput(report, ui={"text": [report]})

@@ -7,8 +7,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import ComfyExtension
 
-from sparsp_core import toy
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat, toy
 
 from .attention import SparSPAttention
 from .blocks import SparSPBlocks
@@ -27,16 +26,16 @@ class SparSP(ComfyExtension):
     def __init__(self) -> None:  # 0.3.75 never calls on_load
         for file in (toy.MODEL_FILE, toy.VAE_FILE):
             folder_paths.add_model_folder_path(file.parent.name, str(file.parent))
-        if complaint := seams.complaint():
-            logging.error(complaint)
+        if incompatibility := comfy_compat.incompatibility():
+            logging.error(incompatibility)
         elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
-            from sparsp_core.host.engine.early import Starter
-            from sparsp_core.host.ui.routes import add_routes
+            from sparsp_core.engine.prewarm import Prewarmer
             from sparsp_core.ui.job_routes import JobRoutes
+            from sparsp_core.ui.routes import add_routes
 
             add_routes(server)
             JobRoutes(server)
-            Starter(server)
+            Prewarmer(server)
 
     async def get_node_list(self) -> list[Any]:
         return [

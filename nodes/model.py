@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat
 
 from .sockets import CATEGORY, attention_input, pool_input
 
@@ -25,7 +25,7 @@ class SparSPModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, pool: Any = None, attention: Any = None) -> io.NodeOutput:
-        seams.require()
-        from sparsp_core.host.sampling.pooled_model import on_pool
+        comfy_compat.require()
+        from sparsp_core.sampling.pooled.wrappers import on_pool
 
         return io.NodeOutput(on_pool(model, pool, attention))

@@ -2,9 +2,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from sparsp_core import limits
-from sparsp_core.host import seams
-from sparsp_core.plan import planner
+from sparsp_core import comfy_compat, limits
+from sparsp_core.planner import planner
 from sparsp_core.pool.settings import EXCHANGES, LINK_PRECISIONS, TRANSPORTS, PoolSettings
 
 from .sockets import CATEGORY, Pool
@@ -91,12 +90,12 @@ class SparSPPool(io.ComfyNode):
     @classmethod
     def execute(cls, **widgets: Any) -> io.NodeOutput:
         settings = PoolSettings(**widgets)
-        seams.require()
-        from sparsp_core.host.engine import pools
+        comfy_compat.require()
+        from sparsp_core.engine import pools
 
         # The samplers check this too, but ComfyUI outlines the node that raises, and this is the one to change.
         workers = len(pools.find_all(settings)[0])
         planner.check_stages(
-            settings.stages, workers, layers=settings.stages, may_drop_cards=settings.wishes.may_drop_cards
+            settings.stages, workers, layers=settings.stages, may_drop_cards=settings.constraints.may_drop_cards
         )
         return io.NodeOutput(settings)

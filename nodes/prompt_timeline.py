@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from sparsp_core.denoise import timeline
+from sparsp_core.blocks import timeline
 
 from .sockets import CATEGORY
 

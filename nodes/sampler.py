@@ -3,8 +3,7 @@ from typing import Any
 import comfy.samplers
 from comfy_api.latest import io
 
-from sparsp_core import limits
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat, limits
 
 from . import sampler_base
 
@@ -58,7 +57,9 @@ class SparSPSampler(io.ComfyNode):
     def execute(
         cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float, **inputs: Any
     ) -> io.NodeOutput:
-        seams.require()
-        from sparsp_core.host.sampling.recipe import Sampling
+        comfy_compat.require()
+        from sparsp_core.sampling.request import SamplerSettings
 
-        return sampler_base.sample(Sampling.stock(seed, steps, sampler_name, scheduler, denoise), cls.hidden, inputs)
+        return sampler_base.sample(
+            SamplerSettings.stock(seed, steps, sampler_name, scheduler, denoise), cls.hidden, inputs
+        )

@@ -8,10 +8,11 @@ from comfy_api.input_impl import VideoFromFile
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
-from sparsp_core import limits
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat, limits
 
 from .sockets import CATEGORY, Blocks, attention_input, pool_input
+
+_OUTPUT_WIDGETS = ("trim_latents", "fps", "filename_prefix", "save_output", "crf")
 
 
 def cfg_input() -> Any:
@@ -118,29 +119,24 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
 
 
 def stops_so_far() -> int:
-    """Part of a node's cache key, so that a stopped run is never served as a whole one."""
-    if seams.complaint():
+    """Counts this node's stopped runs for its cache key, so that a stopped run is never served as a whole one."""
+    if comfy_compat.incompatibility():
         return 0
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    return live.stops[live.current_node()]
+    return progress.stops[comfy_compat.current_node()]
 
 
 def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    from sparsp_core.host.sampling.recipe import make_recipe
-    from sparsp_core.host.sampling.run import run
-    from sparsp_core.host.sampling.task import Task
-    from sparsp_core.host.ui.live import workflow_id
-    from sparsp_core.host.ui.output import OutputSettings
-
-    def taken(*names: str) -> dict[str, Any]:
-        return {name: inputs.pop(name) for name in names if name in inputs}
+    from sparsp_core.sampling.request import make_request
+    from sparsp_core.sampling.run import run
+    from sparsp_core.ui.output import OutputSettings
+    from sparsp_core.ui.progress import workflow_id
 
     metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
-    widgets = taken("trim_latents", "fps", "filename_prefix", "save_output", "crf")
+    widgets = {name: inputs.pop(name) for name in _OUTPUT_WIDGETS if name in inputs}
     output = OutputSettings(**widgets, metadata=metadata, workflow_id=workflow_id(hidden and hidden.extra_pnginfo))
-    sockets = taken("vae", "pool", "blocks", "attention", "audio_vae")
-    result = run(Task(make_recipe(sampling, **inputs), output, **sockets))
+    result = run(make_request(sampling, output, **inputs))
     # A blocker with no message skips the later nodes without an error, as a Stop with nothing final should.
     video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)
     report = json.dumps(result.report, indent=1)

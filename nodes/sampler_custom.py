@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat
 
 from . import sampler_base
 
@@ -33,7 +33,7 @@ class SparSPSamplerCustom(io.ComfyNode):
 
     @classmethod
     def execute(cls, noise: Any, sampler: Any, sigmas: Any, **inputs: Any) -> io.NodeOutput:
-        seams.require()
-        from sparsp_core.host.sampling.recipe import Sampling
+        comfy_compat.require()
+        from sparsp_core.sampling.request import SamplerSettings
 
-        return sampler_base.sample(Sampling.custom(noise, sampler, sigmas), cls.hidden, inputs)
+        return sampler_base.sample(SamplerSettings.custom(noise, sampler, sigmas), cls.hidden, inputs)

@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from sparsp_core.host import seams
+from sparsp_core import comfy_compat
 
 from .sockets import CATEGORY, Pool
 
@@ -29,7 +29,7 @@ class SparSPVAEDecode(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: Any, vae: Any, pool: Any = None) -> io.NodeOutput:
-        seams.require()
-        from sparsp_core.host.decode.whole import decode
+        comfy_compat.require()
+        from sparsp_core.engine.decoding.whole import decode
 
         return io.NodeOutput(decode(vae, samples["samples"], pool))

@@ -53,6 +53,6 @@ class SparSPWanLongVideo(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
-        from sparsp_core.host.families.wan_inputs import long_video_inputs
+        from sparsp_core.models.wan.inputs import long_video_inputs
 
         return io.NodeOutput(*long_video_inputs(**inputs))

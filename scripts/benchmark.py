@@ -5,7 +5,8 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import comfyui, tools
+from scripts import tools
+from testkit import comfyui
 
 NAMES = (
     "speed",

@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import comfyui
-from scripts.server import Server
+from testkit import comfyui
+from testkit.server import Server
 
 
 def make_video(host: comfyui.ComfyUI, server: Server, *options: str) -> int:

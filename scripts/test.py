@@ -1,4 +1,4 @@
-"""Run ruff, mypy and pytest. With arguments, run only pytest and pass them on.
+"""Run ruff, mypy, import-linter and pytest. With arguments, run only pytest and pass them on.
 
 pytest runs twice: on CPU workers, and then with --cards the tests that need a card, on simulated ones.
 With --quick, run ruff and a few tests from each layer, in under three minutes.
@@ -12,11 +12,13 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import comfyui, tools
+from scripts import tools
+from testkit import comfyui
 
 PACKAGES = (
     "ruff==0.17.8",
     "mypy==2.5.0",
+    "import-linter==2.18",
     "pytest==9.2.0",
     "pytest-xdist==3.9.0",
     "hypothesis==6.177.3",
@@ -25,8 +27,8 @@ PACKAGES = (
     "cloudpickle==3.1.3",
     "cryptography==51.0.1",
 )
-SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks")
-_QUICK_CORE = "cli cost inputs journal kernels patterns plan precision stream verdict video"
+SOURCE = ("sparsp_core", "nodes", "scripts", "benchmarks", "testkit")
+_QUICK_CORE = "cli cost inputs journal kernels patterns plan precision stream autotune video"
 QUICK = (
     *(f"tests/core/test_{name}.py" for name in _QUICK_CORE.split()),
     "tests/host/test_bootstrap.py",
@@ -67,6 +69,7 @@ def main() -> int:
         for platform in ("linux", "win32"):
             options = ["--platform", platform, "--cache-dir", str(comfyui.cache() / f"mypy-{platform}")]
             codes[f"mypy {platform}"] = tools.run(host, folder, "mypy", *options, *SOURCE, "__init__.py")
+        codes["import-linter"] = tools.run(host, folder, "scripts.lint_imports")
     if quick or arguments:
         codes["pytest"] = tools.run(host, folder, "pytest", *(QUICK if quick else ()), *arguments)
     else:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts import comfyui
+from testkit import comfyui
 
 _START = (
     "import runpy, sys; sys.path += [sys.argv.pop(1), sys.argv.pop(1)]; runpy.run_module(sys.argv.pop(1), "

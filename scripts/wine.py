@@ -12,7 +12,8 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import comfyui, test
+from scripts import test
+from testkit import comfyui
 
 TESTS = tuple(
     f"tests/core/test_{name}.py" for name in ("pool", "links", "transport", "exchange", "ram", "held_files", "devices")

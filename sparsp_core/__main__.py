@@ -1,4 +1,4 @@
-"""python -m sparsp_core, or this file by its path."""
+"""The command line's entry point: `python -m sparsp_core`, or this file by its path."""
 
 import sys
 from pathlib import Path

@@ -39,3 +39,14 @@ class WorkerMemoryError(WorkerError):
     def __init__(self, text: str, worker: int = 0) -> None:
         super().__init__(text)
         self.worker = worker
+
+
+class RequestError(WorkerError):
+    """A worker failed on a request.
+
+    `cause` is the exception's class and text. `request` is the kind that was being served, if it was still open.
+    """
+
+    def __init__(self, text: str, cause: str = "", request: type | None = None) -> None:
+        super().__init__(text)
+        self.cause, self.request = cause, request

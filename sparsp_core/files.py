@@ -15,7 +15,7 @@ _DELETE_SECONDS = 300.0
 
 
 def _retried(action: Callable[[], object], seconds: float) -> bool:
-    """Whether the action succeeded within this time."""
+    """Retries an action that raises PermissionError, and returns whether it succeeded within this time."""
     deadline, pause = time.monotonic() + seconds, 0.01
     while True:
         with contextlib.suppress(PermissionError):
@@ -27,7 +27,7 @@ def _retried(action: Callable[[], object], seconds: float) -> bool:
 
 
 def discard(path: Path) -> None:
-    """Delete a file whose name is never used again. One that is held is deleted in the background, once it is free."""
+    """Deletes a file whose name is never used again. A held one is deleted in the background, once it is free."""
 
     def delete() -> None:
         path.unlink(missing_ok=True)
@@ -37,7 +37,7 @@ def discard(path: Path) -> None:
 
 
 def make_private(*folders: Path) -> None:
-    """Make these folders, or close existing ones to other users."""
+    """Makes these folders, or closes existing ones to other users."""
     for folder in folders:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with contextlib.suppress(OSError):  # some file systems have no owners
@@ -45,7 +45,7 @@ def make_private(*folders: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file or a folder is on the disk, where the system can do that. A failed write is raised."""
+    """Waits until a file or a folder is on the disk, where the system can do that. A failed write is raised."""
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -59,7 +59,7 @@ def flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False, private: bool = False) -> Iterator[Path]:
-    """Give a temporary file to write, which becomes `path` if the block ends well.
+    """Yields a temporary file to write, which becomes `path` if the `with` block ends without an error.
 
     One that stays held is copied, since a scanner lets others read. PermissionError means that this failed too.
     """

@@ -11,17 +11,17 @@ def title(node: Mapping[str, Any]) -> str:
 
 
 def without_cache_keys(graph: Graph) -> Graph:
-    """A prompt that has run holds its nodes' cache keys, which ComfyUI would take for today's."""
+    """Strips the nodes' cache keys from a prompt that has run, since ComfyUI would take them for current ones."""
     return {key: {name: value for name, value in node.items() if name != "is_changed"} for key, node in graph.items()}
 
 
 def sources(node: Mapping[str, Any]) -> list[str]:
-    """The ids of the nodes that are linked to its inputs."""
+    """Returns the ids of the nodes that are linked to a node's inputs."""
     return [str(value[0]) for value in node["inputs"].values() if isinstance(value, list) and len(value) == 2]
 
 
 def upstream(graph: Graph, ids: Iterable[str]) -> Graph:
-    """These nodes and all that they depend on, with nothing but their classes and inputs."""
+    """Returns these nodes and all that they depend on, with nothing but their classes and inputs."""
     needed, unseen = Graph(), list(ids)
     while unseen:
         if (key := unseen.pop()) not in needed and key in graph:

@@ -8,14 +8,14 @@ import torch
 
 
 def clock(device: torch.device) -> float:
-    """The time once this thread's work on the device is done."""
+    """Returns the time, after waiting for this thread's work on the device."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()
 
 
 def best_time(work: Callable[[], object], device: torch.device, repeats: int = 3, enough: float = math.inf) -> float:
-    """The shortest of a few runs, which leaves out warming up and other programs.
+    """Returns the seconds of the shortest of a few runs, which leaves out warming up and other programs.
 
     From the second run on, it stops once the runs have taken `enough` seconds together.
     """

@@ -25,6 +25,6 @@ TEXT_WIDTH = 4096
 
 
 def embed(colour: str, shape: str, direction: str) -> torch.Tensor:
-    """Three one-hot tokens, shaped like the output of Wan's text encoder: [1, 3, 4096]."""
+    """Returns a toy prompt as three one-hot tokens, shaped like the output of Wan's text encoder: [1, 3, 4096]."""
     words = torch.tensor([[WORDS.index(word) for word in (colour, shape, direction)]])
     return torch.nn.functional.one_hot(words, TEXT_WIDTH).float()

@@ -11,8 +11,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from scripts import comfyui
 from sparsp_core.pool import devices
+from testkit import comfyui
 from tests import forks
 from tests.simulated_card import machine
 
@@ -52,7 +52,7 @@ def machine_with():
     def fit(*models):
         if [card.model.decode() for card in machine.current().cards] != list(models):
             devices.list_cards.cache_clear()
-            if pools := sys.modules.get("sparsp_core.host.engine.pools"):
+            if pools := sys.modules.get("sparsp_core.engine.pools"):
                 pools.close_idle()
         return machine.current().fit(*models)
 
@@ -93,13 +93,13 @@ def comfy_base(host, tmp_path_factory, pytestconfig):
 
     On cards it keeps to fp32, in which a wrong result stands out from rounding.
     """
-    from scripts import in_process
+    from testkit import in_process
 
     base = tmp_path_factory.mktemp("comfy")
     on_cards = pytestconfig.getoption("cards")
     in_process.start(base, cpu=not on_cards, fp32_unet=on_cards, fp32_vae=on_cards)
     yield base
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     pools.release()
 

@@ -25,9 +25,9 @@ class _Parent:
             command = [sys.executable, "-u", "-X", "utf8", __file__, json.dumps([sys.path, setup])]
             self._process = subprocess.Popen(command, stdin=theirs, env=environment, start_new_session=True)
 
-    def ask(self, question, descriptors=()):
+    def ask(self, query, descriptors=()):
         with self._lock:
-            socket.send_fds(self._socket, [json.dumps(question).encode()], descriptors)
+            socket.send_fds(self._socket, [json.dumps(query).encode()], descriptors)
             return int(self._socket.recv(32))
 
 
@@ -54,7 +54,7 @@ class _Child:
 
 
 def install():
-    from sparsp_core.host.bootstrap import server_setup
+    from sparsp_core.bootstrap import server_setup
     from sparsp_core.transport import wiring
     from tests.simulated_card import machine
 
@@ -87,21 +87,21 @@ def workers_of(pid=None):
     return found
 
 
-def _become_worker(question, descriptors):
+def _become_worker(query, descriptors):
     import fcntl
     import runpy
 
     import sparsp_core
 
     os.setsid()
-    aside = [fcntl.fcntl(number, fcntl.F_DUPFD, max(question["places"] + descriptors) + 1) for number in descriptors]
+    aside = [fcntl.fcntl(number, fcntl.F_DUPFD, max(query["places"] + descriptors) + 1) for number in descriptors]
     for number in descriptors:
         os.close(number)
-    for number, place in zip(aside, question["places"], strict=True):
+    for number, place in zip(aside, query["places"], strict=True):
         os.dup2(number, place)
         os.close(number)
     os.environ.clear()
-    os.environ.update(question["environment"])
+    os.environ.update(query["environment"])
     runpy.run_path(str(Path(sparsp_core.__file__).parent / "worker" / "main.py"), run_name="__main__")
 
 
@@ -111,19 +111,19 @@ def _serve(path, setup):
     import sparsp_core.worker.loop
 
     if setup:
-        from sparsp_core.host.bootstrap import import_comfy
+        from sparsp_core.bootstrap import import_comfy
 
         import_comfy(setup[0], setup[1] | {"cpu": os.environ["CUDA_VISIBLE_DEVICES"] == "-1"})
-        import sparsp_core.host.runner.build
-        import sparsp_core.host.runner.service  # noqa: F401
+        import sparsp_core.worker.build
+        import sparsp_core.worker.comfy_service  # noqa: F401
     host = socket.socket(fileno=0)
     while (received := socket.recv_fds(host, 2**17, 64))[0]:
-        question, descriptors = json.loads(received[0]), received[1]
-        if "wait" in question:
-            answer = os.waitstatus_to_exitcode(os.waitpid(question["wait"], 0)[1])
+        query, descriptors = json.loads(received[0]), received[1]
+        if "wait" in query:
+            answer = os.waitstatus_to_exitcode(os.waitpid(query["wait"], 0)[1])
         elif not (answer := os.fork()):
             host.detach()
-            _become_worker(question, descriptors)
+            _become_worker(query, descriptors)
         for number in descriptors:
             os.close(number)
         host.send(str(answer).encode())

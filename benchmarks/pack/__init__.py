@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))  # ComfyUI may load this before the pack itself
-pools: Any = importlib.import_module("sparsp_core.host.engine.pools")
-pools.SERVICE = "benchmarks.slow_service:SlowService"
+pools: Any = importlib.import_module("sparsp_core.engine.pools")
+startup: Any = importlib.import_module("sparsp_core.pool.startup")
+startup.start = importlib.import_module("testkit.services").start_with("benchmarks.slow_service:start")
 
 # ComfyUI collects garbage after a prompt, for half a second. That would land in whichever run came next.
 gc.freeze()
@@ -60,12 +61,12 @@ class BenchEnd:
         }
 
     def run(self, link: float, **_: Any) -> tuple[()]:
-        from benchmarks.slow_link import Throttle
+        from testkit.slow_link import Throttle
 
-        for warm in pools.warm_pools() if link else ():
-            pool = warm.started.pool
+        for handle in pools.warm_pools() if link else ():
+            pool = handle.started.pool
             pool.call(pool.everyone, Throttle(link))
-            for measured in warm.started.links:
+            for measured in handle.started.links:
                 measured |= {"link_bytes": link, "copies_compete": False}
         return ()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from sparsp_core import toy
-from sparsp_core.host.bootstrap import import_comfy
+from sparsp_core.bootstrap import import_comfy
 
 FILES = {"t2v": toy.MODEL_FILE, "i2v": toy.IMAGE_MODEL_FILE, "vae": toy.VAE_FILE}
 

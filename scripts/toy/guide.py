@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scripts.toy.clips import SIZE
 from sparsp_core import toy
+from testkit.toy_clips import SIZE
 
 _SIDE = SIZE // 16
 _LATENTS_AWAY = {1: (-2, 2), 2: (-1,), 3: (1,)}  # by layer; the first and last are left free

@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torch.nn.functional import l1_loss, mse_loss
 
-from scripts.toy.clips import SIZE, Scene, render, to_latents
 from scripts.toy.guide import Guide
 from scripts.toy.optimiser import train
 from sparsp_core import toy
+from testkit.toy_clips import SIZE, Scene, render, to_latents
 
 
 def _save(module: torch.nn.Module, path: Path) -> None:

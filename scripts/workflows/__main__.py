@@ -4,12 +4,12 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts import comfyui
-from scripts.server import Server
 from scripts.workflows import catalogue
 from scripts.workflows.downloads import DOWNLOADS
 from scripts.workflows.sheet import Sheet
 from scripts.workflows.thumbnail import draw_thumbnail
+from testkit import comfyui
+from testkit.server import Server
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def _height(column: Column) -> int:
     return sum(_HEADER + _MARGIN + sum(box.room + _GAP for box in boxes) for _, boxes in column)
 
 
-def _fits(column: Column) -> bool:
+def _findings(column: Column) -> bool:
     last = column[-1][1][-1]
     unsaved = last.room - TITLE - last.node["size"][1]
     one_width = len({box.node["size"][0] for _, boxes in column for box in boxes}) == 1
@@ -46,13 +46,13 @@ def _width(column: Column) -> int:
 def _columns(groups: Mapping[str, Sequence[Box]], whole_groups: bool) -> list[Column]:
     columns: list[Column] = [[]]
     for title, boxes in groups.items():
-        if whole_groups and columns[-1] and not _fits([*columns[-1], (title, list(boxes))]):
+        if whole_groups and columns[-1] and not _findings([*columns[-1], (title, list(boxes))]):
             columns.append([])
         for box in boxes:
             column = columns[-1]
             begun = column and column[-1][0] == title
             longer = [*column[:-1], (title, [*column[-1][1], box])] if begun else [*column, (title, [box])]
-            columns[-1:] = [longer] if not column or _fits(longer) else [column, [(title, [box])]]
+            columns[-1:] = [longer] if not column or _findings(longer) else [column, [(title, [box])]]
     return columns
 
 

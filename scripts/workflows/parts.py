@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from scripts.graph import Output
 from scripts.workflows.sheet import Sheet
+from testkit.graph import Output
 
 PROMPT = "A small sailing boat crosses a calm lake at dawn. Mist drifts over the water as the camera follows the boat."
 _NEGATIVE = "blurry, overexposed, still picture, subtitles, watermark, distorted"

@@ -1,8 +1,8 @@
 """The workflows with a stock sampler between SparSP Model and SparSP VAE Decode."""
 
-from scripts.graph import Output
 from scripts.workflows.parts import PROMPT, loader, minimax_h3_files, prompt_pair, save
 from scripts.workflows.sheet import Sheet
+from testkit.graph import Output
 
 
 def _pooled(s: Sheet, model: Output) -> tuple[Output, Output]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from scripts.graph import Graph, Output, inputs_of
 from scripts.workflows import layout
+from testkit.graph import Graph, Output, inputs_of
 
 _SAMPLERS = ("SparSPSampler", "SparSPSamplerCustom")
 _SAMPLER_WIDTH, _NOTE_SIZE = 440, [296, 420]

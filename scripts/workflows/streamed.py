@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from scripts.graph import Output
 from scripts.workflows.parts import loader, prompt_pair, save
 from scripts.workflows.sheet import Sheet
+from testkit.graph import Output
 
 
 def _wan_files(s: Sheet, model: str | None, shift: float, vae: str = "wan_2.1_vae") -> tuple[Any, Output, Output]:

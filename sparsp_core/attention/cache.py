@@ -10,17 +10,17 @@ from sparsp_core.attention.routing import Routing
 
 
 class FeatureCache:
-    """Entries are named by the host, and hold [heads, tokens, width] for each self-attention of the stage.
+    """A worker's cached keys and values, as [heads, tokens, width] for each self-attention of the stage.
 
-    `memos` is for whatever else an adapter keeps from one job of a run to the next.
+    The host names the entries. `memos` is for whatever else an adapter keeps from one model call of a run to the next.
     """
 
     def __init__(self) -> None:
         self._entries: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.memos: dict[Any, Any] = {}
 
-    def keeper(self, name: str, routing: Routing, first: int, count: int) -> Callable[[Tensor, Tensor], None]:
-        """A function that stores this rank's share of `count` latents from `first`, one attention after another."""
+    def writer(self, name: str, routing: Routing, first: int, count: int) -> Callable[[Tensor, Tensor], None]:
+        """Returns a function that stores this rank's share of `count` latents from `first`, attention by attention."""
         rows = routing.rows_of_latents(first, count)
         entry = self._entries[name] = []
         return lambda k, v: entry.append((k.index_select(1, rows), v.index_select(1, rows)))
@@ -28,7 +28,7 @@ class FeatureCache:
     def extender(
         self, name: str, move: Callable[[Tensor], Tensor], last_use: bool
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        """A function that appends the stored keys, `move`d to their new positions. A last use frees them as it goes."""
+        """Returns a function that appends the stored keys, `move`d to their new positions. A last use frees them."""
         waiting = self._entries.pop(name) if last_use else list(self._entries[name])
 
         def extend(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

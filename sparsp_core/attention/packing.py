@@ -11,9 +11,10 @@ SIZE_BITS = 8  # a piece is one number: its first token, shifted by this, plus i
 
 
 class Packing:
-    """`tiles` has each tile's index in the window, and `sizes` its tokens. Both stay on the CPU.
+    """Describes tiles that lie one after another in a tensor.
 
-    A copy from the CPU makes a card finish all its queued work, so each table is sent there once and kept.
+    `tiles` has each tile's index in the window, and `sizes` its tokens. Both stay on the CPU. A copy from the CPU makes
+    a card finish all its queued work, so each table is sent there once and kept.
     """
 
     def __init__(self, sizes: Tensor, device: torch.device, tiles: Tensor | None = None) -> None:
@@ -52,12 +53,12 @@ class Packing:
         return self._pieces[most]
 
     def padded(self, size: int) -> Tensor:
-        """[tiles, size] on the CPU: each tile's tokens, with its last one repeated to fill the row."""
+        """Returns [tiles, size] on the CPU: each tile's tokens, with its last one repeated to fill the row."""
         return starts_of(self.sizes)[:, None] + torch.arange(size).minimum(self.sizes[:, None] - 1)
 
     @cached_property
     def _uneven(self) -> tuple[int, Tensor, Tensor, Tensor] | None:
-        """With many sizes of tile: how many come before the first change, and the rest's tokens, padding and sizes."""
+        """Tables for many tile sizes: the count before the first change, and the rest's tokens, padding and sizes."""
         runs = self.sizes.unique_consecutive(return_counts=True)[1]
         if len(runs) <= 2:
             return None
@@ -68,7 +69,7 @@ class Packing:
         return even, tokens, padding, lengths
 
     def means(self, x: Tensor) -> Tensor:
-        """[heads, tokens, width] to [heads, tiles, width] in fp32, in a few launches whatever the sizes."""
+        """Averages [heads, tokens, width] to [heads, tiles, width] in fp32, in a few launches whatever the sizes."""
         if self._uneven is None:
             return tile_means(x, self.sizes)
         even, tokens, padding, lengths = self._uneven

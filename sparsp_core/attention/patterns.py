@@ -12,17 +12,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from sparsp_core.attention import radial
 from sparsp_core.attention.mask import Pooled
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.tiles import Grid, Tiles
+from sparsp_core.attention.tiles import Grid, Tiles, starts_of
 from sparsp_core.transport.values import record
 
 
 @record
 @dataclass(frozen=True)
 class Pattern:
-    """Dense attention, and what the other patterns share. A query tile is a whole number of key tiles."""
+    """The dense pattern, and the base class of the sparse ones. A query tile is a whole number of key tiles."""
 
     name: ClassVar[str] = "dense"
 
@@ -50,15 +49,17 @@ class Pattern:
 @record
 @dataclass(frozen=True)
 class Radial(Pattern):
+    """Radial Attention: a static mask whose reach in space shrinks with the distance in time."""
+
     name: ClassVar[str] = "radial"
     decay: float
     sink: bool
 
     def tile_sizes(self, grid: Grid) -> tuple[int, int]:
-        return radial.TILE, radial.TILE
+        return TILE, TILE
 
     def mask(self, grid: Grid, keys: Tiles) -> Tensor:
-        return radial.radial_mask(self.query_tiles(grid), keys, grid.area, self.decay, self.sink)
+        return radial_mask(self.query_tiles(grid), keys, grid.area, self.decay, self.sink)
 
     def density(self, grid: Grid) -> float:
         return float(self.mask(grid, self.key_tiles(grid)).float().mean())
@@ -73,7 +74,7 @@ class Rows:
 
     @cached_property
     def beside(self) -> Tensor:
-        """[query tiles, key tiles]: whether the two are the same tile or neighbours in the order."""
+        """For each query tile and key tile, whether the two are the same tile or neighbours in the order."""
         return ((self.queries.tiles[:, None] - torch.arange(len(self.key_sizes))).abs() <= 1).to(self.queries.device)
 
     @cached_property
@@ -83,12 +84,14 @@ class Rows:
 
 @dataclass(frozen=True)
 class Dynamic(Pattern):
+    """A pattern that chooses its mask in each call, from summaries of the key tiles."""
+
     def summarise(self, k: Tensor, v: Tensor, keys: Packing) -> Tensor:
-        """What a rank must know of these key tiles to choose among them: [heads, tiles, some width]."""
+        """Returns what a rank must know of these key tiles to choose among them: [heads, tiles, some width]."""
         raise NotImplementedError
 
     def select(self, q: Tensor, rows: Rows, summaries: Tensor) -> tuple[Tensor, Pooled | None]:
-        """The mask [heads, query tiles, key tiles], and an estimate of what it leaves out, if the pattern has one."""
+        """Returns the mask [heads, query tiles, key tiles], and an estimate of what it leaves out, if any."""
         raise NotImplementedError
 
 
@@ -158,3 +161,51 @@ class Sol(Dynamic):
 
 
 PATTERNS: dict[str, type[Pattern]] = {kind.name: kind for kind in (Radial, Sparge, Sol, Pattern)}
+
+TILE = 128
+
+
+def _pieces(tiles: Tiles, area: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Cuts raster tiles where latents end. Returns each piece's tile, latent, first position and end position."""
+    tile, latent = tiles.per_token(torch.arange(len(tiles))), tiles.tokens // area
+    _, sizes = (tile * (int(latent.max()) + 1) + latent).unique_consecutive(return_counts=True)
+    first = starts_of(sizes)
+    start = tiles.tokens[first] % area
+    return tile[first], latent[first], start, start + sizes
+
+
+def _reach(distance: int, area: int, decay: float) -> int:
+    """How far apart two positions may be in latents this far apart, or -1 if those latents are skipped."""
+    if distance <= 1:
+        return area
+    radius = 2.0 ** (area.bit_length() - distance.bit_length())
+    if radius < TILE and distance % int(TILE / radius):
+        return -1
+    return int(max(TILE, decay * radius))
+
+
+def radial_mask(queries: Tiles, keys: Tiles, area: int, decay: float, sink: bool) -> Tensor:
+    """Returns Radial Attention's mask, [query tiles, key tiles]. With `sink`, every query sees the first latent.
+
+    A pair of tiles is judged once for each pair of latents that it overlaps, and kept if any passes: of the
+    key columns with any allowed entry, over 60% must have over a third of a tile's. The counts have a closed
+    form, so no matrix of tokens is built.
+    """
+    q_tile, q_latent, q_start, q_end = (column[:, None] for column in _pieces(queries, area))
+    k_tile, k_latent, k_start, k_end = _pieces(keys, area)
+    distance = (q_latent - k_latent).abs()
+    reach = torch.tensor([_reach(d, area, decay) for d in range(int(distance.max()) + 1)])[distance]
+    if sink:
+        reach[:, k_latent == 0] = area
+    # A third of 128 is the published bar. Small pictures and the ragged last tile could never reach it.
+    bar = queries.sizes[q_tile].clamp(max=area) // 3
+
+    def columns_with_more_than(count: Tensor) -> Tensor:
+        low, high = (q_start - reach + count).maximum(k_start), (q_end + reach - count).minimum(k_end)
+        return (high - low).clamp(min=0) * ((q_end - q_start).minimum(2 * reach + 1) > count)
+
+    passes = 5 * columns_with_more_than(bar) > 3 * columns_with_more_than(torch.tensor(0))
+    rows, columns = passes.nonzero().T
+    mask = torch.eye(len(queries), len(keys), dtype=torch.bool)
+    mask[q_tile[rows, 0], k_tile[columns]] = True
+    return mask

@@ -16,7 +16,7 @@ _SOFTNESS = (0.8, 0.6, 0.3, 0.0)
 
 
 def _cut(order: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
-    """Deal the tiles out in this order, so that each rank gets its share of their weight."""
+    """Deals the tiles out in this order, so that each rank gets its share of their weight."""
     middles = (weights[order].cumsum(0) - weights[order] / 2) / weights.sum()
     owners = torch.empty_like(order)
     owners[order] = torch.bucketize(middles, shares.cumsum(0)[:-1] / shares.sum())
@@ -24,7 +24,7 @@ def _cut(order: Tensor, weights: Tensor, shares: Tensor) -> Tensor:
 
 
 def _starts(centres: Tensor, weights: Tensor, shares: Tensor) -> Iterator[Tensor]:
-    """Placements to refine: spans of time, each cut into bands of the picture."""
+    """Yields the first placements to refine: spans of time, each cut into strips of the picture."""
     for spans in (n for n in (1, 2, 3, len(shares)) if n <= len(shares)):
         groups = torch.arange(len(shares)).tensor_split(spans)
         span = _cut(centres[:, 0].argsort(stable=True), weights, torch.stack([shares[g].sum() for g in groups]))
@@ -90,7 +90,7 @@ class _Search:
 
 
 def place(needs: Tensor, sizes: Tensor, centres: Tensor, speeds: Sequence[float]) -> tuple[int, ...]:
-    """`needs[i, j]` says that tile i attends to tile j. `centres` holds each tile's mean latent and row."""
+    """Returns each tile's rank. `needs[i, j]` says that i attends to j; `centres` has their mean latent and row."""
     shares = torch.tensor(speeds, dtype=torch.float32) / sum(speeds)
     search = _Search(needs, sizes, shares)
     found = []
@@ -107,7 +107,7 @@ def _centres(grid: Grid, tiles: Tiles) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def owners_for(pattern: Pattern, grid: Grid, speeds: tuple[float, ...]) -> tuple[int, ...]:
-    """Placement from the mask, or by locality while a dynamic pattern's demand is unknown."""
+    """Returns each query tile's rank: from the mask, or by locality while a dynamic pattern's demand is unknown."""
     tiles = pattern.query_tiles(grid)
     if len(speeds) > 1 and isinstance(pattern, Radial):
         return place(pattern.mask(grid, tiles), tiles.sizes, _centres(grid, tiles), speeds)
@@ -115,7 +115,7 @@ def owners_for(pattern: Pattern, grid: Grid, speeds: tuple[float, ...]) -> tuple
 
 
 def owners_by_demand(pattern: Dynamic, grid: Grid, speeds: tuple[float, ...], demand: Tensor) -> tuple[int, ...]:
-    """Placement from `demand[i, j]`, the share of heads and layers in which query tile i chose from tile j."""
+    """Returns each tile's rank from `demand[i, j]`, the share of heads and layers in which tile i chose from tile j."""
     tiles, needs = pattern.query_tiles(grid), demand >= 0.5
     links = demand + demand.T + 1e-3
     # Tiles that attend to each other lie close together on the Laplacian's first eigenvectors, wherever they are.

@@ -27,7 +27,7 @@ class Lookahead:
 @record
 @dataclass(frozen=True)
 class Spread:
-    """A window laid over the ranks. `owners` has a rank for each query tile."""
+    """How a window's tokens are divided among the ranks. `owners` has a rank for each query tile."""
 
     grid: Grid
     pattern: Pattern
@@ -53,7 +53,7 @@ class Spread:
 
 
 @dataclass(frozen=True, eq=False)
-class Parcel:
+class Transfer:
     """Key tiles of one owner that go to the same readers, so one upload serves them all."""
 
     owner: int
@@ -61,13 +61,13 @@ class Parcel:
     tiles: Tensor
 
 
-def parcels_for(needs: Tensor, key_owners: Tensor) -> list[Parcel]:
-    """`needs` is [ranks, key tiles]. Each tile goes once to each other rank that needs it, and to no other."""
+def transfers_for(needs: Tensor, key_owners: Tensor) -> list[Transfer]:
+    """Plans transfers from `needs` [ranks, key tiles]. A tile goes once to just those other ranks that need it."""
     groups: dict[tuple[int, tuple[int, ...]], list[int]] = {}
     for tile, (owner, wanted) in enumerate(zip(key_owners.tolist(), needs.T.tolist(), strict=True)):
         if readers := tuple(rank for rank, wants in enumerate(wanted) if wants and rank != owner):
             groups.setdefault((owner, readers), []).append(tile)
-    return [Parcel(owner, readers, torch.tensor(tiles)) for (owner, readers), tiles in sorted(groups.items())]
+    return [Transfer(owner, readers, torch.tensor(tiles)) for (owner, readers), tiles in sorted(groups.items())]
 
 
 class Routing:
@@ -125,27 +125,27 @@ class Routing:
         return TileMask(self._allowed(self.all_rows), self.all_rows.queries, self.all_keys)
 
     @cached_property
-    def parcels(self) -> list[Parcel]:
-        return parcels_for(torch.stack([self.static[tiles].any(0) for tiles in self.query_tiles]), self.key_owners)
+    def transfers(self) -> list[Transfer]:
+        return transfers_for(torch.stack([self.static[tiles].any(0) for tiles in self.query_tiles]), self.key_owners)
 
     @cached_property
     def outgoing(self) -> list[tuple[tuple[int, ...], Tensor]]:
-        """For each parcel that this rank sends, its readers and where its tokens lie here."""
+        """For each transfer that this rank sends, its readers and where its tokens lie here."""
         mine, sizes = self.key_tiles[self.rank], self.keys_of[self.rank].sizes
         return [
-            (parcel.readers, positions_of(sizes, torch.searchsorted(mine, parcel.tiles)).to(self.device))
-            for parcel in self.parcels
-            if parcel.owner == self.rank
+            (transfer.readers, positions_of(sizes, torch.searchsorted(mine, transfer.tiles)).to(self.device))
+            for transfer in self.transfers
+            if transfer.owner == self.rank
         ]
 
     @cached_property
-    def incoming(self) -> list[Parcel]:
-        return [parcel for parcel in self.parcels if self.rank in parcel.readers]
+    def incoming(self) -> list[Transfer]:
+        return [transfer for transfer in self.transfers if self.rank in transfer.readers]
 
     @cached_property
     def masks(self) -> tuple[TileMask, TileMask, TileMask]:
         """This rank's static mask for its own keys, for the incoming ones, and for both in that order."""
         allowed, queries = self._allowed(self.own_rows), self.own_rows.queries
-        mine, theirs = [self.key_tiles[self.rank]], [parcel.tiles for parcel in self.incoming]
+        mine, theirs = [self.key_tiles[self.rank]], [transfer.tiles for transfer in self.incoming]
         local, remote, both = (TileMask(allowed, queries, self._keys(keys)) for keys in (mine, theirs, mine + theirs))
         return local, remote, both

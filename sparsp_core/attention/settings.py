@@ -11,12 +11,12 @@ from sparsp_core.attention.patterns import PATTERNS, Dynamic, Pattern, Radial, S
 from sparsp_core.attention.placement import owners_for, traffic
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.errors import InputError
-from sparsp_core.plan.work import Sparsity
+from sparsp_core.planner.work import Sparsity
 
 
 @dataclass(frozen=True, kw_only=True)
-class Published:
-    """A model family's settings. `patterns` names those that were published for it; the rest are borrowed from Wan."""
+class AttentionDefaults:
+    """A model family's default attention settings. `patterns` names those published for it; the rest borrow Wan's."""
 
     patterns: tuple[str, ...] = ()
     radial_decay: float = 0.2
@@ -27,6 +27,8 @@ class Published:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
+    """Attention settings with every default filled in."""
+
     pattern: Pattern
     dense_steps: float = 1.0
     dense_layers: int = 0
@@ -36,7 +38,7 @@ class Attention:
         return math.ceil(round(self.dense_steps * steps, 6))
 
     def sparse_from(self, sigmas: Sequence[float]) -> float:
-        """Model calls at this sigma or below are sparse. `sigmas` are those at which the steps start."""
+        """Returns the sigma at or below which model calls are sparse. `sigmas` are those at which the steps start."""
         dense = self.dense_count(len(sigmas))
         return sigmas[dense] * (1 + 1e-5) if dense < len(sigmas) else -1.0
 
@@ -77,7 +79,7 @@ class Attention:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
-    """A value of -1 is taken from the model's published settings."""
+    """Attention settings as the user gives them. A value of -1 is taken from the model's published settings."""
 
     pattern: str = "dense"
     dense_steps: float = -1
@@ -98,7 +100,7 @@ class AttentionSettings:
         if self.sparge_keep == 0:
             raise InputError("sparge_keep is 0, which would keep no keys. Set it above 0, or to -1 for the default.")
 
-    def resolve(self, published: Published) -> Attention:
+    def resolve(self, published: AttentionDefaults) -> Attention:
         def given(value: float, default: float) -> float:
             return default if value == -1 else value
 

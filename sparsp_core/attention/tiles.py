@@ -27,7 +27,7 @@ class Grid:
         return self.latents * self.area
 
     def coordinates(self) -> Tensor:
-        """[tokens, 3]: each token's latent, row and column."""
+        """Returns each token's latent, row and column, as [tokens, 3]."""
         return torch.cartesian_prod(*(torch.arange(n) for n in (self.latents, self.height, self.width)))
 
     def morton_order(self) -> Tensor:
@@ -41,7 +41,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """`tokens` lists the first tile's tokens, then the second's, and so on; `sizes` says how many each has."""
+    """Tokens grouped into tiles: `tokens` lists them tile by tile, and `sizes` says how many each tile has."""
 
     tokens: Tensor
     sizes: Tensor
@@ -54,7 +54,7 @@ class Tiles:
         return len(self.sizes)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """Repeat each tile's value, on the last axis, for each of its tokens."""
+        """Repeats each tile's value, on the last axis, for each of its tokens."""
         return values.repeat_interleave(self.sizes.to(values.device), dim=-1, output_size=len(self.tokens))
 
     def join(self, other: "Tiles") -> "Tiles":
@@ -78,7 +78,7 @@ def positions_of(sizes: Tensor, chosen: Tensor) -> Tensor:
 
 
 def tile_means(x: Tensor, sizes: Tensor) -> Tensor:
-    """[heads, tokens, width] to [heads, tiles, width] in fp32. It adds in a fixed order, unlike index_add on CUDA."""
+    """Averages [heads, tokens, width] to [heads, tiles, width] in fp32, in a fixed order, unlike index_add on CUDA."""
     lengths, counts = sizes.unique_consecutive(return_counts=True)
     means, token = [], 0
     for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):

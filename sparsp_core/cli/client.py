@@ -35,13 +35,13 @@ class FileGoneError(ServerError):
 
 
 def session() -> aiohttp.ClientSession:
-    """It keeps no idle connection, which could have been dropped."""
+    """Returns an HTTP session that keeps no idle connection, since one could have been dropped."""
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=SILENT_SECONDS, sock_read=3 * SILENT_SECONDS)
     return aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(force_close=True))
 
 
 class Client:
-    """Once it has sent a prompt, it tries each request for `patience` seconds."""
+    """A client for one prompt on one ComfyUI. Once that is sent, it retries each request for `patience` seconds."""
 
     def __init__(self, http: aiohttp.ClientSession, address: str, patience: float = RECONNECT_SECONDS) -> None:
         self._http, self._patience, self._id, self.prompt_id = http, patience, uuid.uuid4().hex, ""
@@ -70,7 +70,7 @@ class Client:
         return await self._retried(request)
 
     async def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        """Its answer, which may be a refusal. This pack's own refusals are raised."""
+        """Posts JSON and returns the answer, which may be ComfyUI's refusal. This pack's own refusals are raised."""
         async with self._http.post(f"{self.address}/{route}", json=body) as response:
             answer = await response.json()
         if isinstance(answer.get("error"), str):
@@ -78,7 +78,7 @@ class Client:
         return answer
 
     async def upload(self, path: Path) -> str:
-        """The name under which a loader finds the file."""
+        """Uploads a file, and returns the name under which a loader finds it."""
         form = aiohttp.FormData(quote_fields=False)
         form.add_field("image", path.read_bytes(), filename=path.name)
         async with self._http.post(f"{self.address}/upload/image", data=form, raise_for_status=True) as response:
@@ -102,7 +102,7 @@ class Client:
                     out.write(chunk)
 
     async def cancel(self) -> bool:
-        """Whether nothing of this client's is left running. An interrupt with no id would end anybody's prompt."""
+        """Cancels this client's prompt by id, so nobody else's. Returns whether nothing of it is left running."""
         requests = {"queue": {"delete": [self.prompt_id]}, "interrupt": {"prompt_id": self.prompt_id}}
         timeout = aiohttp.ClientTimeout(total=_CANCEL_SECONDS)
         try:
@@ -131,7 +131,7 @@ class Client:
         raise ServerError(f"The workflow was removed from ComfyUI's queue, or ComfyUI was restarted. {_RESUME}")
 
     async def _missed(self) -> list[Event]:
-        """The events that still matter of those that were sent so far."""
+        """Returns the events sent so far that still matter, rebuilt from ComfyUI's history and the pack's runs."""
         past, runs = await self._ending(), []
         with contextlib.suppress(aiohttp.ClientResponseError):  # a ComfyUI without this pack
             runs = await self.get("sparsp/runs")
@@ -149,7 +149,7 @@ class Client:
         )
 
     async def _queue(self, route: str, body: dict[str, Any]) -> None:
-        """The id is made here, so that the prompt can be found or cancelled even if the answer never comes."""
+        """Submits a prompt under an id made here, so that it can be found or cancelled even if no answer comes."""
         self.prompt_id = str(uuid.uuid4())
         answer = await self.post(route, {**body, "client_id": self._id, "prompt_id": self.prompt_id})
         self.prompt_id = answer.get("prompt_id", "")
@@ -158,7 +158,7 @@ class Client:
             raise ServerError(f"ComfyUI refused the workflow. {refusal(answer, body.get('prompt', {}))}")
 
     async def _heard(self, socket: Any) -> AsyncIterator[Event]:
-        """In a silence it asks, because ComfyUI forgets a client when it notices the end of an earlier connection."""
+        """Yields a socket's events, and polls in a silence: ComfyUI forgets a client when an earlier socket ends."""
         started = False
         while not socket.closed:
             try:
@@ -204,9 +204,9 @@ class Client:
                 yield kind, data
 
     def run(self, graph: Graph) -> AsyncIterator[Event]:
-        """Queue the graph and give its events, until it is in the history."""
+        """Queues the graph and yields its events, until it is in the history."""
         return self._follow("prompt", {"prompt": graph})
 
     def resume(self, job: str) -> AsyncIterator[Event]:
-        """The same for the prompt that is stored with an unfinished job."""
+        """Queues the prompt that is stored with an unfinished job, and yields its events."""
         return self._follow("sparsp/jobs/resume", {"id": job})

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from sparsp_core.cli.comfyui import PACK, add_folder, find_folder
+from sparsp_core.cli.common import PACK, add_folder, find_folder
 from sparsp_core.errors import InputError
 
 
@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _examine(args: argparse.Namespace, folder: Path, show: Callable[[str], None]) -> bool:
     import torch
 
-    from sparsp_core.host.bootstrap import import_comfy
+    from sparsp_core.bootstrap import import_comfy
     from sparsp_core.pool.settings import PoolSettings
 
     settings = PoolSettings(devices=args.devices, transport=args.transport)
     with tempfile.TemporaryDirectory(prefix="sparsp-", ignore_cleanup_errors=True) as base:
         import_comfy(str(folder), {"cpu": not torch.cuda.is_available(), "base_directory": base})
-        from sparsp_core.host import doctor
-        from sparsp_core.host.engine import pools
+        from sparsp_core.diagnostics import doctor
+        from sparsp_core.engine import pools
 
         try:
             return doctor.examine(settings, show, full=args.full is not None)[1]

@@ -15,12 +15,12 @@ from tqdm import tqdm
 
 from sparsp_core.cli import workflow
 from sparsp_core.cli.client import Client, Event, FileGoneError, ServerError, session
-from sparsp_core.cli.terminal import CONTROLS, printable
+from sparsp_core.cli.common import CONTROLS, printable
 from sparsp_core.prompt import Graph
 
 
 def _safe(name: object) -> str:
-    """The server's text as one file name."""
+    """Turns text from the server into one safe file name."""
     return re.sub(rf'[{CONTROLS}\t\n<>:"/\\|?*]', "_", str(name)).strip(". ") or "_"
 
 
@@ -74,7 +74,7 @@ async def save_all(client: Client, events: AsyncIterator[Event], folder: Path) -
 
 @contextlib.asynccontextmanager
 async def connected(address: str) -> AsyncIterator[Client]:
-    """Ctrl+C cancels the client's prompt, if it has sent one."""
+    """Yields a client for this address. Ctrl+C cancels its prompt, if it has sent one."""
     async with session() as http:
         client = Client(http, address)
         try:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from sparsp_core.cli import run
-from sparsp_core.cli.terminal import printable
+from sparsp_core.cli.common import printable
 from sparsp_core.errors import InputError
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from sparsp_core.cli import doctor, jobs, plan, run, serve, templates
-from sparsp_core.cli.terminal import printable
+from sparsp_core.cli.common import printable
 from sparsp_core.errors import InputError
 
 

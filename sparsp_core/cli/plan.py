@@ -9,18 +9,18 @@ from collections.abc import Sequence
 
 from sparsp_core import limits
 from sparsp_core.errors import InputError
-from sparsp_core.plan import cost, memory, planner, profiles
-from sparsp_core.plan.blocks import MODES, BlockSettings
-from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import Card, Route, Work
+from sparsp_core.planner import cost, memory, planner, profiles
+from sparsp_core.planner.blocks import MODES, BlockSettings
+from sparsp_core.planner.windows import plan_windows
+from sparsp_core.planner.work import Card, Route, Work
 from sparsp_core.pool.settings import LINK_PRECISIONS
 
 _TCP_SHARE, _LATENCY = 0.94, 5e-4  # of Ethernet's rate; and assumed, for a cable and a switch
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
-    family: str  # its adapter's key in FAMILIES
+class NetworkShape:
+    adapter: str  # its adapter's key in ADAPTERS
     width: int
     heads: int
     feed_forward: int
@@ -34,11 +34,11 @@ class Shape:
 
 
 MODELS = {
-    "wan-1.3b": Shape("WAN21", 1536, 12, 8960, 30, 2),
-    "wan-14b": Shape("WAN21", 5120, 40, 13824, 40, 1),
-    "wan-a14b": Shape("WAN21", 5120, 40, 13824, 40, 1, experts=2),
-    "wan-5b": Shape("WAN22", 3072, 24, 14336, 30, 2, pixels_per_token=32, trained_latents=31),
-    "ltx-2b": Shape(
+    "wan-1.3b": NetworkShape("WAN21", 1536, 12, 8960, 30, 2),
+    "wan-14b": NetworkShape("WAN21", 5120, 40, 13824, 40, 1),
+    "wan-a14b": NetworkShape("WAN21", 5120, 40, 13824, 40, 1, experts=2),
+    "wan-5b": NetworkShape("WAN22", 3072, 24, 14336, 30, 2, pixels_per_token=32, trained_latents=31),
+    "ltx-2b": NetworkShape(
         "LTXV", 2048, 32, 8192, 28, 2, pixels_per_token=32, frames_per_latent=8, trained_latents=16, can_cache=False
     ),
 }
@@ -100,7 +100,7 @@ def parse_machines(text: str, link: float | None = None, network: str = "1") -> 
 
 
 def describe(
-    shape: Shape,
+    shape: NetworkShape,
     size: Sequence[int],
     frames: int,
     steps: int,
@@ -121,16 +121,16 @@ def describe(
         network=profiles.network(shape.width, shape.heads, shape.feed_forward, shape.layers, shape.weight_bytes),
         plan=plan_windows(settings, latents),
         area=rows * columns,
-        jobs=(1 if cfg == 1 else 2,) * steps,
+        model_calls=(1 if cfg == 1 else 2,) * steps,
         switch=steps // 2 if shape.experts == 2 and steps > 1 else None,
     )
     if attention == "dense":
         return work
     from sparsp_core.attention.settings import AttentionSettings  # only masks need torch
     from sparsp_core.attention.tiles import Grid
-    from sparsp_core.host.families import FAMILIES
+    from sparsp_core.models.registry import ADAPTERS
 
-    resolved = AttentionSettings(pattern=attention).resolve(FAMILIES[shape.family].published(shape.experts))
+    resolved = AttentionSettings(pattern=attention).resolve(ADAPTERS[shape.adapter].published(shape.experts))
     return dataclasses.replace(work, sparsity=resolved.sparsity(Grid(work.longest, rows, columns), steps))
 
 
@@ -146,7 +146,7 @@ def main(args: argparse.Namespace) -> int:
     blocks = BlockSettings(context_mode=args.mode)
     work = describe(MODELS[args.model], size, args.frames, args.steps, args.cfg, blocks, args.attention)
     work = dataclasses.replace(work, link_precision=args.link_precision)
-    best = planner.choose(work, cards, planner.Wishes(stages=max(0, args.stages), may_drop_cards=True))
+    best = planner.choose(work, cards, planner.Constraints(stages=max(0, args.stages), may_drop_cards=True))
     layout = best.layout
     print("Predicted, for sampling without decoding:")
     print(f"Windows  {len(work.plan.windows)} of up to {work.longest} latents ({work.longest * work.area:,} tokens)")

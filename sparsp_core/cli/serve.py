@@ -1,6 +1,7 @@
 """Offer this machine's devices to a ComfyUI on another. Use ComfyUI's own Python."""
 
 import argparse
+import functools
 import json
 import logging
 import math
@@ -10,13 +11,13 @@ import signal
 import socket
 from pathlib import Path
 
-from sparsp_core import remembered
-from sparsp_core.cli.comfyui import add_folder, find_folder
+from sparsp_core import disk_cache
+from sparsp_core.cli.common import add_folder, find_folder
 from sparsp_core.errors import InputError
-from sparsp_core.network import keys, machines
-from sparsp_core.network.door import Door
-from sparsp_core.network.line import parse_address
 from sparsp_core.pool import devices
+from sparsp_core.remote import machines, tls
+from sparsp_core.remote.listener import Listener
+from sparsp_core.remote.tls import parse_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,36 +48,38 @@ def _instructions(host: str, port: int, key_file: Path) -> str:
 
 def main(args: argparse.Namespace) -> int:
     address, wanted = parse_address(args.listen, "--listen"), devices.parse(args.devices)
-    if any(isinstance(entry, devices.Far) for entry in wanted):
+    if any(isinstance(entry, devices.RemoteEntry) for entry in wanted):
         raise InputError(f"--devices is {args.devices!r}. List only this machine's own, such as 0,1.")
     if not 0 < args.disk_gb < math.inf:
         raise InputError(f"--disk-gb is {args.disk_gb}. Give a number above 0.")
     comfyui, key_file = find_folder(args), Path(args.key_file).expanduser().resolve()
     folder = Path(args.folder or comfyui / "user" / "__sparsp").expanduser().resolve()
     if not key_file.exists():
-        keys.write(key_file)
+        tls.write(key_file)
     try:
-        door = Door(address, keys.context(key_file, serving=True))
+        listener = Listener(address, tls.context(key_file, serving=True))
     except OSError as error:
         raise InputError(
             f"--listen is {args.listen}, where this machine cannot listen: {error.strerror}. Give one of its own "
             "addresses, as ipconfig or ip address shows them, and a free port."
         ) from None
-    from sparsp_core.network.depot import Depot
-    from sparsp_core.network.desk import Desk
+    from sparsp_core.pool.hosting import host_workers
+    from sparsp_core.remote.blob_cache import BlobCache
+    from sparsp_core.remote.server import Server
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    remembered.use_folder(folder / "measured")
+    disk_cache.use_folder(folder / "measured")
     offered = devices.resolve(devices.own(wanted), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    desk = Desk(offered, str(comfyui), depot := Depot(folder, int(args.disk_gb * 1e9)))
+    blob_cache, host = BlobCache(folder, int(args.disk_gb * 1e9)), functools.partial(host_workers, offered)
+    server = Server([(device.index, device.model, device.uuid) for device in offered], host, str(comfyui), blob_cache)
     print(f"Offering {', '.join(f'{device.name} {device.model}'.strip() for device in offered)}.")
     for note in [] if wanted else devices.left_out(os.environ.get("CUDA_VISIBLE_DEVICES")):
         print(note)
-    print(f"Weights are kept in {depot.folder}, up to {args.disk_gb:g} GB.")
-    print(_instructions(address[0], door.port, key_file), flush=True)
+    print(f"Weights are kept in {blob_cache.folder}, up to {args.disk_gb:g} GB.")
+    print(_instructions(address[0], listener.port, key_file), flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        door.keep(desk.admit)
+        listener.serve_forever(server.admit)
     finally:
-        desk.close()
+        server.close()
     return 0

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _installed() -> list[Path]:
-    """The templates come in several packages, whose names begin alike."""
+    """Returns the installed templates' files. They come in several packages, whose names begin alike."""
     packages = [each for each in importlib.metadata.distributions() if each.name.replace("-", "_").startswith(_PACKAGE)]
     files = [Path(file.locate()) for package in packages for file in package.files or ()]
     if found := [file for file in files if file.suffix == ".json" and file.parent.name == "templates"]:
@@ -28,11 +28,11 @@ def _installed() -> list[Path]:
 def main(args: argparse.Namespace) -> int:
     if not importlib.util.find_spec("torch"):
         raise InputError("This Python has no torch. Run the command with the Python that runs ComfyUI.")
-    from sparsp_core.host.templates import Verdict, judge
+    from sparsp_core.models.templates import Support, judge
 
     if args.folder and not args.folder.expanduser().is_dir():
         raise InputError(f"{args.folder} is not a folder.")
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, Support] = {}
     for path in sorted(args.folder.expanduser().glob("*.json") if args.folder else _installed(), key=lambda p: p.name):
         try:
             workflow = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""One whole call of attention on one device: ours, beside SDPA, FlexAttention and comfy-kitchen. It needs only torch.
+"""Times whole attention calls on one device: ours, beside SDPA, FlexAttention and comfy-kitchen. It needs only torch.
 
 What this machine lacks is reported with the reason, and the rest still runs.
 """
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sparsp_core.attention.autotune import fault_of, setting
+from sparsp_core.attention.benchmark import lone_call
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.exchanges.routed import routed
 from sparsp_core.attention.kernels import choice, kitchen
-from sparsp_core.attention.kernels.checks import made_up
-from sparsp_core.attention.kernels.contest import fault_of, setting
+from sparsp_core.attention.kernels.checks import random_qkv
 from sparsp_core.attention.kernels.dense import attend_fast
 from sparsp_core.attention.patterns import Pattern, Radial, Sol, Sparge
-from sparsp_core.attention.race import lone_call
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.diagnostics.figures import Row
 from sparsp_core.timing import best_time
@@ -61,10 +61,10 @@ def _kitchen_sol(qkv: Tensor) -> Work:
 
 
 def _rows(grid: Grid, qkv: Tensor, flex: bool) -> Iterator[tuple[str, Pattern, Callable[[], Work]]]:
-    """Each row's name, its pattern and what prepares its work. A pattern's first row is the others' reference."""
+    """Yields each row's name, pattern and set-up function. A pattern's first row is the others' reference."""
     heads = qkv.device, qkv.dtype, WIDTH
 
-    def ours(pattern: Pattern, pick: Callable[[], choice.Choice]) -> Callable[[], Work]:
+    def ours(pattern: Pattern, pick: Callable[[], choice.KernelChoice]) -> Callable[[], Work]:
         return lambda: functools.partial(routed, lone_call(pattern, grid, qkv, pick(), sdpa))
 
     yield "SDPA", Pattern(), lambda: functools.partial(sdpa, qkv[0], qkv[1], qkv[2], None)
@@ -73,7 +73,7 @@ def _rows(grid: Grid, qkv: Tensor, flex: bool) -> Iterator[tuple[str, Pattern, C
     yield "comfy-kitchen int8_attention", Pattern(), functools.partial(_kitchen_int8, qkv)
     yield "dense, with its log-sum-exp", Pattern(), lambda: lambda: attend_fast(*qkv).out
     for pattern in (RADIAL, SOL, SPARGE):
-        yield f"{pattern.name}, portable", pattern, ours(pattern, lambda: choice.Choice("", "", ""))
+        yield f"{pattern.name}, portable", pattern, ours(pattern, lambda: choice.KernelChoice("", "", ""))
         yield f"{pattern.name}, as chosen", pattern, ours(pattern, functools.partial(choice.choose, *heads, pattern))
     yield "sol, without comfy-kitchen", SOL, ours(SOL, lambda: choice.for_tiles(*heads, SOL.tile_sizes(grid)))
     yield "comfy-kitchen sol_attn", SOL, functools.partial(_kitchen_sol, qkv)
@@ -83,7 +83,7 @@ def _rows(grid: Grid, qkv: Tensor, flex: bool) -> Iterator[tuple[str, Pattern, C
     if qkv.is_cuda:
         fault_of(lambda: shapes.update(choice.triton_kernels(qkv.device, WIDTH, RADIAL.tile_sizes(grid))))
     for name, kernel in shapes.items():
-        yield f"radial, {name}", RADIAL, ours(RADIAL, functools.partial(choice.Choice, "", "", "", kernel))
+        yield f"radial, {name}", RADIAL, ours(RADIAL, functools.partial(choice.KernelChoice, "", "", "", kernel))
 
 
 def _table(grid: Grid, qkv: Tensor, flex: bool) -> dict[str, Any]:
@@ -111,10 +111,10 @@ def _table(grid: Grid, qkv: Tensor, flex: bool) -> dict[str, Any]:
 
 @torch.inference_mode()
 def rows(device: torch.device, grids: Sequence[Grid], heads: int, *, flex: bool) -> Iterator[Row]:
-    """`flex` adds FlexAttention, which takes long to compile."""
+    """Yields each kernel's time and error on each grid. `flex` adds FlexAttention, which takes long to compile."""
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16(device) else torch.float16
     chosen = {pattern.name: choice.choose(device, dtype, WIDTH, pattern).variant for pattern in (RADIAL, SOL, SPARGE)}
     yield "calls", {"on": setting(device), "dtype": str(dtype), "heads": heads, "chosen": chosen}
     for grid in grids:
-        for name, figures in _table(grid, made_up(grid.tokens, heads, WIDTH, device, dtype), flex).items():
+        for name, figures in _table(grid, random_qkv(grid.tokens, heads, WIDTH, device, dtype), flex).items():
             yield f"call at {grid.tokens} tokens: {name}", figures

@@ -17,7 +17,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def interleaved(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
-    """Each run's seconds. They take turns, so that a change in the machine meets them all."""
+    """Returns each run's seconds. The runs take turns, so that a change in the machine's load affects them all."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(repeats):
         for name, run in runs.items():
@@ -34,7 +34,7 @@ def speed_up(baseline: Sequence[float], ours: Sequence[float]) -> dict[str, floa
 
 
 def compared(what: str, got: Tensor, expected: Tensor, tolerance: float) -> str:
-    """A line with the relative error. One that is over the tolerance, or NaN, is raised instead."""
+    """Returns a line with the relative error, or raises if that is over the tolerance or NaN."""
     error = float((got.cpu() - expected.cpu()).norm() / expected.cpu().norm())
     if not error < tolerance:
         raise RuntimeError(f"{what}: relative error {error:.1e}, over {tolerance:.0e}")

@@ -1,4 +1,4 @@
-"""The link between two workers, beside the plainest way to move the same bytes. It needs only torch."""
+"""Times the link between two workers, beside the plainest way to move the same bytes. It needs only torch."""
 
 import contextlib
 import functools
@@ -12,17 +12,16 @@ from sparsp_core.diagnostics.figures import Row, interleaved, speed_up
 from sparsp_core.pool import links
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
-from sparsp_core.pool.protocol import Reset
+from sparsp_core.pool.requests import ProbeLink, Reset
 from sparsp_core.timing import best_time
-from sparsp_core.worker.hardware import Cuda
-from sparsp_core.worker.link_service import ProbeLink
+from sparsp_core.weights.hardware import Cuda
 
 _SERVICE = "sparsp_core.worker.service:Service"
 _BURST_BYTES = 200 << 20  # small messages follow each other, as in a layer
 
 
 def _plain_seconds(device: Device, size: int) -> float:
-    """On a card, copies to and from pinned memory, both ways at once. On a CPU, one copy."""
+    """Times the baseline: on a card, copies to and from pinned memory at once; on a CPU, one copy."""
     if device.index is None:
         source, target = torch.ones(2, size, dtype=torch.uint8)
         return best_time(lambda: target.copy_(source), torch.device("cpu"))
@@ -47,7 +46,7 @@ def _plain_seconds(device: Device, size: int) -> float:
 
 
 def _seconds(pool: Pool, senders: list[int], size: int, burst: int) -> float:
-    """For each message."""
+    """Returns the seconds for each message of a burst between the two workers."""
     answers = pool.call([0, 1], ProbeLink(workers=[0, 1], senders=senders, size=size, burst=burst, rounds=2))
     if any(wrong for _, wrong in answers):
         raise links.BadLinkError(f"wrong bytes arrived in a message of {size} bytes")

@@ -8,22 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsp_core.attention.autotune import fault_of
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.kernels import choice, kitchen
 from sparsp_core.attention.kernels.checks import check_kernel, check_sol
-from sparsp_core.attention.kernels.contest import fault_of
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.mask import Kernel
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.placement import owners_for
+from sparsp_core.attention.rank import ModelCall, Rank
 from sparsp_core.attention.routing import Spread
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.diagnostics import attention_calls
 from sparsp_core.diagnostics.figures import Row
-from sparsp_core.parallel.job import Job
-from sparsp_core.parallel.rank import Rank
-from sparsp_core.pool.protocol import Request, serves
+from sparsp_core.pool.requests import Request, serves
 from sparsp_core.worker.probes import has_bf16
 from sparsp_core.worker.service import Service
 
@@ -31,10 +30,10 @@ SERVICE = "sparsp_core.diagnostics.service:CheckService"
 _BUSY_CYCLES = 10_000_000
 
 
-def job_for(spread: Spread, exchange: str, **more: Any) -> Job:
+def model_call_for(spread: Spread, exchange: str, **more: Any) -> ModelCall:
     sparse = None if spread.pattern.name == "dense" else 0
     workers = (tuple(range(spread.ranks)),)
-    return Job(
+    return ModelCall(
         model="",
         label="",
         workers=workers,
@@ -52,32 +51,32 @@ def even_spread(grid: Grid, pattern: Pattern, ranks: int) -> Spread:
 
 @dataclass(frozen=True)
 class Attend(Request[Tensor | None]):
-    """Attention on whole tensors [3, heads, tokens, width], answered by the first rank."""
+    """Runs attention across the workers on whole tensors [3, heads, tokens, width]. The first rank has the result."""
 
-    job: Job
+    model_call: ModelCall
     qkv: Tensor
 
 
 @dataclass(frozen=True)
 class Swap(Request[int]):
-    """Workers 0 and 1 send each other `count` values that are not computed yet, and say how many arrived wrong."""
+    """Has workers 0 and 1 swap `count` values that are not computed yet, and say how many arrived wrong."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class Starve(Request[list[int] | str | None]):
-    """Worker 0 sends what worker 1 has no room for, and then [0, 1, 2]. Worker 1 says what it got."""
+class CheckOutOfMemory(Request[list[int] | str | None]):
+    """Has worker 0 send what worker 1 has no room for, and then [0, 1, 2]. Worker 1 says what it got."""
 
 
 @dataclass(frozen=True)
 class CheckKernels(Request[dict[str, str | None]]):
-    """Each sparse kernel in each dtype and width, with its fault if it has one."""
+    """Checks each sparse kernel in each dtype and width, and returns its fault if it has one."""
 
 
 @dataclass(frozen=True)
 class TimeCalls(Request[list[Row]]):
-    """Whole calls of attention with each kernel."""
+    """Times whole attention calls with each kernel."""
 
     grid: Grid
     heads: int
@@ -86,12 +85,12 @@ class TimeCalls(Request[list[Row]]):
 class CheckService(Service):
     _cache = FeatureCache()
 
-    def _rank(self, job: Job) -> Rank:
-        return Rank(job, self.link, self._cache, lambda keys, _: keys)
+    def _rank(self, model_call: ModelCall) -> Rank:
+        return Rank(model_call, self.link, self._cache, lambda keys, _: keys)
 
     @serves(Attend)
     def attend(self, request: Attend) -> Tensor | None:
-        rank, qkv = self._rank(request.job), request.qkv
+        rank, qkv = self._rank(request.model_call), request.qkv
         return rank.gather(rank.attend(rank.cut(qkv, 2).unbind(), 0, sdpa), 1, 0)
 
     @serves(Swap)
@@ -107,8 +106,8 @@ class CheckService(Service):
             wrong.append((link.receive(1 - me, "kv")[0] != places + 2 * number + 1 - me).sum())
         return int(sum(wrong))
 
-    @serves(Starve)
-    def starve(self, _: Starve) -> list[int] | str | None:
+    @serves(CheckOutOfMemory)
+    def starve(self, _: CheckOutOfMemory) -> list[int] | str | None:
         link, size = self.link, 512 << 20
         if link.mesh.me == 0:
             link.receive(1, "ready")
@@ -127,7 +126,7 @@ class CheckService(Service):
         return "it had room"
 
     def _kernel_checks(self, dtype: torch.dtype, width: int) -> dict[str, Callable[[], None]]:
-        """For the kernels that are installed."""
+        """Returns a check for each kernel that is installed."""
         device, kernels = self.device, dict[str, Kernel](portable=gathered)
         checks: dict[str, Callable[[], None]] = {}
         if dtype != torch.float32:

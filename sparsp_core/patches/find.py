@@ -10,10 +10,10 @@ from typing import Any
 import comfy.model_management as memory
 import torch
 
-from sparsp_core.host.mismatch import UnfitError
-from sparsp_core.host.model import preferences, twins
-from sparsp_core.host.model.loras import PREFIX
-from sparsp_core.patches import origin
+from sparsp_core import comfy_compat
+from sparsp_core.models.loading.loras import PREFIX
+from sparsp_core.models.mismatch import UnfitError
+from sparsp_core.patches import kernels, origin
 from sparsp_core.patches.reach import MISSING, SCALARS, Reach, Variable, is_code
 from sparsp_core.patches.snapshot import AT_START, of_networks
 
@@ -27,7 +27,7 @@ _built: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictio
 
 @dataclass
 class Found:
-    """`attributes` are by their path in the network. A hook is its module's path, its kind and its arguments."""
+    """The unlisted patches of a MODEL. `attributes` are by path, and a hook is a path, a kind and its arguments."""
 
     attributes: dict[str, Any] = field(default_factory=dict)
     hooks: list[tuple[str, str, Any, dict[str, bool]]] = field(default_factory=list)
@@ -72,7 +72,7 @@ def _set_by_itself(kind: type) -> set[str]:
 
 
 def _is_other_method(module: Any, name: str, value: Any) -> bool:
-    """ComfyUI takes an object patch off by setting the module's own method in its place."""
+    """Whether a method was replaced. ComfyUI takes an object patch off by setting the module's own in its place."""
     return getattr(value, "__func__", None) is not getattr(type(module), name) or value.__self__ is not module
 
 
@@ -81,16 +81,18 @@ def _is_changed(module: Any, built: Any, name: str, value: Any) -> bool:
         own = getattr(type(module), name, MISSING)
         if callable(own):
             return _is_other_method(module, name, value)
-        return own is not MISSING and not twins.can_cast(module) and not _same(value, own)
-    ours = not twins.can_cast(module) or name in getattr(module, "__constants__", ())  # the rest is the patcher's
+        return own is not MISSING and not comfy_compat.can_cast(module) and not _same(value, own)
+    ours = not comfy_compat.can_cast(module) or name in getattr(
+        module, "__constants__", ()
+    )  # the rest is the patcher's
     return ours and not _same(value, vars(built)[name])
 
 
-def _changed_in_side(module: Any, built: Any) -> Iterator[Any]:
-    """The modules of a side network that differ from new ones. Its dtype and its operations are its loader's choice."""
+def _changed_in_controlnet(module: Any, built: Any) -> Iterator[Any]:
+    """Yields a ControlNet's modules that differ from new ones. Its dtype and operations are its loader's choice."""
     own = {name: value for name, value in vars(module).items() if name not in _OF_TORCH | {"dtype"}}
     if (
-        (not twins.can_cast(built) and type(module) is not type(built))
+        (not comfy_compat.can_cast(built) and type(module) is not type(built))
         or module._modules.keys() != built._modules.keys()
         or any(getattr(module, kind) for kind in _HOOKS)
         or any(_is_changed(module, built, *item) and item[0] not in _set_by_itself(type(built)) for item in own.items())
@@ -98,11 +100,11 @@ def _changed_in_side(module: Any, built: Any) -> Iterator[Any]:
         yield module
         return
     for name, child in module._modules.items():
-        yield from () if child is built._modules[name] else _changed_in_side(child, built._modules[name])
+        yield from () if child is built._modules[name] else _changed_in_controlnet(child, built._modules[name])
 
 
 def _sources(code: Any) -> Iterator[Mapping[str, Any]]:
-    """The globals of the modules that define it, and what it wraps."""
+    """Yields the globals of the modules that define this code, and of those that define what it wraps."""
     named = isinstance(code, types.FunctionType | types.ModuleType | type)
     yield origin.globals_of(code if named else type(code))
     for name in () if isinstance(code, types.ModuleType | type) else ("func", "__func__", "__wrapped__"):
@@ -111,13 +113,13 @@ def _sources(code: Any) -> Iterator[Mapping[str, Any]]:
 
 
 class Finder:
-    """One run's search in a MODEL's network. `find` runs before every model call, since a wrapper may patch too."""
+    """Finds a MODEL's unlisted patches in one run. `find` runs before every model call, as a wrapper may patch too."""
 
     def __init__(self, patcher: Any, sides: Iterable[tuple[Any, Any]]) -> None:
         self._patcher, self._built = patcher, _as_built(patcher)
-        self._sides = list(sides)
-        of_sides = (module for _, built in self._sides for module in built.modules())
-        kinds = dict.fromkeys(map(type, (*self._built.values(), *of_sides)))
+        self._controlnets = list(sides)
+        of_controlnets = (module for _, built in self._controlnets for module in built.modules())
+        kinds = dict.fromkeys(map(type, (*self._built.values(), *of_controlnets)))
         reach = Reach(kinds, enters=of_networks)
         own = {name for code in reach.code for name in origin.words(code, "STORE_GLOBAL")}
         reached = (each for each in reach.variables if each.module.get("__name__") not in _ONLY_PASSED)
@@ -155,7 +157,7 @@ class Finder:
         built, prefix, backups = self._built[path], path and f"{path}.", self._patcher.object_patches_backup
 
         def own(items: Mapping[str, Any]) -> dict[str, Any]:
-            """A clone's object patches may be in place just now."""
+            """Returns the module's own values, since a clone's object patches may be in place just now."""
             return {name: backups.get(PREFIX + prefix + name, value) for name, value in items.items()}
 
         if not _same(type(module), type(built)):
@@ -170,7 +172,7 @@ class Finder:
         children = own(module._modules)
         for name in dict.fromkeys([*children, *built._modules]):
             child, original = children.get(name), built._modules.get(name)
-            if child is original or preferences.is_one(child):
+            if child is original or kernels.is_one(child):
                 continue
             if original is not None and any(_same(base, type(original)) for base in type(child).__mro__):
                 self._in_module(found, prefix + name, child)
@@ -182,8 +184,8 @@ class Finder:
     def find(self) -> Found:
         if any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS):
             raise UnfitError("A node has put a hook on all of torch's modules")
-        for module in (module for side in self._sides for module in _changed_in_side(*side)):
-            raise UnfitError(f"A node has changed a side network's {type(module).__name__}")
+        for module in (module for controlnet in self._controlnets for module in _changed_in_controlnet(*controlnet)):
+            raise UnfitError(f"A node has changed a ControlNet's {type(module).__name__}")
         found = Found(variables=list(self._in_code()))
         with contextlib.ExitStack() as ejected:
             for loaded in memory.loaded_models():  # a clone that stock has run keeps its injections in place

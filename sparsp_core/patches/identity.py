@@ -16,13 +16,12 @@ import comfy.model_patcher
 import numpy as np
 import torch
 
-from sparsp_core.denoise.fingerprint import fingerprint
-from sparsp_core.host.model import patches, titles, weights
-from sparsp_core.host.model.model import Model
-from sparsp_core.host.model.parcel import leaves
-from sparsp_core.patches import origin, variables
+from sparsp_core.models.loading import state
+from sparsp_core.patches import origin, rules, titles, variables
+from sparsp_core.patches.model_patches import ModelPatches
 from sparsp_core.patches.reach import MODELS, SCALARS, Reach, Variable, is_code
-from sparsp_core.transport.values import is_plain
+from sparsp_core.storage.fingerprint import fingerprint
+from sparsp_core.transport.values import is_plain, leaves
 
 _OF_HIDDEN_VALUES = (np.ndarray, np.generic, collections.deque, random.Random)
 _SEEN_INTO = (dict, list, tuple, set, frozenset, types.CodeType, functools.partial, staticmethod)
@@ -30,24 +29,27 @@ _AS_AT_IMPORT = "as at import"
 
 
 def _has_values_in_c(thing: Any) -> bool:
-    """Whether it has values that are neither in its `__dict__` nor in its repr."""
+    """Whether an object has values that are neither in its `__dict__` nor in its repr."""
     return bool(getattr(thing, "__slots__", ())) if hasattr(thing, "__dict__") else " at 0x" in repr(thing)
 
 
 class Identity:
-    """`hashed` are the files that the identity has already. `unreadable` are the patches that have no identity."""
+    """The part of a job's identity that covers the hidden state of its patches.
 
-    def __init__(self, models: Sequence[Model], others: Any, hashed: set[str]) -> None:
+    `hashed` are the files that the identity has already. `unreadable` are the patches that have no identity.
+    """
+
+    def __init__(self, models: Sequence[ModelPatches], others: Any, hashed: set[str]) -> None:
         self._models, self._hashed = models, hashed
         self._names = {key: name for model in models for key, name in model.names.items()}
         found = [[*each.attributes.items(), *each.hooks, *each.variables] for each in (m.finder.find() for m in models)]
         others = [each for each in leaves(others) if not is_plain(each)]
-        roots = [*leaves(found), *(patch for model in models for patch in model.listed_patches), *others]
+        roots = [*leaves(found), *(patch for model in models for patch in model.listed), *others]
         code = Reach(roots, self._names).code
         self._written = {name for each in code for name in origin.assigned(each)}
         read = [model.finder.added(model.modules, code) for model in models]
         if any("attachment" in word for each in code for word in origin.words(each)):
-            read += [{key: each for key, each in m.patcher.attachments.items() if key != patches.KEY} for m in models]
+            read += [{key: each for key, each in m.patcher.attachments.items() if key != rules.KEY} for m in models]
         roots += filter(None, read)
         alone = [(root, self._reach([root])) for root in roots]
         self.unreadable = [root for root, reach in alone if reach.unreadable]
@@ -73,7 +75,7 @@ class Identity:
         return any(getattr(thing, "model", thing) is model.patcher.model for model in self._models)
 
     def _is_other_model(self, thing: Any, foreign: bool) -> bool:
-        """Stock nodes hold on to a clone for its settings, but a pack may run one that has other LoRAs."""
+        """Whether this is another model. Stock nodes hold a clone for its settings, but a pack may run other LoRAs."""
         if isinstance(thing, comfy.model_patcher.ModelPatcher) and foreign:
             return all(thing.patches_uuid != model.patcher.patches_uuid for model in self._models)
         return isinstance(thing, MODELS[:2]) and not self._is_own(thing)
@@ -106,7 +108,7 @@ class Identity:
                 patcher = (
                     thing if hasattr(thing, "patches") else comfy.model_patcher.ModelPatcher(thing, "cpu", "cpu", 1)
                 )
-                yield weights.digest(patcher), fingerprint([patcher.model_options, patcher.object_patches], MODELS)
+                yield state.digest(patcher), fingerprint([patcher.model_options, patcher.object_patches], MODELS)
             elif isinstance(thing, SCALARS) and not isinstance(thing, torch.device):
                 yield repr(thing), parts
             else:

@@ -1,4 +1,4 @@
-"""Whose code something is: ComfyUI's with what it runs on, an installed library's, or a pack's."""
+"""Tells whose code something is: ComfyUI's with what it runs on, an installed library's, or a pack's."""
 
 import ast
 import dis
@@ -29,12 +29,12 @@ def _is_stock(name: str, file: str) -> bool:
 
 
 def is_stock(names: Mapping[str, Any]) -> bool:
-    """For a module's globals."""
+    """Whether the module with these globals is part of ComfyUI, of what it runs on, or of this pack's core."""
     return _is_stock(names.get("__name__") or "", names.get("__file__") or "")
 
 
 def is_by_value(names: Mapping[str, Any]) -> bool:
-    """Whether no worker can import this module: ComfyUI names nodes' modules after their paths."""
+    """Whether a module must be pickled by value: ComfyUI names a pack after its path, so no worker can import it."""
     root = (names.get("__name__") or "").partition(".")[0]
     return root != "sparsp_core" and (
         not root.isidentifier() or "custom_nodes" in Path(names.get("__file__") or "").parts
@@ -42,7 +42,7 @@ def is_by_value(names: Mapping[str, Any]) -> bool:
 
 
 def globals_of(thing: Any) -> Mapping[str, Any]:
-    """Those of the module that defines a function or a class, or a module's own."""
+    """Returns the globals of the module that defines a function or a class, or a module's own."""
     if isinstance(thing, types.FunctionType):
         return thing.__globals__
     module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(thing.__module__)

@@ -29,7 +29,7 @@ _SERVICES = (
 
 
 def is_service(thing: Any) -> bool:
-    """Whether it is a part of the process that decides no video, such as a logger, a lock or the server."""
+    """Whether this is a part of the process that decides no video, such as a logger, a lock or the server."""
     return type(thing).__module__.partition(".")[0] in _SERVICES.split()
 
 
@@ -52,7 +52,7 @@ class Variable:
 
     @property
     def module(self) -> Mapping[str, Any]:
-        """The globals of the module that it belongs to."""
+        """The globals of the module that the variable belongs to."""
         return self.owner if isinstance(self.owner, dict) else origin.globals_of(self.owner)
 
     def set(self, value: Any) -> None:
@@ -70,7 +70,7 @@ def _not_stock(names: Mapping[str, Any]) -> bool:
 
 
 class Reach:
-    """It goes into the modules whose globals `enters` accepts, and not into objects whose ids are `known`.
+    """A walk over all that `roots` can reach, into modules whose globals `enters` accepts but not into `known` ids.
 
     `things` are what it met, in an order that is the same in every process, each with the number of its parts. One that
     it meets again is there as its first place. `read` may give another value for a variable, and `words` are further
@@ -115,7 +115,7 @@ class Reach:
             stack += reversed(parts)
 
     def _values(self, owner: Any, names: Iterable[str]) -> list[Any]:
-        """Each new variable's name, and its value."""
+        """Records the owner's variables that are new, and returns the name and the value of each."""
         parts = []
         for variable in (Variable(owner, name) for name in names if (id(owner), name) not in self._variables):
             value, special = variable.value, variable.name.startswith("__")

@@ -1,4 +1,4 @@
-"""The globals and classes that ComfyUI's networks can use, as they were on import, before any node ran."""
+"""A snapshot of the globals and classes that ComfyUI's networks can use, taken on import, before any node runs."""
 
 import re
 import sys
@@ -9,7 +9,7 @@ _MODULES = re.compile(r"comfy(\.(ldm(\..+)?|ops|quant_ops|rmsnorm))?|torch(\.nn(
 
 
 def of_networks(names: Mapping[str, Any]) -> bool:
-    """For a module's globals."""
+    """Whether the module with these globals is one that ComfyUI's networks can use."""
     return bool(_MODULES.fullmatch(names.get("__name__") or ""))
 
 

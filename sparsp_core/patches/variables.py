@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from sparsp_core.denoise.private import private_copy
 from sparsp_core.patches import origin
+from sparsp_core.patches.private_copy import private_copy
 from sparsp_core.patches.reach import MISSING, MODELS, SCALARS, Reach, Variable, is_code, is_service
 from sparsp_core.transport.values import is_plain
 from sparsp_core.weights.checksum import checksums
@@ -20,13 +20,13 @@ def is_data(value: Any) -> bool:
 
 
 def is_cache(variable: Variable, written: Container[str]) -> bool:
-    """Whether it begins empty, and the patch's own code fills it."""
+    """Whether a variable begins empty, and the patch's own code fills it."""
     at_import = origin.at_import(variable.owner, variable.name) or [None]
     return variable.name in written and any(each in (None, {}) for each in at_import)
 
 
 def is_set(variable: Variable) -> bool:
-    """Whether it may hold something else than the import of its module gave it."""
+    """Whether a variable may hold another value than the import of its module gave it."""
     value, at_import = variable.value, origin.at_import(variable.owner, variable.name)
     if is_service(value):
         return False
@@ -79,9 +79,9 @@ class Values:
         self.values = _copied(self._read())
 
     def copy(self) -> "Values":
-        twin = copy.copy(self)
-        twin.values = _copied(self.values)
-        return twin
+        replica = copy.copy(self)
+        replica.values = _copied(self.values)
+        return replica
 
     def take(self, other: "Values", indices: Iterable[int]) -> None:
         for index in indices:
@@ -96,7 +96,7 @@ class Values:
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """In this block the variables have these values, and what the block makes of them is kept here."""
+        """Gives the variables these values inside the block, and keeps here what the block makes of them."""
         outside = self._read()
         self._write(self.values)
         try:
@@ -106,7 +106,10 @@ class Values:
             self._write(outside)
 
     def changed(self, filling_counts: bool = True) -> list[int]:
-        """The variables that differ now. Without `filling_counts`, not a cache that has gained no activations."""
+        """Returns the indices of the variables that differ.
+
+        Without `filling_counts`, a cache that has gained no activations does not count.
+        """
         return [
             index
             for index, (then, now) in enumerate(zip(self.values, self._read(), strict=True))
@@ -132,7 +135,7 @@ def _differ(then: dict[Any, Any], now: dict[Any, Any], filling_counts: bool) -> 
 
 
 def of_patches(reach: Reach) -> list[Variable]:
-    """Where patches in ComfyUI's process may keep state beside their closures, also by names that are not set yet."""
+    """Returns the variables where patches in ComfyUI's process may keep state, also those that are not set yet."""
     found = [each for each in reach.variables if origin.is_by_value(each.module) or is_data(each.value)]
     named = {(id(each.owner), each.name) for each in reach.variables}
     for name in dict.fromkeys(name for code in reach.code for name in origin.words(code, "STORE_ATTR")):

@@ -6,32 +6,29 @@ from typing import Any
 
 import torch
 
-from sparsp_core.denoise.private import LARGEST_COPIED
-from sparsp_core.host.model import patches
-from sparsp_core.host.model.model import Model
-from sparsp_core.patches import variables
+from sparsp_core.patches import rules, variables
+from sparsp_core.patches.model_patches import ModelPatches
+from sparsp_core.patches.private_copy import LARGEST_COPIED
 from sparsp_core.patches.reach import Reach
 from sparsp_core.weights.checksum import checksums
 
 
 class WindowStates:
-    """The first window has the real globals and class attributes. Each other has copies, put in place while it runs."""
+    """Each window's globals and class attributes. The first has the real ones, and others swap in their copies."""
 
-    def __init__(self, models: Sequence[Model], many: bool) -> None:
-        reach = Reach(
-            [patch for model in models for patch in model.listed_patches], {k for m in models for k in m.names}
-        )
+    def __init__(self, models: Sequence[ModelPatches], many: bool) -> None:
+        reach = Reach([patch for model in models for patch in model.listed], {k for m in models for k in m.names})
         self._variables = variables.of_patches(reach)
         self.before = variables.Values(self._variables)
         self._of_windows: dict[int, variables.Values] = {}
         self._begun: dict[int, tuple[variables.Values, list[int]]] = {}  # what each expert's wrappers set at its start
         self._large = [x for x, _ in reach.things if many and type(x) is torch.Tensor and x.numel() > LARGEST_COPIED]
-        self._shared: dict[Model, tuple[Any, list[int]]] = {}
+        self._shared: dict[ModelPatches, tuple[Any, list[int]]] = {}
         self._many = many
 
     @contextlib.contextmanager
-    def beginning(self, expert: int, model: Model) -> Iterator[None]:
-        """Around the start of an expert's sampling."""
+    def beginning(self, expert: int, model: ModelPatches) -> Iterator[None]:
+        """Records what an expert's wrappers set inside this block, which is the start of its sampling."""
         earlier = variables.Values(self._variables)
         yield
         self._begun[expert] = variables.Values(self._variables), earlier.changed()
@@ -45,12 +42,12 @@ class WindowStates:
         return self._of_windows[window].in_place() if window else contextlib.nullcontext()
 
     def leave(self, window: int) -> variables.Values:
-        """For a window's last pass."""
+        """Removes and returns a window's copies, for its last pass."""
         return self._of_windows.pop(window)
 
-    def check(self, model: Model) -> None:
-        """Before a call of the network. What has no copies must not change while another window may be using it."""
+    def check(self, model: ModelPatches) -> None:
+        """Raises before a model call if state that has no copies has changed, since another window may be using it."""
         found, sums = self._shared[model]
         if self._many and (model.finder.find().ids() != found or checksums(self._large) != sums):
             cause = "changes the network's modules or a large tensor during sampling, which all windows would share"
-            raise patches.unfit(patches.around_calls(model.patcher), cause, "Bypass it, or make the clip one block.")
+            raise rules.unfit(rules.around_calls(model.patcher), cause, "Bypass it, or make the clip one block.")

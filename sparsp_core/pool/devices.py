@@ -1,4 +1,4 @@
-"""Reading a `devices` input, and finding the machine's cards."""
+"""Parses a `devices` input, and finds the cards of this machine and of the others."""
 
 import collections
 import functools
@@ -7,14 +7,15 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sparsp_core import limits, remembered
-from sparsp_core.errors import InputError
-from sparsp_core.network.machines import NAME, VARIABLE, Machine
+from sparsp_core import disk_cache, limits
+from sparsp_core.errors import InputError, MachineError
 from sparsp_core.pool import nvml
+from sparsp_core.remote import machines, versions
+from sparsp_core.remote.machines import NAME, VARIABLE, Machine
 
 _ENTRY = re.compile(rf"cpu|(?:(?:cuda|gpu):?)?([0-9]{{1,3}})|({NAME}):([0-9]{{1,2}})")
 _LISTING = """
@@ -26,21 +27,22 @@ print(json.dumps([[i, card.name, str(card.uuid), peers[i], [card.major, card.min
 """
 
 
-class Far(NamedTuple):
-    """A listed machine's name, and a position in what it offers."""
+class RemoteEntry(NamedTuple):
+    """A device of another machine: that machine's name, and a position in what it offers."""
 
     machine: str
     position: int
 
 
-Entry = int | Far | None
+Entry = int | RemoteEntry | None
 
 
 @dataclass(frozen=True)
 class Device:
-    """`index` is a card's number in nvidia-smi, or None for the CPU. It has direct access to the cards in `peers`.
+    """A card or a CPU on which a worker runs. `index` is a card's number in nvidia-smi, or None for the CPU.
 
-    One on another `machine` has a `position` in that machine's offer. `capability` is CUDA's, where it is known.
+    It has direct access to the cards in `peers`. One on another `machine` has a `position` in that machine's offer.
+    `capability` is CUDA's, where it is known.
     """
 
     index: int | None = None
@@ -53,7 +55,7 @@ class Device:
 
     @property
     def place(self) -> str:
-        """Its machine's name, which is empty for ComfyUI's own."""
+        """The name of the device's machine, which is empty for ComfyUI's own."""
         return self.machine.name if self.machine else ""
 
     @property
@@ -63,14 +65,14 @@ class Device:
         return "cpu" if self.index is None else f"cuda:{self.index}"
 
     def environment(self) -> dict[str, str]:
-        """A worker sees its own card and no other."""
+        """Returns the environment variables for a worker, which sees its own card and no other."""
         visible = "-1" if self.index is None else str(self.index)  # Windows drops a variable that is empty
         usual = {"THP_MEM_ALLOC_ENABLE": "1"}  # large tensors in RAM get huge pages, where Linux allows it
         return {**usual, **os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
 
 
 def parse(text: str) -> tuple[Entry, ...]:
-    """For each worker a card's number, None for the CPU, or a device of another machine. Empty for `auto`."""
+    """Parses `devices` into card numbers, None for the CPU, and other machines' devices. Empty for `auto`."""
     limits.at_most("The length of devices", len(text), 1000, "List each device once.")
     text = re.sub(r"(?<![\w-])(cuda|gpu)\s+(?=[0-9])", r"\1:", re.sub(r"\s*:\s*", ":", text.lower()))
     entries = re.findall(r"[^\s,;+\[\]()\"'\uff0c]+", text)
@@ -83,23 +85,23 @@ def parse(text: str) -> tuple[Entry, ...]:
                 f"devices has the entry {entry!r}. Write auto, or a list such as 0,1 or cpu,cpu. A device of another "
                 f"machine is written as name:0, with a name that {VARIABLE} lists and never an address."
             )
-        found.append(Far(match[2], int(match[3])) if match[2] else int(match[1]) if match[1] else None)
-    counts = collections.Counter(entry.machine if isinstance(entry, Far) else "" for entry in found)
+        found.append(RemoteEntry(match[2], int(match[3])) if match[2] else int(match[1]) if match[1] else None)
+    counts = collections.Counter(entry.machine if isinstance(entry, RemoteEntry) else "" for entry in found)
     limits.at_most("The number of devices on one machine", max(counts.values()), limits.WORKERS, "List fewer.")
     return tuple(found)
 
 
 def own(entries: Sequence[Entry]) -> list[int | None]:
-    return [entry for entry in entries if not isinstance(entry, Far)]
+    return [entry for entry in entries if not isinstance(entry, RemoteEntry)]
 
 
 def python() -> list[str]:
-    """This interpreter, as isolated as it was started."""
+    """Returns the command that starts this interpreter, as isolated as it was started."""
     return [sys.executable, *(["-I"] if sys.flags.isolated else ["-s"] if sys.flags.no_user_site else [])]
 
 
 def _ask_torch(mask: str | None) -> Any:
-    """A fresh process asks, since this one may be shown only one card."""
+    """Lists the cards with torch in a fresh process, since this one may be shown only one card."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}
     done = subprocess.run([*python(), "-c", _LISTING], env=environment, capture_output=True, timeout=300, check=False)
@@ -110,12 +112,12 @@ def _ask_torch(mask: str | None) -> Any:
 
 @functools.cache
 def list_cards(mask: str | None) -> tuple[Device, ...]:
-    """All cards, or those that a mask lets through. Only CUDA can read a mask, and that takes an import of torch."""
+    """Returns all cards, or those that a mask lets through. Only CUDA can read a mask, which costs a torch import."""
     listed = nvml.cards()
     if mask is not None or not listed:
         key = f"cards {mask} {os.environ.get('CUDA_DEVICE_ORDER')} {listed}"
-        listed = (listed and remembered.recall(key)) or _ask_torch(mask)
-        remembered.keep(key, listed)
+        listed = (listed and disk_cache.load(key)) or _ask_torch(mask)
+        disk_cache.store(key, listed)
     return tuple(
         Device(index, model, uuid, tuple(peers), capability=tuple(capability))
         for index, model, uuid, peers, capability in listed
@@ -123,9 +125,10 @@ def list_cards(mask: str | None) -> tuple[Device, ...]:
 
 
 def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
-    """A binary (sm) runs on later cards of its generation, and PTX (compute) on all later cards.
+    """Whether code that was built for this architecture runs on a card of this compute capability.
 
-    With the suffix a, either runs on one kind of card only, and with f only in its generation.
+    A binary (sm) runs on later cards of its generation, and PTX (compute) on all later cards. With the suffix a, either
+    runs on one kind of card only, and with f only in its generation.
     """
     if not (found := re.fullmatch(r"(sm|compute)_([0-9]+)([0-9])([af]?)", architecture)):
         return True  # ROCm's, or a form that is not known: the worker will find out
@@ -136,7 +139,7 @@ def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
 
 
 def _why_unsupported(card: Device) -> str | None:
-    """Why this PyTorch cannot run on a card, unless it can or nothing is known."""
+    """Returns why this PyTorch cannot run on a card, or None if it can or nothing is known."""
     import torch
 
     built = torch.cuda.get_arch_list() if card.capability else []
@@ -147,14 +150,14 @@ def _why_unsupported(card: Device) -> str | None:
 
 
 def _visible(mask: str | None) -> list[Device]:
-    """The cards that a mask lets through, with their numbers in nvidia-smi."""
+    """Returns the cards that a mask lets through, with their numbers in nvidia-smi."""
     cards = list_cards(None)
     allowed = {card.uuid for card in list_cards(mask)} if cards else set()
     return [card for card in cards if card.uuid in allowed]
 
 
 def left_out(mask: str | None) -> list[str]:
-    """Notes on the cards that `auto` cannot take. `mask` is the user's own CUDA_VISIBLE_DEVICES, if they set one."""
+    """Returns notes on the cards that `auto` cannot take. `mask` is the user's own CUDA_VISIBLE_DEVICES, if any."""
     visible = _visible(mask)
     notes = [f"{c.name} ({c.model}) is left out, because it {why}." for c in visible if (why := _why_unsupported(c))]
     if hidden := ", ".join(c.name for c in list_cards(None) if c not in visible and not _why_unsupported(c)):
@@ -164,7 +167,7 @@ def left_out(mask: str | None) -> list[str]:
 
 
 def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...]:
-    """The devices for parsed entries. `mask` is the user's own CUDA_VISIBLE_DEVICES, if they set one."""
+    """Returns this machine's devices for parsed entries. `mask` is the user's own CUDA_VISIBLE_DEVICES, if any."""
     if wanted and all(index is None for index in wanted):
         return (Device(),) * len(wanted)
     cards = list_cards(None)
@@ -178,3 +181,40 @@ def resolve(wanted: Sequence[int | None], mask: str | None) -> tuple[Device, ...
     if not wanted:
         return tuple(usable.values())[: limits.WORKERS] or (Device(),)
     return tuple(Device() if index is None else usable[index] for index in wanted)
+
+
+def check_names(wanted: Sequence[Entry]) -> None:
+    """Raises InputError if an entry names a machine that is not listed. It makes no connection."""
+    for entry in wanted:
+        if isinstance(entry, RemoteEntry) and entry.machine not in (listed := machines.listed()):
+            raise InputError(
+                f"devices names the machine {entry.machine}, which {machines.VARIABLE} does not list. It lists "
+                f"{', '.join(listed) or 'none'}. Set devices to auto."
+            )
+
+
+def gather(
+    wanted: Sequence[Entry], without: Collection[str], own_versions: Callable[[], Mapping[str, str]]
+) -> tuple[list[Device], list[str]]:
+    """Returns the other machines' devices, and notes. An unusable machine is an error only if it was named."""
+    check_names(wanted)
+    far = [entry for entry in wanted if isinstance(entry, RemoteEntry)]
+    if (wanted and not far) or not (listed := machines.listed()):
+        return [], []
+    ours = own_versions()
+    names = [name for name in dict.fromkeys([entry.machine for entry in far] or listed) if name not in without]
+    devices, notes = [], []
+    for name, offer in machines.discovery.offers([listed[name] for name in names], ours, needed=bool(far)).items():
+        if isinstance(offer, MachineError):
+            if far:
+                raise MachineError(name, offer.cause)
+            notes.append(f"The machine {name} is left out. It {offer.cause}")
+            continue
+        for position in [entry.position for entry in far if entry.machine == name] or range(len(offer.devices)):
+            if position >= len(offer.devices):
+                have = ", ".join(f"{name}:{n} ({model or 'cpu'})" for n, (_, model, _) in enumerate(offer.devices))
+                raise InputError(f"devices names {name}:{position}, but that machine offers only {have}.")
+            devices.append(Device(*offer.devices[position], machine=listed[name], position=position))
+        if unlike := versions.differences(ours, offer.versions, decisive=False):
+            notes.append(f"The machine {name} has {unlike}. That changes the video only by rounding.")
+    return devices, notes

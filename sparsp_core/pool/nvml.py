@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of the cards. It needs no CUDA context, and it sees every process, also on Windows.
+"""Queries NVIDIA's driver about the cards. It needs no CUDA context, and it sees every process, also on Windows.
 
 Each function gives None where there is no such driver, or it does not know.
 """
@@ -24,11 +24,11 @@ def _library() -> Any:
     return pynvml
 
 
-def _ask(question: Callable[[Any], Answer]) -> Answer | None:
+def _ask(query: Callable[[Any], Answer]) -> Answer | None:
     if (nvml := _library()) is None:
         return None
     try:
-        return question(nvml)
+        return query(nvml)
     except nvml.NVMLError:
         return None
 
@@ -51,7 +51,7 @@ def _capability(handle: Any) -> list[int]:
 
 
 def cards() -> list[Listed] | None:
-    """The cards in the order of nvidia-smi."""
+    """Returns the cards in the order of nvidia-smi."""
 
     def listed(nvml: Any) -> list[Listed]:
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]

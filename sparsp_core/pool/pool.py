@@ -12,15 +12,21 @@ from typing import Any, Generic
 
 import torch
 
-from sparsp_core.errors import CrossingLostError, MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
+from sparsp_core.errors import (
+    CrossingLostError,
+    MachineLostError,
+    RequestError,
+    WorkerError,
+    WorkerLostError,
+    WorkerMemoryError,
+)
 from sparsp_core.pool.devices import Device
-from sparsp_core.pool.failure import RequestError
-from sparsp_core.pool.process import START_SECONDS, Process, Watch
-from sparsp_core.pool.protocol import Reply, Request, Reset
-from sparsp_core.pool.site import Site
+from sparsp_core.pool.process import START_SECONDS, Process, Watchdog
+from sparsp_core.pool.requests import Reply, Request, Reset
+from sparsp_core.remote.client import RemoteMachine
 from sparsp_core.transport import values, wiring
-from sparsp_core.transport.envelopes import Hub
 from sparsp_core.transport.message import Message
+from sparsp_core.transport.router import Router
 
 SILENT_SECONDS = 20
 _ABORT_SECONDS = 2.5
@@ -42,7 +48,7 @@ class Pending(Generic[Reply]):
 
 @dataclass(eq=False, kw_only=True)
 class _Held:
-    """A request that these workers get after `lag` more have been sent."""
+    """A delayed request, which these workers get after `lag` more have been sent."""
 
     number: int
     workers: list[int]
@@ -55,11 +61,13 @@ def _carry_on() -> None:
 
 
 class Pool:
-    """Each worker makes a `service`, named as module:class, whose methods are the requests that it serves.
+    """Starts a worker on each device, sends them requests and supervises them.
+
+    Each worker makes a `service`, named as module:class, whose methods serve the requests. The devices come machine by
+    machine, and this machine's first. A worker's start may stand still for `start_seconds`.
 
     `check` is called ten times a second during any wait, and cancels it by raising. A WorkerError closes the pool,
     except that a worker which runs out of memory in a request stays, for another try after `abort`.
-    The devices come machine by machine, and this machine's first. A worker's start may stand still for `start_seconds`.
     """
 
     def __init__(
@@ -74,18 +82,18 @@ class Pool:
         self.devices, self.everyone = tuple(devices), list(range(len(devices)))
         self.check: Callable[[], None] = _carry_on
         self.meters: dict[int, dict[str, Any]] = {}  # as of each worker's latest reply
-        self.closed = self.stalled = False  # the second says that a start which stood still closed it
+        self.closed = self.stalled = False  # `stalled`: it was closed because a worker's start stood still
         self.processes: list[Process] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._open: dict[int, Pending[Any]] = {}
         self._held: list[_Held] = []
         self._next_id = self._floor = 0
         self.machines = {name: list(own) for name, own in itertools.groupby(self.everyone, lambda w: devices[w].place)}
-        self.near, self.sites = self.machines.get("", []), dict[str, Site]()
+        self.near, self.remotes = self.machines.get("", []), dict[str, RemoteMachine]()
         ends = wiring.wire(len(self.near))
-        self._hub = Hub(ends[wiring.HOST], self._inbox.put, self._lose)
+        self._router = Router(ends[wiring.HOST], self._inbox.put, self._lose)
         self.service, self.threads = service, max(1, torch.get_num_threads() // max(1, len(self.near)))
-        orders = {
+        config = {
             "service": service,
             "setup": setup,
             "threads": self.threads,
@@ -94,23 +102,26 @@ class Pool:
         }
         try:
             for worker in self.near:
-                self.processes.append(Process(devices[worker], ends[worker], orders))
+                self.processes.append(Process(devices[worker], ends[worker], config))
             for name, own in self.machines.items():
-                if name:
-                    self.sites[name] = Site([devices[w] for w in own], own[0], orders, self._hub, self._inbox.put)
+                if machine := devices[own[0]].machine:
+                    positions = [devices[worker].position for worker in own]
+                    self.remotes[name] = RemoteMachine(
+                        machine, positions, own[0], config, self._router, self._inbox.put
+                    )
         except BaseException:
             self.close()
             raise
-        self._watch = Watch(self._hub.mesh.heard, dict(enumerate(self.processes)), start_seconds)
+        self._watch = Watchdog(self._router.mesh.heard, dict(enumerate(self.processes)), start_seconds)
 
     def submit(self, workers: Iterable[int], request: Request[Reply]) -> Pending[Reply]:
-        """Send a request and return at once. Its tensors must not be changed afterwards."""
+        """Sends a request and returns at once. Its tensors must not be changed afterwards."""
         if self.closed:
             raise WorkerLostError("The pool was closed while it was in use.")
         tensors: list[torch.Tensor] = []
         body = {"id": self._next_id, "request": values.pack(request, tensors)}
         pending = self._open[self._next_id] = Pending(type(request), list(workers))
-        send = functools.partial(self._hub.send, tag="request", body=body, tensors=tensors, on_cpu=request.on_cpu)
+        send = functools.partial(self._router.send, tag="request", body=body, tensors=tensors, on_cpu=request.on_cpu)
         lags = {worker: request.lag(worker) for worker in pending.workers}
         send([worker for worker in lags if not lags[worker]])
         for lag in set(lags.values()) - {0}:
@@ -140,7 +151,7 @@ class Pool:
         return self.wait(self.submit(workers, request))
 
     def pump(self) -> None:
-        """Take in one reply, or wait a moment for one."""
+        """Takes in one reply, or waits a moment for one."""
         self.check()
         if frozen := self._watch.frozen(SILENT_SECONDS):
             self.close()
@@ -151,19 +162,19 @@ class Pool:
             self._take(self._inbox.get(timeout=_TICK))
 
     def wake(self) -> None:
-        """End the moment that `pump` is waiting. Any thread may call this."""
+        """Ends the current wait in `pump`. Any thread may call this."""
         self._inbox.put(Message(wiring.HOST, "wake"))
 
     def void(self, spare: type | None = None) -> None:
-        """Withdraw the open requests, except those of the `spare` kind."""
+        """Withdraws the open requests, except those of the `spare` kind."""
         self._open = {number: request for number, request in self._open.items() if request.kind is spare}
         self._held = [held for held in self._held if held.number in self._open]
         self._release(lambda _: True)
         self._floor = self._next_id
-        self._hub.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
+        self._router.send(self.everyone, "abort", {"floor": self._floor, "spared": list(self._open)})
 
     def abort(self) -> None:
-        """Void every open request. Workers that do not stop soon are killed, which closes the pool."""
+        """Withdraws every open request. Workers that do not stop soon are killed, which closes the pool."""
         if self.closed:
             return
         self.check = _carry_on
@@ -171,7 +182,7 @@ class Pool:
         self.tell(self.everyone, Reset(), _ABORT_SECONDS)
 
     def tell(self, workers: Iterable[int], request: Request[None], seconds: float) -> None:
-        """For tidying up, which must not fail: if the workers do not do it in time, the pool is closed."""
+        """Runs a clean-up request, and closes the pool instead of raising if it fails or takes too long."""
         try:
             self.wait(self.submit(workers, request), seconds)
         except (TimeoutError, WorkerError):
@@ -183,13 +194,13 @@ class Pool:
         self.closed, self._held = True, []
         for process in self.processes:
             process.kill()
-        for site in self.sites.values():
-            site.close()
-        self._hub.mesh.close()
+        for remote in self.remotes.values():
+            remote.close()
+        self._router.mesh.close()
         for process in self.processes:
             process.ending()
-        self._hub.mesh.join(1)
-        del self._hub  # which holds the shared memory, and refers back to this pool
+        self._router.mesh.join(1)
+        del self._router  # which holds the shared memory, and refers back to this pool
 
     def _lose(self, peer: int, error: Exception) -> None:
         self._inbox.put(Message(peer, "lost", {"cause": "" if isinstance(error, EOFError) else repr(error)}))

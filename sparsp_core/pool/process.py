@@ -1,4 +1,4 @@
-"""Workers' processes, seen from the one that started them."""
+"""Starts and watches the workers' processes, and relays their logs."""
 
 import collections
 import contextlib
@@ -14,16 +14,16 @@ from typing import Any
 
 import psutil
 
-from sparsp_core import remembered
+from sparsp_core import disk_cache
 from sparsp_core.pool import devices
 from sparsp_core.transport import wiring
 
-# For which a start may stand still, in each of its tries. A disk or a virus scanner can hold up one read for long.
+# How long a start may stand still, in each of its tries. A disk or a virus scanner can hold up one read for long.
 START_SECONDS = (20, 80, 320)
 _WATCH_SECONDS = 0.25
 
 
-class Watch:
+class Watchdog:
     """Finds a worker with no heartbeat, or whose start stands still.
 
     Only time that it saw pass counts, so a machine that slept loses nothing.
@@ -35,7 +35,7 @@ class Watch:
         self._seen, self._silent = dict[int, object](), dict.fromkeys(heard, 0.0)
 
     def frozen(self, patience: float) -> tuple[int, str] | None:
-        """A worker, and what it did."""
+        """Returns a worker that seems frozen, with the symptom, or None."""
         if (passed := time.monotonic() - self._watched) < _WATCH_SECONDS:
             return None
         self._watched += passed
@@ -53,25 +53,25 @@ class Watch:
 
 
 class Process:
-    def __init__(self, device: devices.Device, ends: wiring.Wiring, orders: dict[str, Any]) -> None:
+    def __init__(self, device: devices.Device, ends: wiring.Wiring, config: dict[str, Any]) -> None:
         self.label = f"The worker on {device.name} (number {ends.me})"
         self.ready = False  # it has answered a request
         self._most_memory = 0
         self._tail: collections.deque[str] = collections.deque(maxlen=12)
-        orders = orders | {
+        config = config | {
             "wiring": wiring.export(ends),
             "device": "cpu" if device.index is None else "cuda:0",
-            "remembered": remembered.folder() and str(remembered.folder()),
+            "disk_cache": disk_cache.folder() and str(disk_cache.folder()),
             "path": [entry for entry in sys.path if entry],
         }
         command = [*devices.python(), "-u", "-X", "utf8", str(Path(__file__).parent.parent / "worker" / "main.py")]
         self._child = wiring.spawn(command, ends, device.environment())
         self.pid = self._child.pid
-        self._reader = threading.Thread(target=self._read, args=(orders,), name="sparsp-log", daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(config,), name="sparsp-log", daemon=True)
         self._reader.start()
 
     def progress(self) -> tuple[int, int]:
-        """The bytes that it has read and the most RAM that it has held. A start raises them, and a hang does not."""
+        """Returns the bytes that the process has read and its peak RAM. A start raises them, and a hang does not."""
         read = memory = 0
         with contextlib.suppress(psutil.Error):
             own = psutil.Process(self.pid)
@@ -82,11 +82,11 @@ class Process:
         self._most_memory = max(self._most_memory, memory >> 20)
         return read, self._most_memory
 
-    def _read(self, orders: dict[str, Any]) -> None:
-        """The orders are written here, since a worker that hangs may never empty their pipe."""
+    def _read(self, config: dict[str, Any]) -> None:
+        """Sends the worker its config and logs its output, on a thread, as a hung worker may never empty the pipe."""
         assert self._child.stdin
         with contextlib.suppress(OSError), self._child.stdin as stdin:  # a death at once shows in the pipes too
-            stdin.write(json.dumps(orders).encode())
+            stdin.write(json.dumps(config).encode())
         assert self._child.stdout
         level = logging.DEBUG  # a line without one continues the last, as a traceback does
         with self._child.stdout as output:
@@ -103,7 +103,7 @@ class Process:
         self._child.kill()
 
     def ending(self) -> str:
-        """Wait for its end, and give its exit code and last output."""
+        """Waits for the process to end, and returns its exit code and last output as text."""
         code = self._child.wait()
         self._reader.join(1)
         return f"Exit code {code}." + "".join(f"\n  {line}" for line in list(self._tail))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sparsp_core.errors import InputError
-from sparsp_core.plan.planner import Wishes
+from sparsp_core.planner.planner import Constraints
 from sparsp_core.pool import devices
 
 EXCHANGES = ("auto", "routed", "ulysses")
@@ -32,5 +32,5 @@ class PoolSettings:
                 raise InputError(f"{name} is {getattr(self, name)}. Set it to 0 or more.")
 
     @property
-    def wishes(self) -> Wishes:
-        return Wishes(stages=self.stages, exchange=self.exchange, may_drop_cards=not devices.parse(self.devices))
+    def constraints(self) -> Constraints:
+        return Constraints(stages=self.stages, exchange=self.exchange, may_drop_cards=not devices.parse(self.devices))

@@ -1,4 +1,4 @@
-"""Starting a pool: its links are checked and timed, with a fallback, and its devices measured."""
+"""Starts a pool: checks and times its links, with a fallback, and measures its devices."""
 
 import functools
 import logging
@@ -7,22 +7,66 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparsp_core import remembered
+import torch
+
+from sparsp_core import disk_cache
 from sparsp_core.errors import MachineLostError, WorkerError, WorkerLostError, WorkerMemoryError
-from sparsp_core.plan.work import Card
-from sparsp_core.pool import routes
+from sparsp_core.planner.work import RATES, Card
+from sparsp_core.pool import links
 from sparsp_core.pool.devices import Device
-from sparsp_core.pool.links import BadLinkError, crossing_key, open_links, ways
+from sparsp_core.pool.links import Routes
 from sparsp_core.pool.pool import Pool
 from sparsp_core.pool.process import START_SECONDS
-from sparsp_core.pool.protocol import Reset
-from sparsp_core.pool.routes import Routes
-from sparsp_core.pool.speeds import Speeds
-from sparsp_core.worker.service import MeasureMemory, ShareMemory
+from sparsp_core.pool.requests import MeasureMemory, MeasureSpeeds, Reset, ShareMemory
+
+_UNEVEN = 0.15
+_PATIENCE_SECONDS = (1, 3, 10)  # it grows, since a layout may be uneven by nature and each probe takes a second
+
+
+def _uneven(values: Sequence[float]) -> bool:
+    return min(values) < (1 - _UNEVEN) * max(values)
+
+
+class Speeds:
+    """The workers' cached speeds, measured at first use, since ComfyUI may be busy on a card as the pool starts."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._patience = pool, list(_PATIENCE_SECONDS)
+        self._keys = [
+            f"speeds {device.place}{device.uuid or 'cpu'} "
+            f"{pool.devices[:worker].count(device)} of {pool.devices.count(device)} "
+            f"{pool.threads} threads {pool.service} torch {torch.__version__}"
+            for worker, device in enumerate(pool.devices)
+        ]
+        self._known: list[Any] = [disk_cache.load(key) for key in self._keys]
+
+    @property
+    def by_worker(self) -> list[dict[str, Any]]:
+        if not all(self._known):
+            self._measure()
+        return self._known
+
+    def _measure(self) -> None:
+        """Measures every worker's speeds. If they are uneven, it takes each one's best of two tries."""
+        found = self._pool.call(self._pool.everyone, MeasureSpeeds())
+        if any(_uneven([speeds[rate] for speeds in found]) for rate in RATES):
+            second = self._pool.call(self._pool.everyone, MeasureSpeeds())
+            found = [a | {rate: max(a[rate], b[rate]) for rate in RATES} for a, b in zip(found, second, strict=True)]
+        self._known = found
+        for key, speeds in zip(self._keys, found, strict=True):
+            disk_cache.store(key, speeds)
+
+    def review(self, busy_seconds: Sequence[float]) -> None:
+        """Measures the speeds again after a run that kept the workers busy for unequal times."""
+        if _uneven(busy_seconds) and max(busy_seconds) - min(busy_seconds) > self._patience[0]:
+            self._patience = self._patience[1:] or self._patience
+            self._measure()
 
 
 @dataclass(kw_only=True)
 class Started:
+    """A running pool, with its transport and what was measured of its links and devices."""
+
     pool: Pool
     transport: str
     speeds: Speeds
@@ -31,9 +75,10 @@ class Started:
     routes: Routes = field(default_factory=dict)
 
     def cards(self, reserve: int = 0) -> list[Card]:
-        """The devices as they are now. Workers on one device share its memory, less a `reserve` on a card.
+        """Returns each worker's device for the planner, with the memory that it has at this moment.
 
-        Each is held to its share from now on, because all of them would otherwise count the same free memory as theirs.
+        Workers on one device share its memory, less a `reserve` on a card. Each is capped at its share, because all of
+        them would otherwise count the same free memory as theirs.
         """
         pool, cards = self.pool, []
         memories = pool.call(pool.everyone, MeasureMemory())
@@ -50,7 +95,7 @@ class Started:
 
 
 def _ready(make: Callable[..., Pool], check: Callable[[], None], note: Callable[[str], None]) -> Pool:
-    """A pool whose workers all answer. A start that stands still is tried again, with more patience."""
+    """Returns a pool whose workers all answer. A start that stands still is tried again, with more patience."""
     for seconds in START_SECONDS:
         pool = make(start_seconds=seconds)
         try:
@@ -81,19 +126,19 @@ def start(
         logging.warning("SparSP: %s", text)
         say(text)
 
-    for way in ways(devices, transport, notes):
+    for way in links.ways(devices, transport, notes):
         pool = _ready(functools.partial(Pool, devices, service, setup, pin=way != "unpinned"), check, note)
         try:
             try:
-                used, rates = open_links(pool, way, transport == "distributed")
-                used = way if pool.sites and way == "distributed" and routes.cross(pool) else used
-                between = routes.measure(pool) if pool.sites else {}
+                used, rates = links.open_links(pool, way, transport == "distributed")
+                used = way if pool.remotes and way == "distributed" and links.cross(pool) else used
+                between = links.measure(pool) if pool.remotes else {}
             except WorkerMemoryError:
                 raise  # the link is not to blame
-            except (TimeoutError, WorkerError, BadLinkError) as error:
+            except (TimeoutError, WorkerError, links.BadLinkError) as error:
                 pool.close()  # a stalled transfer cannot be taken back
-                if pool.sites and way == "distributed":
-                    remembered.keep(crossing_key(devices), time.time())
+                if pool.remotes and way == "distributed":
+                    disk_cache.store(links.crossing_key(devices), time.time())
                 elif isinstance(error, MachineLostError):
                     raise
                 note(f"The {way} transport failed its test ({error}).")
@@ -103,9 +148,9 @@ def start(
         except BaseException:
             pool.close()
             raise
-        links = [
+        measured = [
             {"link_bytes": rate, "copies_compete": device.index is None}
             for device, rate in zip(devices, rates, strict=True)
         ]
-        return Started(pool=pool, transport=used, speeds=speeds, links=links, notes=notes, routes=between)
+        return Started(pool=pool, transport=used, speeds=speeds, links=measured, notes=notes, routes=between)
     raise failure(f"No link between the workers works. {' '.join(notes)} Try fewer devices.")

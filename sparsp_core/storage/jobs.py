@@ -1,6 +1,6 @@
 """The jobs on disk. Each is a journal's folder, with the prompt that began it and its video so far.
 
-docs/recovery.md gives the format.
+docs/contributing/formats.md gives the format.
 """
 
 import contextlib
@@ -36,14 +36,14 @@ class Record:
     fps: float = 0
 
 
-class Job:
+class StoredJob:
     def __init__(self, folder: Path) -> None:
         self.folder, self.id = folder, folder.name
         self._mark = folder / "undecoded"
 
     @functools.cached_property
     def record(self) -> Record:
-        """An empty one if the file is missing, as in a journal of an earlier release, or damaged."""
+        """The job's record. It is empty if the file is damaged or missing, as in a journal of an earlier release."""
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             stored = dict(json.loads((self.folder / "job.json").read_bytes()))
             if stored.pop("version") == VERSION:
@@ -51,7 +51,7 @@ class Job:
         return Record()
 
     def begin(self, record: Record) -> None:
-        """A failure is left to the journal, which is written in the same place and reports it."""
+        """Writes the job's record. A failure is left to the journal, which is in the same folder and reports it."""
         self.record = record
         with contextlib.suppress(OSError):
             self._mark.unlink(missing_ok=True)
@@ -62,7 +62,7 @@ class Job:
 
     @property
     def whole(self) -> bool:
-        """Whether its latest run ended well. Such a job stays only until its prompt has made a video of it."""
+        """Whether the job's latest run ended well. Such a job stays only until its prompt has made a video of it."""
         return self._mark.exists()
 
     def mark_whole(self) -> None:
@@ -71,7 +71,7 @@ class Job:
 
     @functools.cached_property
     def upstream(self) -> prompt.Graph:
-        """Its sampler, and all that leads to it. A node that another one expanded to has that one's id, and a dot."""
+        """The job's sampler node and all that leads to it. An expanded node's id is its parent's, a dot and more."""
         graph, node = self.record.prompt, self.record.node or ""
         return prompt.upstream(graph, [node if node in graph else node.partition(".")[0]])
 
@@ -79,7 +79,7 @@ class Job:
         return bool(self.upstream) and self.upstream == prompt.upstream(graph, self.upstream)
 
     def segments(self) -> dict[str, list[Path]]:
-        """Those of its latest run, by batch item, unless that run saved them as a video."""
+        """Returns the latest run's segments by batch item, unless that run saved them as a video."""
         found: dict[str, list[Path]] = {}
         for path in sorted(self.folder.glob("segment-*.mp4")):
             found.setdefault(path.name.split("-")[1], []).append(path)
@@ -128,7 +128,7 @@ def _modified(folder: Path) -> float:
         return 0
 
 
-def listed(root: Path) -> list[Job]:
-    """Newest first."""
+def listed(root: Path) -> list[StoredJob]:
+    """Returns the jobs stored under `root`, newest first."""
     folders = [path for path in root.glob("*") if _ID.fullmatch(path.name) and path.is_dir()]
-    return [Job(folder) for folder in sorted(folders, key=_modified, reverse=True)]
+    return [StoredJob(folder) for folder in sorted(folders, key=_modified, reverse=True)]

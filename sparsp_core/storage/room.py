@@ -30,7 +30,7 @@ def _amount(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def _discardable(own: jobs.Job) -> str:
+def _discardable(own: jobs.StoredJob) -> str:
     sizes = {job.id: job.size for job in jobs.listed(own.folder.parent) if job.id != own.id}
     largest = ", ".join(
         f"{name[:8]} ({_amount(sizes[name])})" for name in sorted(sizes, key=lambda n: -sizes[n])[:_NAMED_JOBS]
@@ -41,8 +41,8 @@ def _discardable(own: jobs.Job) -> str:
     )
 
 
-def check(needs: Iterable[tuple[Path, int]], job: jobs.Job) -> None:
-    """Refuse a job unless these many bytes fit in each folder. Folders on one disk share its room."""
+def check(needs: Iterable[tuple[Path, int]], job: jobs.StoredJob) -> None:
+    """Refuses a job unless the bytes that it needs fit in each folder. Folders on one disk share its room."""
     disks: dict[int, list[tuple[Path, int]]] = collections.defaultdict(list)
     for folder, size in needs:
         if size > 0 and os.access(folder := _existing(folder), os.W_OK):
@@ -60,7 +60,7 @@ def check(needs: Iterable[tuple[Path, int]], job: jobs.Job) -> None:
 def when_there_is_room(
     write: Callable[[], Result], folder: Path, check: Callable[[], None], tell: Callable[[str], None]
 ) -> Result:
-    """Repeat a write for as long as the disk is full, or until `check` raises. `tell` gets the reason, and then ""."""
+    """Repeats a write while the disk is full, or until `check` raises. `tell` gets the reason, and then ""."""
     told = False
     try:
         while True:

@@ -12,7 +12,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def pin(rings: torch.Tensor) -> None:
-    """Let the card's copy engines reach the rings. Without it, copies are right but slower."""
+    """Pins the rings, so that the card's copy engines can reach them. Without it, copies are right but slower."""
     cudart = torch.cuda.cudart()
     if int(cudart.cudaHostRegister(rings.data_ptr(), rings.numel(), _PORTABLE)):
         logging.warning("Could not pin the shared memory; transfers will be slower.")
@@ -21,7 +21,7 @@ def pin(rings: torch.Tensor) -> None:
 
 
 def mark_ready(tensors: Iterable[torch.Tensor]) -> torch.cuda.Event | None:
-    """An event after the work that this thread has queued so far, if any of the tensors is on a card."""
+    """Records an event after the work that this thread has queued so far, if any of the tensors is on a card."""
     for tensor in tensors:
         if tensor.is_cuda:
             event: torch.cuda.Event = torch.cuda.current_stream(tensor.device).record_event()
@@ -30,7 +30,7 @@ def mark_ready(tensors: Iterable[torch.Tensor]) -> torch.cuda.Event | None:
 
 
 def claim(tensors: Iterable[torch.Tensor]) -> None:
-    """Keep received tensors, which were allocated on a side stream, until this thread's stream is done with them."""
+    """Keeps received tensors, which were allocated on a side stream, until this thread's stream is done with them."""
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -61,7 +61,7 @@ def side_stream(device: torch.device) -> SideStream | None:
 
 
 class Copier:
-    """Copies in one direction. On a card they are only queued, so that its copy engine always has the next one.
+    """Makes copies in one direction. On a card they are only queued, so that its copy engine always has the next one.
 
     A thread of its own waits for them, and does in order what has to follow. On a CPU everything happens at once.
     """
@@ -75,24 +75,24 @@ class Copier:
             threading.Thread(target=self._finish_all, args=(fail,), name="sparsp-finish", daemon=True).start()
 
     def enter(self) -> None:
-        """Each thread that copies calls this first."""
+        """Makes the side stream this thread's current one. Each thread that copies calls this first."""
         if self._stream:
             self._stream.enter()
 
     def follow(self, ready: torch.cuda.Event | None) -> None:
-        """Hold later copies back, on the card, until the event."""
+        """Holds later copies back, on the card, until the event."""
         if self._stream and ready is not None:
             self._stream.follow(ready)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> bool:
-        """Whether the copy may still be under way."""
+        """Starts a copy, and returns whether it may still be under way."""
         if self._stream:
             return self._stream.copy(target, source)
         target.copy_(source)
         return False
 
     def then(self, action: Callable[[], None], *, wait: bool) -> None:
-        """Act after the earlier actions and, with `wait`, after all that is queued.
+        """Runs an action after the earlier ones and, with `wait`, after all that is queued.
 
         Without it the card is not asked anything, so a worker whose card has failed can still say so.
         """

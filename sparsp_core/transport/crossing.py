@@ -1,7 +1,7 @@
 """A worker's messages to and from other machines.
 
-A header always goes through the hubs, and so inside TLS. Its tensors follow it there, unless the two workers have a
-crossing: a gloo group of their own, which takes them straight from one to the other, sealed.
+A header always goes through the routers, and so inside TLS. Its tensors follow it, unless the two workers have a
+crossing: a gloo group of their own, which takes them straight from one to the other, encrypted.
 """
 
 import collections
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from sparsp_core.transport import copier
-from sparsp_core.transport.envelopes import FAR, unwrap, wrap
 from sparsp_core.transport.mesh import Mesh
 from sparsp_core.transport.message import DTYPES, Message, as_bytes
+from sparsp_core.transport.router import FAR, unwrap, wrap
 from sparsp_core.transport.wiring import HOST, Wiring
 
 Transfer = TypeVar("Transfer")
@@ -35,7 +35,7 @@ def _pieces(parts: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _ahead(transfers: Iterator[Transfer]) -> Iterator[Transfer]:
-    """Each of them, once the next few have been begun, so that the link works while a piece is sealed or opened."""
+    """Yields each transfer once the next few have begun, so that the link works while a piece is sealed or opened."""
     begun = collections.deque(itertools.islice(transfers, _IN_FLIGHT))
     while begun:
         yield begun.popleft()
@@ -43,7 +43,10 @@ def _ahead(transfers: Iterator[Transfer]) -> Iterator[Transfer]:
 
 
 class _Crossing:
-    """A thread for each direction. A card's copies go through RAM on that thread's stream, beside the compute."""
+    """A direct, encrypted link to a worker on another machine, with a thread for each direction.
+
+    A card's copies go through RAM on that thread's stream, beside the compute.
+    """
 
     def __init__(
         self, group: Any, key: bytes, me: int, peer: int, device: torch.device, fail: Callable[[Exception], None]
@@ -96,7 +99,7 @@ class _Crossing:
         self._incoming.put(take)
 
 
-class WideMesh(Mesh):
+class MultiMachineMesh(Mesh):
     """A worker's mesh, in which readers may also be on other machines."""
 
     def __init__(
@@ -112,7 +115,7 @@ class WideMesh(Mesh):
         super().__init__(wiring, device, self._open, lose, pin=pin)
 
     def cross(self, peer: int, group: Any, key: bytes) -> None:
-        """Both workers must do this before either sends the other a tensor."""
+        """Opens a direct link to a peer. Both workers must do this before either sends the other a tensor."""
 
         def fail(error: Exception) -> None:
             self.send([HOST], "cut", {"peer": peer, "cause": str(error).rpartition("] ")[2]})
@@ -134,8 +137,8 @@ class WideMesh(Mesh):
             by_ring([HOST], FAR, wrap(self.me, relayed, tag, body, on_cpu), tensors)
         for peer in peers & self._crossings.keys():
             specs = [(str(tensor.dtype), tensor.shape) for tensor in tensors]
-            envelope = wrap(self.me, [peer], tag, body, on_cpu) | {"specs": specs}
-            self._crossings[peer].send(tensors, functools.partial(by_ring, [HOST], FAR, envelope))
+            wrapped = wrap(self.me, [peer], tag, body, on_cpu) | {"specs": specs}
+            self._crossings[peer].send(tensors, functools.partial(by_ring, [HOST], FAR, wrapped))
 
     def _open(self, message: Message) -> None:
         if message.tag != FAR:

@@ -21,7 +21,7 @@ def _gloo_on(address: str) -> Any:
 
 
 def pair(rank: int, address: str, tell: Callable[[str, str], None], listen: Callable[[], Sequence[str]]) -> Any:
-    """A gloo group of two, bound to this address alone. They meet through messages, so no store has to listen."""
+    """Makes a gloo group of two, bound to this address alone. They meet through messages, so no store has to listen."""
     known: dict[str, bytes] = {}
 
     class Meeting(dist.Store):
@@ -44,7 +44,7 @@ def pair(rank: int, address: str, tell: Callable[[str, str], None], listen: Call
 
 
 class DistributedCarrier:
-    """One group of all the workers. They meet in a file, since a TCP store would listen on every interface.
+    """A process group of all the workers. They meet in a file, since a TCP store would listen on every interface.
 
     With NCCL, `wait` only puts the transfer in this thread's stream, where the next one queues behind it. If it takes
     too long, PyTorch's watchdog ends the process, and the host starts the pool again.

@@ -18,7 +18,7 @@ import torch
 
 from sparsp_core.transport import copier, ring
 from sparsp_core.transport.message import MAX_HEADER_BYTES, Header, Message, ProtocolError, as_bytes
-from sparsp_core.transport.notes import Kind, Notes
+from sparsp_core.transport.ring import Kind, Notes
 from sparsp_core.transport.turns import Carrier, Turns
 from sparsp_core.transport.wiring import HOST, Wiring
 
@@ -33,7 +33,10 @@ def _opening(header: Header) -> bytes:
 
 
 class Mesh:
-    """`deliver` gets each message, and `lose` each peer that is gone and why, both on the mesh's own threads."""
+    """One process's connections to the others on its machine.
+
+    `deliver` gets each message, and `lose` each peer that is gone and why, both on the mesh's own threads.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Mesh:
             thread.start()
 
     def carry_by(self, carrier: Carrier | None) -> None:
-        """Move tensors between workers another way, or through the rings again. All must change while none sends."""
+        """Sends tensors between workers by `carrier`, or by the rings if None. All must change while none sends."""
         if self._turns:
             self._turns.close()
         self._turns = Turns(self.me, carrier, self._notes, self._device, self._fail) if carrier else None
@@ -76,7 +79,7 @@ class Mesh:
         *,
         on_cpu: bool = False,
     ) -> None:
-        """Queue a message and return at once. The tensors must not be changed afterwards."""
+        """Queues a message and returns at once. The tensors must not be changed afterwards."""
         if not (peers := set(readers)):
             return
         turns = None if on_cpu or HOST in peers else self._turns
@@ -92,11 +95,11 @@ class Mesh:
         self._outbox.put(transmit)
 
     def beat(self, peer: int) -> None:
-        """Show a peer that this process is alive, even while its ring is full."""
+        """Shows a peer that this process is alive, even while its ring is full."""
         self._notes.write(peer, Kind.ALIVE)
 
     def close(self) -> None:
-        """Hang up. The peers see it, and the receiving threads end when they hang up too."""
+        """Hangs up on every peer. The receiving threads end when the peers see it and hang up too."""
         for peer in self.heard:
             self._hang_up(peer)
         self._outbox.put(None)
@@ -113,7 +116,7 @@ class Mesh:
         self._writer.forget(peer)
 
     def _fail(self, error: Exception) -> None:
-        """A message that broke off leaves its readers out of step, so the cause can reach them only by the log."""
+        """Logs an error and closes the mesh. A broken message leaves its readers out of step, so none can be told."""
         logging.error("SparSP: the link failed.", exc_info=error)
         self.close()
         self._lose(self.me, error)
@@ -128,7 +131,7 @@ class Mesh:
             self._fail(error)
 
     def _next_filled(self, peer: int) -> tuple[int, int]:
-        """Serve the peer's notes until one announces a filled slot."""
+        """Serves the peer's notes until one announces a filled slot."""
         while True:
             kind, first, second = self._notes.read(peer)
             if kind == Kind.FILLED:

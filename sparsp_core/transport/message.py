@@ -19,7 +19,7 @@ class ProtocolError(RuntimeError):
 
 @dataclass(frozen=True)
 class Message:
-    """If its reader had no memory for the tensors, it has none, and the `error` for whoever wanted them."""
+    """A received message. If there was no memory for its tensors, it has an `error` in their place."""
 
     sender: int
     tag: str
@@ -30,13 +30,13 @@ class Message:
 
 @dataclass(frozen=True)
 class Header:
-    """`on_cpu` keeps the tensors off the reader's card; `direct` says that they follow outside the ring."""
+    """What precedes a message's tensors: its tag, its body, and their dtypes and shapes."""
 
     tag: str
     body: dict[str, Any]
     specs: list[tuple[torch.dtype, tuple[int, ...]]]
-    on_cpu: bool = False
-    direct: bool = False
+    on_cpu: bool = False  # keeps the tensors off the reader's card
+    direct: bool = False  # the tensors follow outside the ring
 
     def encode(self) -> bytes:
         specs = [(str(dtype), shape) for dtype, shape in self.specs]

@@ -1,4 +1,4 @@
-"""Tensors in eight bits, for a link that is slower than the cards.
+"""Quantises tensors to eight bits, for a link that is slower than the cards.
 
 A group is one channel of a few neighbouring tokens, and is scaled by its own largest value. Keys and hidden states
 have channels that are many times larger than the rest, which would spoil a group that ran across channels.
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsp_core.plan.work import INT8_GROUP
+from sparsp_core.planner.work import INT8_GROUP
 
 Shapes = list[list[int] | None]  # the shape of each run of packed tensors, or None for one that travels as it is
 
@@ -43,7 +43,7 @@ def _unpack(levels: Tensor, peaks: Tensor, shape: list[int]) -> Sequence[Tensor]
 
 
 def pack(tensors: Sequence[Tensor]) -> tuple[Shapes, list[Tensor]]:
-    """Tensors of [..., tokens, channels] as the parts to send. Indices, masks and the smallest ones stay exact.
+    """Quantises tensors of [..., tokens, channels] for sending. Indices, masks and the smallest ones stay exact.
 
     Neighbours that are alike, such as K and V, share their launches.
     """

@@ -39,7 +39,7 @@ class Address:
 
 
 class Region:
-    """The system takes it back when its last mapping goes. It does not count against /dev/shm."""
+    """Shared memory that the system takes back when its last mapping goes. It does not count against /dev/shm."""
 
     def __init__(self, size: int) -> None:
         if sys.platform == "win32":
@@ -60,7 +60,7 @@ class Region:
 @record
 @dataclass(frozen=True)
 class File:
-    """A file as it was at one moment."""
+    """A file's path, size and time of change, by which another process maps the same content."""
 
     path: str
     size: int
@@ -72,7 +72,7 @@ class File:
         return cls(path, status.st_size, status.st_mtime_ns)
 
     def map(self) -> Tensor:
-        """Read-only, because Windows would charge each process for the whole of a writable view."""
+        """Maps the file read-only, because Windows would charge each process for the whole of a writable view."""
         with Path(self.path).open("rb") as file:
             if File.at(self.path) != self:
                 raise OSError(f"{self.path} has changed since ComfyUI loaded it. Unload the models and run again.")

@@ -1,6 +1,10 @@
 """Bytes through a ring of slots in shared memory. A message starts a slot, and fills as many as it needs."""
 
+import contextlib
+import enum
 import functools
+import os
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,20 +14,63 @@ from torch import Tensor
 
 from sparsp_core.transport import copier
 from sparsp_core.transport.copier import Copier
-from sparsp_core.transport.notes import Kind, Notes
 from sparsp_core.transport.wiring import HOST, SLOTS, SMALL_SLOT_BYTES, Wiring, slot_bytes
+
+_NOTE = struct.Struct("<BBI")
+
+
+class Kind(enum.IntEnum):
+    """The kinds of note. Each note also has two numbers."""
+
+    FILLED = enum.auto()  # a slot of the sender's ring, and the bytes used
+    READ = enum.auto()  # a slot of the reader's ring
+    ALIVE = enum.auto()
+    # Turns on torch.distributed. Each has the transfer's other end, and whether its tensors are still wanted.
+    ASK = enum.auto()
+    SEND = enum.auto()
+    RECEIVE = enum.auto()
+
+
+class Notes:
+    """The pipes to each peer, which carry only notes: small control messages of a fixed size."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.heard = dict.fromkeys(wiring.reads, 0)  # notes so far from each peer
+        self._reads, self._writes = wiring.reads, dict(wiring.writes)
+        self._locks = {peer: threading.Lock() for peer in wiring.writes}  # so that no write meets a closed pipe
+
+    def write(self, peer: int, kind: Kind, first: int = 0, second: int = 0) -> None:
+        # A thread of the peer's reads each pipe all the time, so this does not block.
+        with self._locks[peer], contextlib.suppress(OSError):  # our own reading thread reports the peer's death
+            if peer in self._writes:
+                os.write(self._writes[peer], _NOTE.pack(kind, first, second))
+
+    def read(self, peer: int) -> tuple[Kind, int, int]:
+        if len(note := os.read(self._reads[peer], _NOTE.size)) < _NOTE.size:
+            raise EOFError
+        self.heard[peer] += 1
+        kind, first, second = _NOTE.unpack(note)
+        return Kind(kind), first, second
+
+    def hang_up(self, peer: int) -> None:
+        with self._locks[peer]:
+            if peer in self._writes:
+                os.close(self._writes.pop(peer))
+
+    def stop_reading(self, peer: int) -> None:
+        os.close(self._reads[peer])
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The same memory twice: for headers, and for tensors."""
+    """One slot of a ring, as two views of the same memory: `raw` for headers, and `data` for tensors."""
 
     raw: memoryview
     data: Tensor
 
 
 def map_slots(wiring: Wiring, pin: bool) -> dict[int, list[Slot]]:
-    """Each process's ring."""
+    """Maps the shared memory, and returns the slots of each process's ring."""
     workers, raw = len(wiring.reads), memoryview(wiring.map_rings())
     with torch.inference_mode(False):  # other threads write to it, and that mode is per thread
         data = torch.frombuffer(raw, dtype=torch.uint8)
@@ -37,7 +84,7 @@ def map_slots(wiring: Wiring, pin: bool) -> dict[int, list[Slot]]:
 
 
 class Writer:
-    """A process's own ring. A slot is announced when its copies are done, and is free once every reader has read it."""
+    """Writes a process's own ring. A slot is announced when its copies are done, and is free once all have read it."""
 
     def __init__(self, me: int, slots: list[Slot], notes: Notes, downloads: Copier, on_card: bool) -> None:
         self._me, self._slots, self._notes, self._downloads = me, slots, notes, downloads
@@ -48,7 +95,7 @@ class Writer:
         self._changed = threading.Condition()
 
     def write(self, readers: set[int], opening: bytes, parts: Sequence[Tensor], ready: torch.cuda.Event | None) -> None:
-        """`ready` is the event after which the parts may be read, if any is on the card."""
+        """Writes one message. If any part is on the card, `ready` is the event after which the parts may be read."""
         self._downloads.follow(ready)
         rest: list[bytes | Tensor] = [*reversed(parts), opening]
         while rest:
@@ -74,7 +121,7 @@ class Writer:
         return index
 
     def _announce(self, readers: set[int], index: int, used: int, _sources: Sequence[Tensor]) -> None:
-        """The sources are held until now, or the allocator would hand their memory out while it is being copied."""
+        """Tells the readers of a filled slot. It holds `_sources` so that their memory is not reused mid-copy."""
         for reader in readers:
             self._notes.write(reader, Kind.FILLED, index, used)
         self.release(self._me, index)
@@ -93,7 +140,7 @@ class Writer:
 
 
 class Reader:
-    """One peer's ring. `next_filled` waits for a slot and its bytes used, and `release` gives a slot back."""
+    """Reads one peer's ring. `next_filled` waits for a slot and its bytes used, and `release` gives a slot back."""
 
     def __init__(
         self,

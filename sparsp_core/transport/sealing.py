@@ -15,7 +15,7 @@ _NONCE = struct.Struct("<HHQ")
 
 
 class Sealer:
-    """One direction between two workers, at either end. The `key` must be new for each pool.
+    """Encrypts or decrypts one direction between two workers, with AES-GCM. The `key` must be new for each pool.
 
     A piece's nonce is its sender, reader and number, so one that is repeated, reordered or another's does not open.
     """

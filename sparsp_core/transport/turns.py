@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from sparsp_core.transport import copier
-from sparsp_core.transport.notes import Kind, Notes
+from sparsp_core.transport.ring import Kind, Notes
 
-_KEEPER = 0
+_SEQUENCER = 0
 
 
 class Carrier(Protocol):
-    """Each call blocks until the transfer is done, or queues it in order on this thread's stream."""
+    """A way to move tensors. Each call blocks until its transfer is done, or queues it on this thread's stream."""
 
     def send(self, peer: int, data: Tensor) -> None: ...
 
@@ -34,6 +34,8 @@ def _let_go(_parts: Sequence[Tensor]) -> None:
 
 
 class Turns:
+    """One worker's transfers over a `Carrier`, made in the order that the first worker gives."""
+
     def __init__(
         self, me: int, carrier: Carrier, notes: Notes, device: torch.device, fail: Callable[[Exception], None]
     ) -> None:
@@ -47,14 +49,14 @@ class Turns:
         threading.Thread(target=self._take_all, args=(fail,), name="sparsp-turns", daemon=True).start()
 
     def offer(self, readers: Iterable[int], parts: Sequence[Tensor]) -> None:
-        """Hold a message's parts for their turn. Its header goes out after this, and only once they are computed."""
+        """Holds a message's parts for their turn. Its header goes out after this, and only once they are computed."""
         for reader in readers:
             self._outgoing[reader].append(parts)
 
     def expect(self, sender: int, parts: Sequence[Tensor], deliver: Callable[[], None]) -> None:
-        """Ask for the sender's next message. With no parts to fill, nothing moves but it keeps its place."""
+        """Asks for the sender's next message. With no parts to fill, nothing moves but it keeps its place."""
         self._incoming[sender].append((parts, copier.mark_ready(parts), deliver))
-        self._tell(_KEEPER, Kind.ASK, sender, bool(parts))
+        self._tell(_SEQUENCER, Kind.ASK, sender, bool(parts))
 
     def hear(self, peer: int, kind: Kind, other: int, wanted: int) -> None:
         if kind != Kind.ASK:

@@ -1,7 +1,7 @@
 """Nested Python values as JSON and a list of tensors."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", bound=type)
 
 
 def record(kind: Kind) -> Kind:
-    """Let a dataclass travel as its fields. Only classes that a process has marked so are ever built there."""
+    """Lets a dataclass travel as its fields. Only classes that a process has marked so are ever built there."""
     _RECORDS[_name(kind)] = kind
     return kind
 
@@ -24,7 +24,7 @@ def _name(kind: type) -> str:
 
 
 def pack(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """The value's JSON form. Its tensors are appended to `tensors`. Raises TypeError for anything but plain data."""
+    """Returns a value's JSON form, and appends its tensors to `tensors`. Raises TypeError for all but plain data."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, torch.Tensor):
@@ -70,3 +70,12 @@ def unpack(packed: Any, tensors: Sequence[torch.Tensor]) -> Any:
         return (set if kind == "set" else _SEQUENCES[kind])([unpack(item, tensors) for item in content])
     except (ValueError, TypeError, LookupError) as error:
         raise ProtocolError(f"unreadable value: {error!r}") from error
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    """The values inside nested mappings, lists and tuples. Unlike torch's pytree, it enters their subclasses too."""
+    if isinstance(nested, Mapping | list | tuple):
+        for item in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from leaves(item)
+    else:
+        yield nested

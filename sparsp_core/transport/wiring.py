@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparsp_core.plan.memory import NoRoomError
+from sparsp_core.planner.memory import NoRoomError
 
 if sys.platform == "win32":
     import msvcrt
@@ -35,7 +35,7 @@ def windows_lacks_memory(error: BaseException) -> bool:
 
 
 def map_named(name: str, size: int) -> mmap.mmap:
-    """Make or open shared memory on Windows, which refuses new memory for as long as its page file is growing."""
+    """Makes or opens shared memory on Windows, which refuses new memory for as long as its page file is growing."""
     options: dict[str, Any] = {"tagname": name}
     for pause in (0, *_GROWTH_PAUSES):
         time.sleep(pause)
@@ -63,7 +63,7 @@ def ring_bytes(workers: int) -> int:
 
 @dataclass(frozen=True)
 class Wiring:
-    """One process's ends. `memory` is a file descriptor or, on Windows, the random name of a mapping."""
+    """One process's pipes and shared `memory`, which is a file descriptor or, on Windows, a mapping's random name."""
 
     me: int
     memory: Any
@@ -71,7 +71,7 @@ class Wiring:
     writes: dict[int, int]
 
     def map_rings(self) -> mmap.mmap:
-        """Every process's ring, in worker order with the host's last."""
+        """Maps every process's ring, in worker order with the host's last."""
         size = ring_bytes(len(self.reads))
         if sys.platform == "win32":
             return map_named(self.memory, size)
@@ -95,7 +95,7 @@ def _memories(count: int) -> list[Any]:
 
 
 def wire(workers: int, first: int = 0) -> dict[int, Wiring]:
-    """Ends for the host and each worker from `first` on, with a pipe from every process to every other."""
+    """Makes the wiring for the host and each worker from `first` on, with a pipe from every process to every other."""
     members = [*range(first, first + workers), HOST]
     ends = {me: Wiring(me, memory, {}, {}) for me, memory in zip(members, _memories(len(members)), strict=True)}
     for sender, reader in itertools.permutations(members, 2):
@@ -116,7 +116,7 @@ def export(wiring: Wiring) -> dict[str, Any]:
 
 
 def spawn(command: Sequence[str], wiring: Wiring, environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """Start a child that inherits these ends and no others. They are closed here, so its death closes them."""
+    """Starts a child that inherits this wiring and no other. It is closed here, so the child's death closes it."""
     options: dict[str, Any] = {}
     if sys.platform == "win32":
         handles = [msvcrt.get_osfhandle(descriptor) for descriptor in wiring.descriptors()]

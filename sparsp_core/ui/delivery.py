@@ -11,8 +11,8 @@ from typing import Any
 import folder_paths
 
 from sparsp_core import files, prompt
-from sparsp_core.host.ui.output import journal_root
 from sparsp_core.storage import jobs
+from sparsp_core.ui.output import journal_root
 
 _RECENT_PROMPTS = 16
 _SET_ASIDE = 4  # journals
@@ -22,7 +22,7 @@ _seen: list[Any] = []
 
 
 def _aside() -> Path:
-    """Delivered journals wait here for as long as ComfyUI may have their results in its cache."""
+    """The folder where delivered journals wait for as long as ComfyUI may have their results in its cache."""
     return Path(folder_paths.get_temp_directory(), "sparsp_delivered")
 
 
@@ -36,8 +36,8 @@ def _saved(output: Mapping[str, Any] | None) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _set_aside(job: jobs.Job) -> None:
-    for old in [*jobs.listed(_aside())[_SET_ASIDE - 1 :], jobs.Job(_aside() / job.id)]:
+def _set_aside(job: jobs.StoredJob) -> None:
+    for old in [*jobs.listed(_aside())[_SET_ASIDE - 1 :], jobs.StoredJob(_aside() / job.id)]:
         old.remove()
     with contextlib.suppress(OSError):
         files.make_private(_aside())
@@ -45,14 +45,14 @@ def _set_aside(job: jobs.Job) -> None:
     job.remove()
 
 
-def _leads_to(earlier: jobs.Job, later: jobs.Job) -> bool:
+def _leads_to(earlier: jobs.StoredJob, later: jobs.StoredJob) -> bool:
     return earlier.is_part_of(later.upstream) and earlier.upstream != later.upstream
 
 
 def _settle(past: Mapping[str, Any]) -> None:
     _, prompt_id, graph, *_ = past["prompt"]
     cached = {*dict(past["status"]["messages"]).get("execution_cached", {}).get("nodes", ())}
-    every, made = jobs.listed(journal_root()), dict[jobs.Job, list[Path]]()
+    every, made = jobs.listed(journal_root()), dict[jobs.StoredJob, list[Path]]()
     for job in every:
         if job.whole and (job.record.prompt_id == prompt_id or job.record.node in cached):
             later = [node for node in past["outputs"] if job.is_part_of(prompt.upstream(graph, [node]))]
@@ -65,7 +65,7 @@ def _settle(past: Mapping[str, Any]) -> None:
 
 
 def settle(queue: Any) -> None:
-    """Look at the prompts that have ended since the last call. Any thread may call this."""
+    """Sets aside the journals that prompts have delivered since the last call. Any thread may call this."""
     with _lock:
         history = list(queue.get_history(max_items=_RECENT_PROMPTS).values())
         new, _seen[:] = [past for past in history if not any(past is known for known in _seen)], history
@@ -77,7 +77,7 @@ def settle(queue: Any) -> None:
                     logging.exception("SparSP: the journals of a finished prompt are kept.")
 
 
-def restore_earlier_stages(job: jobs.Job) -> None:
+def restore_earlier_stages(job: jobs.StoredJob) -> None:
     """Bring back the delivered journals that this job starts from, since a crash would empty ComfyUI's cache."""
     with _lock:
         for earlier in jobs.listed(_aside()):

@@ -13,9 +13,9 @@ import folder_paths
 from aiohttp import web
 
 from sparsp_core import files, prompt
-from sparsp_core.host.ui.output import entry, journal_root
 from sparsp_core.storage import jobs
 from sparsp_core.ui import delivery
+from sparsp_core.ui.output import entry, journal_root
 from sparsp_core.video import mp4
 
 
@@ -23,7 +23,7 @@ def _refused(kind: type[web.HTTPError], text: str, **more: Any) -> web.HTTPError
     return kind(text=json.dumps({"error": text, **more}), content_type="application/json")
 
 
-def _videos(job: jobs.Job) -> list[dict[str, str]]:
+def _videos(job: jobs.StoredJob) -> list[dict[str, str]]:
     """What a crash left of a job's videos, joined in the temp folder."""
     found, folder = [], Path(folder_paths.get_temp_directory(), "sparsp_unfinished")
     for batch, segments in job.segments().items():
@@ -55,7 +55,7 @@ class JobRoutes:
         server.routes.post("/sparsp/jobs/resume")(self._resume)
         server.routes.post("/sparsp/jobs/discard")(self._discard)
 
-    def _is_queued(self, job: jobs.Job) -> bool:
+    def _is_queued(self, job: jobs.StoredJob) -> bool:
         running, pending = self._queue.get_current_queue_volatile()
         return any(job.is_part_of(item[2]) for item in (*running, *pending))
 
@@ -67,7 +67,7 @@ class JobRoutes:
     async def _list(self, _: web.Request) -> web.Response:
         return web.json_response(await asyncio.to_thread(self._listing))
 
-    async def _named(self, request: web.Request) -> tuple[jobs.Job, dict[str, Any]]:
+    async def _named(self, request: web.Request) -> tuple[jobs.StoredJob, dict[str, Any]]:
         try:
             wanted = (body := await request.json())["id"].strip().lower()
         except (ValueError, KeyError, TypeError, AttributeError):

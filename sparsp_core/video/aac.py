@@ -15,7 +15,7 @@ _BIT_RATE = 192_000
 
 @dataclass(frozen=True)
 class Track:
-    """A segment's packets. The first starts `offset` samples after its first frame, and the last ends after it."""
+    """A segment's AAC packets. The first starts `offset` samples after its first frame, and the last ends after it."""
 
     rate: int
     offset: int
@@ -33,7 +33,7 @@ def _starting_in(frames: range, fps: float, rate: int) -> tuple[int, int]:
 
 
 class Encoder:
-    """`priming` is the packet before the sound's first. Without it, a decoder fades that one in."""
+    """A stereo AAC encoder. `priming` is the packet before the first, without which a decoder fades that one in."""
 
     def __init__(self, rate: int) -> None:
         self._codec: Any = av.CodecContext.create("aac", "w")
@@ -43,7 +43,7 @@ class Encoder:
         self.priming = b""
 
     def hear(self, samples: Any) -> None:
-        """An array of [2, samples]."""
+        """Encodes an array of [2, samples]."""
         if samples.shape[1]:
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout="stereo")
             frame.sample_rate, frame.pts, frame.time_base = self._rate, self._heard, self._codec.time_base
@@ -55,7 +55,7 @@ class Encoder:
                     self.packets.append(bytes(packet))
 
     def track(self, frames: range, fps: float) -> Track:
-        """For the next segment."""
+        """Takes the packets for the next segment."""
         offset, count = _starting_in(frames, fps, self._rate)
         assert count <= len(self.packets)
         taken, self.packets = self.packets[:count], self.packets[count:]
@@ -70,6 +70,6 @@ def _silent_packet(rate: int) -> bytes:
 
 
 def silence(frames: range, fps: float, rate: int) -> Track:
-    """For a draft, which must have the tracks and the packets' times of the segment that will replace it."""
+    """Returns a silent track for a draft, which must have the tracks and packet times of the segment replacing it."""
     offset, count = _starting_in(frames, fps, rate)
     return Track(rate, offset, [_silent_packet(rate)] * count)

@@ -1,4 +1,4 @@
-"""Stand-ins for the segments that do not exist yet, drawn from the model's predictions in a small share of the time."""
+"""Drafts: previews of the segments that do not exist yet, drawn from predictions in a small share of the time."""
 
 import logging
 import math
@@ -14,10 +14,10 @@ from sparsp_core.video import aac, mp4
 from sparsp_core.video.stream import Segment
 
 SHARE = 0.01  # of the time so far
-_WORTH_A_TRIAL = 30  # seconds of a run, whose share pays for loading the fine painter
+_WORTH_TIMING = 30  # seconds of a run, whose share pays for loading the fine previewer
 
 # From latents to any number of pictures that span them, as [batch, pictures, height, width, 3] in bytes.
-Painter = Callable[[Tensor], Tensor]
+DraftRenderer = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class _Prediction:
 
 
 class Drafts:
-    """`spans` are the segments' frames. The `fine` painter is used whenever the share of the time pays for it.
+    """Draws drafts with the `rough` previewer, or with the `fine` one whenever the share of the time pays for it.
 
-    A draft that cannot be made is left out, and never ends a run. With a `sample_rate`, drafts have a silent track.
+    `spans` are the segments' frames. A draft that cannot be made is left out, and never ends a run. With a
+    `sample_rate`, drafts have a silent track.
     """
 
     def __init__(
@@ -42,8 +43,8 @@ class Drafts:
         folder: Path,
         fps: float,
         spans: Sequence[range],
-        rough: Painter,
-        fine: Painter | None,
+        rough: DraftRenderer,
+        fine: DraftRenderer | None,
         announce: Callable[[Draft], None],
         clock: Callable[[], float] = time.perf_counter,
         sample_rate: int = 0,
@@ -70,8 +71,8 @@ class Drafts:
         for index in [index for index in self._predictions if index < final or self._broken]:
             del self._predictions[index]
 
-    def _choose(self, seconds: float, expected_seconds: float) -> tuple[int, Painter] | None:
-        """A block with no draft goes first. Rough drafts leave most of the share to fine ones, if those can be had."""
+    def _choose(self, seconds: float, expected_seconds: float) -> tuple[int, DraftRenderer] | None:
+        """Picks the next block and previewer. A block with no draft goes first; fine drafts get most of the share."""
         credit, order = SHARE * seconds - self._spent, sorted(self._predictions, key=lambda i: (-self._behind(i), i))
         stale = [index for index in order if self._behind(index) > 0 and index not in self._drawn_fine]
         if stale and stale[0] not in self._latest and self._spent_rough <= SHARE * seconds:
@@ -87,10 +88,10 @@ class Drafts:
         )
 
     def pump(self, final: int, expected_seconds: float) -> None:
-        """Draw one draft, if there is time. The first `final` segments need none."""
+        """Draws one draft, if there is time. The first `final` segments need none."""
         began = self._clock()
         self._forget(final)
-        untried = self._fine and self._fine_seconds is None and expected_seconds >= _WORTH_A_TRIAL
+        untried = self._fine and self._fine_seconds is None and expected_seconds >= _WORTH_TIMING
         if untried and self._latest and self._predictions:
             self._try_fine(min(self._predictions), SHARE * expected_seconds / 4)
         elif chosen := self._choose(began - self._began, expected_seconds):
@@ -105,7 +106,7 @@ class Drafts:
         self._fine, self._drawn_fine = None, set()
 
     def _try_fine(self, index: int, most_seconds: float) -> None:
-        """Time it on ever larger corners of one latent, so that a slow one is found out cheaply."""
+        """Times the fine previewer on ever larger corners of one latent, so that a slow one is found out cheaply."""
         assert self._fine
         latents, side = self._predictions[index].latents(), 8
         try:
@@ -121,13 +122,13 @@ class Drafts:
         else:
             self._fine_seconds = seconds * latents.numel() / corner.numel() / len(self._spans[index])
 
-    def _draw(self, index: int, painter: Painter) -> None:
+    def _draw(self, index: int, previewer: DraftRenderer) -> None:
         prediction, span, began = self._predictions[index], self._spans[index], self._clock()
         latents, drafts = prediction.latents(), []
         try:
-            pictures = painter(latents)
+            pictures = previewer(latents)
         except Exception as error:
-            if painter is self._rough:
+            if previewer is self._rough:
                 raise
             self._give_up_fine(error)
             return
@@ -143,7 +144,7 @@ class Drafts:
             logging.warning("SparSP: the run goes on without drafts. %r", error)
             self._broken = True
             return
-        if painter is not self._rough:
+        if previewer is not self._rough:
             self._drawn_fine.add(index)
             self._fine_seconds = (self._clock() - began) / len(span)
         self._latest[index] = drafts
@@ -151,7 +152,7 @@ class Drafts:
             self._announce(draft)
 
     def finish(self, final: int) -> list[Draft]:
-        """The drafts that follow the first `final` segments without a gap. Rough ones are brought up to date."""
+        """Returns the drafts that follow the first `final` segments without a gap. Stale rough ones are redrawn."""
         found: list[Draft] = []
         for index in range(final, len(self._spans)):
             self._forget(final)

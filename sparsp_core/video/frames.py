@@ -1,10 +1,10 @@
-"""Frames as bytes."""
+"""Converts frames from floating point to bytes."""
 
 import torch
 
 
 def to_bytes(frames: torch.Tensor) -> torch.Tensor:
-    """[..., 3] in 0..1 to 0..255."""
+    """Converts [..., 3] in 0..1 to bytes in 0..255."""
     return (frames * 255).round_().clamp_(0, 255).to(torch.uint8)
 
 
@@ -20,7 +20,7 @@ def to_flagged_bytes(frames: torch.Tensor) -> torch.Tensor:
 
 
 def without_flags(flagged: torch.Tensor) -> tuple[torch.Tensor, int | None]:
-    """The bytes of [batch, frames, height, width + 1, 3], and the first frame that had NaN or infinity."""
+    """Splits [batch, frames, height, width + 1, 3] into its pixels and the first frame that had NaN or infinity."""
     broken = flagged[..., -1, :].movedim(1, 0).flatten(1).any(1).nonzero()
     return flagged[..., :-1, :], int(broken[0]) if len(broken) else None
 

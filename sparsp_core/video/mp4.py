@@ -93,12 +93,12 @@ def _converted(frames: Iterable[Any], check: Callable[[], None], scale: int = 1)
 def write_segment(
     path: Path, frames: Iterable[Any], fps: float, crf: int, check: Callable[[], None], sound: Track | None = None
 ) -> None:
-    """`frames` are RGB arrays of bytes."""
+    """Encodes `frames`, which are RGB arrays of bytes, as one segment."""
     _encode(path, _converted(frames, check), fps, _at(crf), sound)
 
 
 def write_draft(path: Path, pictures: Any, seconds: float, sound: Track | None = None) -> None:
-    """A few small `pictures`, spread evenly over that time."""
+    """Encodes a few small `pictures` as a draft, spread evenly over `seconds`."""
     count, height, width, _ = pictures.shape
     scale = -(-_LEAST_PIXELS // min(height, width))
     scale += scale * height % 2 or scale * width % 2
@@ -115,7 +115,7 @@ def enlarge(
     check: Callable[[], None],
     sound: Track | None = None,
 ) -> None:
-    """A draft as a segment that can be joined to the final ones, whose width and height are `size`."""
+    """Encodes a draft again as a segment that can be joined to the final ones, whose width and height are `size`."""
 
     def repeated(pictures: list[av.VideoFrame]) -> Iterator[av.VideoFrame]:
         scaler = VideoReformatter()
@@ -168,7 +168,10 @@ def _mux(
 def join(
     segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any], opening: Sequence[bytes] = ()
 ) -> None:
-    """`opening` is the sound's priming packet, which is not played, and any that replace the segments' first ones."""
+    """Joins segments into one file without encoding them again.
+
+    `opening` is the sound's priming packet, which is not played, and any that replace the segments' first ones.
+    """
     try:
         with files.replacing(path, durable=True) as partial:
             _mux(segments, partial, fps, metadata, opening)

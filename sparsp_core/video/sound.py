@@ -25,11 +25,12 @@ def _moments(samples: Tensor) -> Tensor:
 
 
 class Soundtrack:
-    """`decode` turns a range of the sound's latent frames into [batch, 2, samples], from the first one's time on.
+    """Decodes a video's sound for one segment after another.
 
-    There are `per_second` of them, and the first `known` are finished. The picture begins `skipped` seconds in.
-    A `normalised` sound is turned down if it is loud, as VAE Decode Audio does. `on_nan` is given the second at which
-    a piece has NaN or infinite samples, which become silence.
+    `decode` turns a range of the sound's latent frames into [batch, 2, samples], from the first one's time on. There
+    are `per_second` of them, and the first `known` are finished. The picture begins `skipped` seconds in. A
+    `normalised` sound is turned down if it is loud, as VAE Decode Audio does. `on_nan` is given the second at which a
+    piece has NaN or infinite samples, which become silence.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Soundtrack:
         return self._needed(frames) <= self.known
 
     def take(self, frames: range) -> Tensor:
-        """The samples that the encoder still needs for these frames. Where the sound has ended, they are silent."""
+        """Decodes the samples that the encoder still needs for these frames. Past the sound's end, they are silent."""
         start, stop, last = self._taken, self._stop(frames), min(self.known, self._needed(frames))
         first = max(0, min(last - 1, math.floor((start / self.rate - BEFORE) * self._per_second)))
         origin = round(first * self.rate / self._per_second)
@@ -71,7 +72,7 @@ class Soundtrack:
         return torch.nn.functional.pad(samples, (0, stop - start - samples.shape[2]))
 
     def gains(self) -> list[float]:
-        """For each batch item, by all that has been decoded so far."""
+        """Returns each batch item's gain, judged by all that has been decoded so far."""
         count, total, squares = self._of_decoded
         deviations = ((squares - total**2 / count) / (count - 1)).sqrt().nan_to_num(0)
         return (1 / (_DEVIATIONS * self.normalised * deviations).clamp(min=1)).tolist()
@@ -85,7 +86,7 @@ class Recording:
         self._encoder, self._packets, self._copied = aac.Encoder(rate), 0, 0
 
     def copy(self, samples: Any) -> None:
-        """Add the next segment's samples to the copy. It may be called again if it fails."""
+        """Adds the next segment's samples to the copy. It may be called again if it fails."""
         if self._copy:
             with self._copy.open("ab") as file:
                 file.truncate(self._copied)
@@ -93,7 +94,7 @@ class Recording:
             self._copied += samples.nbytes
 
     def track(self, samples: Any, frames: range, fps: float) -> aac.Track:
-        """For the next segment, from an array of [2, samples]."""
+        """Encodes the next segment's track from an array of [2, samples]."""
         self._encoder.hear((self._gain * samples).clip(-1, 1))
         track = self._encoder.track(frames, fps)
         self._packets += len(track.packets)

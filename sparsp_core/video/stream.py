@@ -19,12 +19,12 @@ from sparsp_core.video.sound import Recording, Soundtrack
 _IN_HAND = 2  # blocks that exist as frames at one time
 
 
-class Decoder(Protocol):
-    """Frames come out in order, as [batch, frames, height, width, 3] in bytes, but may lag behind their latents."""
+class FrameSource(Protocol):
+    """A streaming decoder. Its frames are [batch, frames, height, width, 3] bytes, in order but perhaps lagging."""
 
     @property
     def busy(self) -> int:
-        """Pushes that `take` has not answered yet."""
+        """The number of pushes that `take` has not answered yet."""
 
     def push(self, latents: Tensor, last: bool) -> None: ...
 
@@ -41,7 +41,7 @@ class Segment:
 
 
 class Segments:
-    """A run's segments: one for each block and batch item. They outlast a restart of its workers.
+    """Encodes a run's segments: one for each block and batch item. They outlast a restart of its workers.
 
     On a full disk the encoder waits, and `on_full_disk` is told why.
     """
@@ -75,7 +75,7 @@ class Segments:
         self.begun += 1
 
     def pending(self) -> int:
-        """Blocks that are still being encoded. It raises what went wrong with earlier ones."""
+        """Returns how many blocks are still being encoded, and raises what went wrong with earlier ones."""
         while self._encoding and self._encoding[0].done():
             self._encoding.popleft().result()
         return len(self._encoding)
@@ -120,7 +120,7 @@ class Segments:
 
 
 class Stream:
-    """One decoder's way through a video, from its beginning. Segments that exist are not written again.
+    """Feeds a video's blocks through one decoder, from the beginning. Segments that exist are not written again.
 
     `frames(n)` is how many frames n latents make. `wake` is called, on any thread, when `pump` has work.
     Once it is `abandoned`, the decoder is given no more.
@@ -129,7 +129,7 @@ class Stream:
     def __init__(
         self,
         segments: Segments,
-        decoder: Decoder,
+        decoder: FrameSource,
         frames: Callable[[int], int],
         wake: Callable[[], None],
         abandoned: Callable[[], bool] = lambda: False,
@@ -152,7 +152,7 @@ class Stream:
         self.pump()
 
     def drain(self, wait: Callable[[], None]) -> None:
-        """No more blocks will come. `wait` blocks until `pump` may have work."""
+        """Finishes the segments once no more blocks will come. `wait` blocks until `pump` may have work."""
         if self._nothing is not None and not self._last:
             self._waiting.append(self._nothing)
             self._last = True

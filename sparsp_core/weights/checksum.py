@@ -25,7 +25,7 @@ def _checksum(tensor: Tensor, scratch: Tensor) -> Tensor:
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Each device is waited for once.
+    """Returns each tensor's checksum, with one wait for each device.
 
     All products share one buffer: glibc cannot reuse those freed between the sums, and would grow by a whole model.
     """
@@ -38,7 +38,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """Evenly spaced pieces of a large tensor's bytes, for when reading it all could page in a whole model."""
+    """Returns evenly spaced pieces of a large tensor's bytes, since reading it all could page in a whole model."""
     data = as_bytes(tensor)
     step = (len(data) - _SAMPLE_BYTES) // (_SAMPLES - 1)
     return data.unfold(0, _SAMPLE_BYTES, step).flatten() if step > _SAMPLE_BYTES else data

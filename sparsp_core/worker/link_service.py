@@ -1,68 +1,16 @@
 """The requests that open, test and meter a worker's links."""
 
 import itertools
-import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 import torch
 
-from sparsp_core.pool.protocol import Request, serves
+from sparsp_core.pool.requests import Begin, Connect, Cross, LinkPayload, ProbeLink, ReadSpans, serves
 from sparsp_core.timing import clock
-from sparsp_core.worker.link import Link
+from sparsp_core.transport.link import Link
 
 _STRIDE = 64  # values between the starts of a probe's messages in one pattern, which keeps them aligned
-
-
-@dataclass(frozen=True, kw_only=True)
-class Begin(Request[None]):
-    """A run starts, and the meter with it."""
-
-    trace: bool = False
-    link_precision: str = "exact"
-
-
-@dataclass(frozen=True)
-class ReadSpans(Request[list[tuple[str, str, float, float]]]):
-    """The timeline of a traced run."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Connect(Request[None]):
-    """Move tensors over torch.distributed from now on or, with no store, over the rings again."""
-
-    store: str | None
-    workers: int
-
-
-@dataclass(frozen=True)
-class Cross(Request[None]):
-    """Open gloo to workers on other machines. For each worker, `binds` has its peers, with its own address for each."""
-
-    binds: dict[int, dict[int, str]]
-    key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
-
-
-@dataclass(frozen=True)
-class Swallow(Request[None]):
-    """Only its time matters."""
-
-    data: torch.Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeLink(Request[tuple[float, list[int]]]):
-    """All `senders` at once give each of the other `workers` a `burst` of messages of `size` bytes.
-
-    Each worker answers with the seconds of its fastest round, and the senders whose bytes arrived wrong.
-    """
-
-    workers: list[int]
-    senders: list[int]
-    size: int
-    burst: int
-    rounds: int
 
 
 class LinkService:
@@ -92,13 +40,13 @@ class LinkService:
         for peer, group in groups.items():
             link.mesh.cross(peer, group, bytes.fromhex(request.key))
 
-    @serves(Swallow)
-    def swallow(self, _: Swallow) -> None:
+    @serves(LinkPayload)
+    def take_payload(self, _: LinkPayload) -> None:
         pass
 
     @serves(ProbeLink)
     def probe_link(self, request: ProbeLink) -> tuple[float, list[int]]:
-        # Until it has freed a large block, as any job makes it do, glibc gives each message fresh pages, which is slow.
+        # Until it has freed a large block, as any run makes it do, glibc gives each message fresh pages, which is slow.
         torch.empty(30 << 20, dtype=torch.uint8)
         rounds = [_probe_once(self.link, request, number) for number in range(request.rounds)]
         return min(seconds for seconds, _ in rounds), sorted({sender for _, wrong in rounds for sender in wrong})
@@ -128,7 +76,7 @@ def _probe_once(link: Link, request: ProbeLink, number: int) -> tuple[float, set
     pattern.mul_(40503).add_(number)
 
     def content(sender: int, reader: int, index: int) -> torch.Tensor:
-        """No two messages are alike, so bytes that are stale or meant for another reader show."""
+        """Returns a test message that is like no other, so bytes that are stale or meant for another reader show."""
         return pattern[_STRIDE * ((sender * width + reader) * burst + index) :][:count]
 
     def faulty(arrivals: Iterable[tuple[int, int, torch.Tensor]]) -> set[int]:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 
 from sparsp_core.timing import best_time, clock
-from sparsp_core.worker.hardware import Hardware
+from sparsp_core.weights.hardware import Hardware
 
 _UPLOAD_BYTES = 64 << 20
 _SPELL = 0.06  # long enough to feel another program that shares the device
 
 
 def _rate(work: Callable[[], object], device: torch.device) -> float:
-    """Runs per second, in the middle one of a few spells."""
+    """Returns how often `work` runs per second, as the median of a few short intervals."""
     rates = []
     for _ in range(5):
         start, runs = clock(device), 0
@@ -26,7 +26,7 @@ def _rate(work: Callable[[], object], device: torch.device) -> float:
 
 def speeds(device: torch.device) -> dict[str, float]:
     on_card = device.type == "cuda"
-    # Until it has freed a large block, as any job makes it do, glibc returns each result's pages to the system.
+    # Until it has freed a large block, as any run makes it do, glibc returns each result's pages to the system.
     torch.empty(24 << 20, dtype=torch.uint8)
     dtype, tokens, width = (torch.float16, 8192, 4096) if on_card else (torch.float32, 1536, 384)
     x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, width))
@@ -52,7 +52,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def upload_rate(hardware: Hardware) -> float:
-    """Bytes per second from RAM that is not pinned, as a model's file never is. Zero on a CPU, which needs no copy."""
+    """Returns the bytes per second from unpinned RAM, as a model's file is, to the card. Zero on a CPU."""
     if not hardware.separate:
         return 0.0
     source = torch.ones(_UPLOAD_BYTES, dtype=torch.uint8)

@@ -1,32 +1,70 @@
 """The requests that every worker serves, with or without ComfyUI."""
 
 import gc
-from dataclasses import dataclass
 from typing import Any
 
-from sparsp_core.pool.protocol import Request, Reset, serves
+import torch
+
+from sparsp_core.attention.benchmark import time_pattern
+from sparsp_core.attention.exchanges.call import Dense, sdpa
+from sparsp_core.attention.kernels import choice
+from sparsp_core.attention.kernels.dense import choose_operator
+from sparsp_core.attention.patterns import Radial, Sol
+from sparsp_core.pool.requests import (
+    ChooseKernel,
+    KernelTiming,
+    MeasureMemory,
+    MeasureSpeeds,
+    Memory,
+    Reset,
+    ShareMemory,
+    TimePattern,
+    serves,
+)
+from sparsp_core.transport.link import Link
+from sparsp_core.weights.hardware import hardware_of
 from sparsp_core.worker import probes
-from sparsp_core.worker.hardware import Memory, hardware_of
-from sparsp_core.worker.kernel_service import KernelService
-from sparsp_core.worker.link import Link
 from sparsp_core.worker.link_service import LinkService
 
 
-@dataclass(frozen=True)
-class MeasureSpeeds(Request[dict[str, Any]]):
-    """The device's rates."""
+class KernelService:
+    device: torch.device
 
+    def dense_attention(self) -> Dense:
+        """Returns the attention that a model call on this worker would use in place of a sparse pattern."""
+        return sdpa
 
-@dataclass(frozen=True)
-class MeasureMemory(Request[Memory]):
-    """The device's memory."""
+    def dense_name(self) -> str:
+        """Returns a name that tells one `dense_attention` from another, for the user and for the timings on disk."""
+        return "SDPA"
 
+    @serves(ChooseKernel)
+    def choose_kernel(self, request: ChooseKernel) -> tuple[str, str]:
+        heads = self.device, request.dtype, request.width
+        chosen = choice.choose(*heads, Radial(0.2, True))
+        if self.device.type != "cuda":
+            return chosen.name, chosen.reason
+        sol = choice.for_sol(*heads)
+        return chosen.name, (
+            f"{chosen.reason}. For sol, {sol if isinstance(sol, str) else sol.reason}. "
+            f"For dense parts, {choose_operator(*heads)[1]}"
+        )
 
-@dataclass(frozen=True)
-class ShareMemory(Request[None]):
-    """The most that a worker may hold of a card that it shares with other workers."""
-
-    share: int
+    @serves(TimePattern)
+    def time_pattern(self, request: TimePattern) -> KernelTiming:
+        pattern, heads = request.pattern, (self.device, request.dtype, request.width)
+        chosen, missing = choice.choose(*heads, pattern), {}
+        if self.device.type != "cuda":
+            return KernelTiming(chosen.name, {}, self.dense_name(), None)
+        if isinstance(pattern, Sol) and isinstance(why := choice.for_sol(*heads), str):
+            missing["comfy-kitchen"] = why
+        if chosen.without_triton:
+            missing["triton"] = chosen.without_triton
+        dense = self.dense_attention(), self.dense_name()
+        timing = time_pattern(
+            pattern, request.grid, request.heads, request.width, request.dtype, self.device, chosen, *dense
+        )
+        return KernelTiming(chosen.name, missing, self.dense_name(), timing)
 
 
 class Service(LinkService, KernelService):
@@ -35,7 +73,7 @@ class Service(LinkService, KernelService):
         self._memory_share: int | None = None
 
     def cap_memory(self) -> None:
-        """Before each request, since ComfyUI and other programs take and free the card's memory at any time."""
+        """Caps the worker's memory. It runs before each request, as others take and free the card's at any time."""
         self.hardware.cap(self._memory_share)
 
     def release(self) -> None:
@@ -43,7 +81,7 @@ class Service(LinkService, KernelService):
         self.hardware.release()
 
     def recover(self) -> None:
-        """After a request ran out of memory."""
+        """Frees the card's memory after a request has run out of it."""
         self.hardware.recover()
         self.release()
 

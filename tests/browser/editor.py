@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from scripts.comfyui import ROOT
+from testkit.comfyui import ROOT
 
 _copies = itertools.count(1)
 

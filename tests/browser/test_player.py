@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from scripts.graph import inputs_of
 from sparsp_core.video import mp4
+from testkit.graph import inputs_of
 from tests.browser.editor import shipped
-from tests.server.kit import twin
+from tests.server.kit import replica
 from tests.server.test_workflows import NAMES
 
 
@@ -163,4 +163,4 @@ def test_a_workflow_exports_to_its_twin(exported, server, name):
             for key, node in graph.items()
         }
 
-    assert known(exported(name)) == known(twin(name))
+    assert known(exported(name)) == known(replica(name))

@@ -1,8 +1,8 @@
 import pytest
 
-from benchmarks.attention_service import SERVICE
 from sparsp_core.pool import startup
 from sparsp_core.pool.devices import Device
+from testkit.attention_service import SERVICE
 
 
 @pytest.fixture(scope="module", params=["shared", "distributed"])

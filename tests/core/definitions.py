@@ -1,4 +1,4 @@
-"""The sparse patterns, slowly and token by token, as docs/attention.md defines them."""
+"""The sparse patterns, slowly and token by token, as docs/contributing/attention.md defines them."""
 
 import itertools
 import math

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from sparsp_core.pool.protocol import Request, serves
+from sparsp_core.pool.requests import Request, serves
 from sparsp_core.worker.service import Service
 
 

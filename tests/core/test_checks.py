@@ -9,7 +9,7 @@ import torch
 from sparsp_core.diagnostics import checks, service
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.pool import Pool
-from sparsp_core.pool.protocol import answer
+from sparsp_core.pool.requests import answer
 
 pytestmark = pytest.mark.usefixtures("without_comfyui")
 

@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from scripts.comfyui import ROOT
 from sparsp_core.cli import workflow
 from sparsp_core.cli.main import main
 from sparsp_core.cli.plan import MODELS, describe
 from sparsp_core.errors import InputError
-from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.planner.blocks import BlockSettings
 from sparsp_core.video import mp4
+from testkit.comfyui import ROOT
 
 GRAPH = {"1": {"class_type": "CLIPTextEncode", "inputs": {"text": "un renard é 狐"}}}
 HAS_RUN = {"1": {**GRAPH["1"], "is_changed": [0]}}

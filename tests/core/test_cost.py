@@ -6,25 +6,25 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks.attention_service import even_spread
 from sparsp_core.attention.exchanges.call import Call
 from sparsp_core.attention.exchanges.routed import routed
 from sparsp_core.attention.exchanges.ulysses import ulysses
 from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.routing import Routing
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.plan import cost, profiles
-from sparsp_core.plan.layout import Layout
-from sparsp_core.plan.windows import whole_clip
-from sparsp_core.plan.work import Sparsity, Work
+from sparsp_core.planner import cost, profiles
+from sparsp_core.planner.layout import Layout
+from sparsp_core.planner.windows import whole_clip
+from sparsp_core.planner.work import Sparsity, Work
 from sparsp_core.transport import precision
+from testkit.attention_service import even_spread
 
 GRID, HEADS = Grid(16, 32, 64), 40  # it divides evenly, so every rank does the same at the same time
 CARD = dataclasses.replace(profiles.CARDS["4090"], elementwise_bytes=float("inf"))
 NETWORK = dataclasses.replace(
     profiles.network(128 * HEADS, HEADS, 0, 1, 2), layer_weights=0, prompt_tokens=0, prompt_flops=0
 )
-WORK = Work(network=NETWORK, plan=whole_clip(GRID.latents), area=GRID.area, jobs=(1,))
+WORK = Work(network=NETWORK, plan=whole_clip(GRID.latents), area=GRID.area, model_calls=(1,))
 
 
 class Mirror:

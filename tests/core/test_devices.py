@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparsp_core import remembered
+from sparsp_core import disk_cache
 from sparsp_core.errors import InputError
 from sparsp_core.pool import devices, nvml
 
@@ -35,7 +35,7 @@ def asked(monkeypatch, tmp_path):
     monkeypatch.setattr(nvml, "_library", lambda: library)
     monkeypatch.setattr(devices, "_ask_torch", ask_torch)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: CUDA_12_8)
-    monkeypatch.setattr(remembered, "_folder", tmp_path)
+    monkeypatch.setattr(disk_cache, "_folder", tmp_path)
     devices.list_cards.cache_clear()
     yield masks
     devices.list_cards.cache_clear()

@@ -7,7 +7,7 @@ import av
 import pytest
 import torch
 
-from sparsp_core.host.ui.pace import Pace
+from sparsp_core.ui.eta import Eta
 from sparsp_core.video import mp4
 from sparsp_core.video.drafts import Drafts
 
@@ -16,7 +16,7 @@ def play(folder, step_seconds, rough=0.01, fine=None, blocks=4, steps=20, size=(
     """Painters take so many seconds for a block of five latents. The fine one paints white."""
     run = SimpleNamespace(now=0.0, spent=0.0, seen=[], painted=[])
 
-    def painter(seconds, shade):
+    def previewer(seconds, shade):
         def paint(latents):
             if isinstance(seconds, Exception):
                 raise seconds
@@ -28,7 +28,7 @@ def play(folder, step_seconds, rough=0.01, fine=None, blocks=4, steps=20, size=(
         return seconds and paint
 
     spans = [range(20 * block, 20 * block + 20) for block in range(blocks)]
-    run.drafts = Drafts(folder, 16, spans, painter(rough, 0), painter(fine, 255), run.seen.append, lambda: run.now)
+    run.drafts = Drafts(folder, 16, spans, previewer(rough, 0), previewer(fine, 255), run.seen.append, lambda: run.now)
     for step in range(1, steps + 1):
         for block in range(blocks):
             run.drafts.predict(block, step, lambda: torch.empty(1, 1, 5, *size))
@@ -82,7 +82,7 @@ def test_a_draft_of_any_size_lasts_as_long_as_its_segment_in_the_same_profile(tm
 
 def follow(estimate, resumed_steps=0, blocks=6, steps=20, step_seconds=1.0, decode_seconds=4.0):
     """Blocks that advance together and are then decoded in turn. It gives the true and estimated times left."""
-    pace, sampling = Pace(steps, steps, [50] * blocks, estimate), (steps - resumed_steps) * step_seconds
+    pace, sampling = Eta(steps, steps, [50] * blocks, estimate), (steps - resumed_steps) * step_seconds
     end, found = sampling + blocks * decode_seconds, []
     for now in (tick / 2 for tick in range(int(2 * end))):
         done = min(steps, resumed_steps + int(now / step_seconds))

@@ -5,16 +5,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.attention_service import Attend, even_spread, job_for
 from sparsp_core.attention.exchanges.call import sdpa
-from sparsp_core.attention.kernels.choice import Choice
+from sparsp_core.attention.kernels.choice import KernelChoice
 from sparsp_core.attention.patterns import Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.routing import Lookahead, Spread
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.parallel.verdict import Verdict, judge
-from sparsp_core.plan import groups
-from sparsp_core.worker.link_service import Begin
+from sparsp_core.engine.fallback import PatternTimings, time_pattern
+from sparsp_core.planner import cost
+from sparsp_core.pool.requests import Begin
+from testkit.attention_service import Attend, even_spread, model_call_for
 from tests.core import definitions
 from tests.core.threads import Threads
 
@@ -30,7 +30,7 @@ def tensors(heads, tokens, seed=0):
 
 def attend(workers, spread, exchange, qkv, **more):
     workers.call(workers.everyone, Begin())
-    return workers.call(range(spread.ranks), Attend(job_for(spread, exchange, **more), qkv))[0]
+    return workers.call(range(spread.ranks), Attend(model_call_for(spread, exchange, **more), qkv))[0]
 
 
 @pytest.mark.parametrize("exchange", ["routed", "ulysses"])
@@ -85,21 +85,21 @@ def test_each_rank_receives_exactly_the_keys_that_its_queries_need(workers, patt
 @pytest.mark.parametrize("exchange", ["routed", "ulysses"])
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
 def test_heads_that_travel_in_groups_give_the_same(pattern, exchange, monkeypatch):
-    monkeypatch.setattr(groups, "QUERIES_PER_GROUP", 1100)  # groups of two heads for ulysses, and four for routed
-    monkeypatch.setattr(groups, "PAIRS_PER_GROUP", 1)
+    monkeypatch.setattr(cost, "QUERIES_PER_GROUP", 1100)  # groups of two heads for ulysses, and four for routed
+    monkeypatch.setattr(cost, "PAIRS_PER_GROUP", 1)
     grid, qkv, bias = (7, 10, 15), tensors(7, 1060), torch.linspace(-2, 2, 10)
-    threads = Threads([Choice("portable", "", "")] * 3, torch.device("cpu"))
+    threads = Threads([KernelChoice("portable", "", "")] * 3, torch.device("cpu"))
 
     def work(start):
         rank = start()
         return rank.routing.tokens, rank.attend(rank.cut(qkv, 2, 10).unbind(), 0, sdpa, 10, bias)[:, 10:]
 
     expected = definitions.attention(pattern, grid, *qkv[:, :, 10:], shared=(*qkv[1:, :, :10], bias))
-    for tokens, out in threads.run(job_for(even_spread(Grid(*grid), pattern, 3), exchange), work):
+    for tokens, out in threads.run(model_call_for(even_spread(Grid(*grid), pattern, 3), exchange), work):
         torch.testing.assert_close(out, expected[:, tokens], atol=2e-5, rtol=1e-4)
     assert threads.sent["kv"] + threads.sent["qkv"] > 6
 
 
 def test_cpu_workers_honour_the_pattern_untimed(workers):
-    verdict = judge(workers, [1, 3], Attention(pattern=Sol(1.0)), Grid(2, 3, 4), 2, 16, torch.float32)
-    assert verdict == Verdict(kernels={1: "portable", 3: "portable"})
+    verdict = time_pattern(workers, [1, 3], Attention(pattern=Sol(1.0)), Grid(2, 3, 4), 2, 16, torch.float32)
+    assert verdict == PatternTimings(kernels={1: "portable", 3: "portable"})

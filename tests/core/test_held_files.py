@@ -13,13 +13,13 @@ import pytest
 import torch
 from aiohttp import test_utils, web
 
-from sparsp_core import files, remembered
+from sparsp_core import disk_cache, files
 from sparsp_core.cli.client import Client
-from sparsp_core.denoise.journal import Journal
-from sparsp_core.network.depot import Depot
+from sparsp_core.remote.blob_cache import BlobCache
+from sparsp_core.storage.journal import Journal
 from sparsp_core.video import mp4
 from tests.core.meshes import until
-from tests.network.test_depot import bring
+from tests.network.test_blob_cache import bring
 
 
 class Scanner:
@@ -86,15 +86,15 @@ def journal(folder, _):
 
 
 def measurement(folder, monkeypatch):
-    monkeypatch.setattr(remembered, "_folder", folder)
+    monkeypatch.setattr(disk_cache, "_folder", folder)
     for value in (1, 2):
-        remembered.keep("speed", value)
-        assert remembered.recall("speed") == value
+        disk_cache.store("speed", value)
+        assert disk_cache.load("speed") == value
 
 
 def weights(folder, _):
-    assert bring(Depot(folder, 9000), "a", 1)
-    assert not bring(Depot(folder, 9000), "b", 1)  # serve starts again, beside the file that is still held
+    assert bring(BlobCache(folder, 9000), "a", 1)
+    assert not bring(BlobCache(folder, 9000), "b", 1)  # serve starts again, beside the file that is still held
 
 
 def download(folder, _):

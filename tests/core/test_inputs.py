@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparsp_core.blocks import timeline
 from sparsp_core.cli import workflow
-from sparsp_core.denoise import timeline
 from sparsp_core.errors import InputError
 from sparsp_core.pool import devices
 from sparsp_core.pool.devices import Device

@@ -13,10 +13,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsp_core.denoise import journal_files, keeper
-from sparsp_core.denoise.journal import Journal
-from sparsp_core.plan.blocks import BlockSettings
-from sparsp_core.plan.windows import plan_windows
+from sparsp_core.blocks import checkpoint
+from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.windows import plan_windows
+from sparsp_core.storage import journal_files
+from sparsp_core.storage.journal import Journal
 from tests.core.test_plan import plans
 from tests.core.toy_queue import multistep, run
 
@@ -66,14 +67,16 @@ def test_a_journal_of_version_2_resumes(tmp_path):
 @given(plans(), st.integers(1, 7), st.sampled_from([0, 2, 1000]), st.booleans(), st.randoms(use_true_random=True))
 def test_a_run_that_is_stopped_or_killed_at_any_moments_ends_in_the_same_latents(plan, steps, limit, killed, random):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keeper, "LOG_LIMIT", limit)
+        patch.setattr(checkpoint, "LOG_LIMIT", limit)
         root, job = Path(name), {"plan": plan, "steps": steps, "switch": random.randint(1, 8)}
         expected, first = run(journal=Journal(root, "whole"), **job)
         for stop_after in (random.randrange(first.passes), random.randrange(first.passes), None):
             with pytest.MonkeyPatch.context() as dying:
                 if killed:  # it has no time to write anything on its way out
-                    write = keeper.Keeper.write
-                    dying.setattr(keeper.Keeper, "write", lambda *args, leaving=False, w=write: leaving or w(*args))
+                    write = checkpoint.CheckpointPolicy.write
+                    dying.setattr(
+                        checkpoint.CheckpointPolicy, "write", lambda *args, leaving=False, w=write: leaving or w(*args)
+                    )
                 journal = Journal(root, "job")
                 latents, _ = run(journal=journal, stages=random.randint(1, 4), stop_after=stop_after, **job)
             assert not journal.notes

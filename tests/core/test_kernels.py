@@ -7,13 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsp_core import remembered
-from sparsp_core.attention.kernels import contest, dense
+from sparsp_core import disk_cache
+from sparsp_core.attention import autotune
+from sparsp_core.attention.kernels import dense
 from sparsp_core.attention.kernels.checks import check_kernel
 from sparsp_core.attention.kernels.portable import gathered, in_batches
-from sparsp_core.attention.mask import TileMask, plain
+from sparsp_core.attention.mask import TileMask, attend, plain
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.partial import attend
 from tests.core.test_patterns import generator, seeds
 
 CPU = torch.device("cpu")
@@ -69,7 +69,7 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over():
         "good": gathered,
     }
     check = functools.partial(check_kernel, device=CPU, dtype=torch.bfloat16, width=128)
-    winner, verdicts = contest.fastest_correct(ways, check, lambda _: None, CPU, "")
+    winner, verdicts = autotune.fastest_correct(ways, check, lambda _: None, CPU, "")
     assert winner == "good"
     assert [*verdicts.values()][:3] == [
         "forgetful gives wrong results",
@@ -79,8 +79,8 @@ def test_a_kernel_that_is_wrong_or_broken_is_passed_over():
 
 
 def test_times_are_remembered_but_the_winner_and_the_failures_are_checked_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(remembered, "_folder", tmp_path)
-    monkeypatch.setattr(contest, "best_time", lambda work, *_: work())
+    monkeypatch.setattr(disk_cache, "_folder", tmp_path)
+    monkeypatch.setattr(autotune, "best_time", lambda work, *_: work())
 
     def start(failing):
         checked, timed = [], []
@@ -90,7 +90,7 @@ def test_times_are_remembered_but_the_winner_and_the_failures_are_checked_again(
             assert seconds != failing
 
         ways = {"slow": 3, "middling": 2, "fast": 1}
-        winner, _ = contest.fastest_correct(ways, check, lambda seconds: timed.append(seconds) or seconds, CPU, "test")
+        winner, _ = autotune.fastest_correct(ways, check, lambda seconds: timed.append(seconds) or seconds, CPU, "test")
         return winner, checked, timed
 
     assert start(failing=1) == ("middling", [3, 2, 1], [3, 2])
@@ -104,7 +104,7 @@ def test_a_full_card_is_not_held_against_a_kernel():
         raise torch.cuda.OutOfMemoryError
 
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        contest.fastest_correct({"any": None}, check, lambda _: None, CPU, "")
+        autotune.fastest_correct({"any": None}, check, lambda _: None, CPU, "")
 
 
 @pytest.mark.parametrize("operator", dense.OPERATORS.values(), ids=dense.OPERATORS)
@@ -120,7 +120,7 @@ def test_only_an_operator_that_pytorch_offers_and_that_is_right_is_chosen(monkey
         out, lse = attend(q, k, v)
         return out, lse * 1.4427
 
-    monkeypatch.setattr(contest, "best_time", lambda *_: 1.0)
+    monkeypatch.setattr(autotune, "best_time", lambda *_: 1.0)
     monkeypatch.setattr(dense, "_GUARDS", dict.fromkeys(dense._GUARDS, lambda _: False))
     monkeypatch.setattr(dense, "OPERATORS", {"base two": base_two, **dense.OPERATORS})
     name, reason = dense.choose_operator.__wrapped__(CPU, torch.float32, 16)

@@ -12,14 +12,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.attention_service import even_spread, job_for
 from sparsp_core.attention.kernels import triton_kernel
-from sparsp_core.attention.kernels.choice import Choice
+from sparsp_core.attention.kernels.choice import KernelChoice
 from sparsp_core.attention.kernels.kitchen import KitchenSol
 from sparsp_core.attention.kernels.shapes import Shape
 from sparsp_core.attention.patterns import Dynamic, Pattern, Radial, Sol, Sparge
 from sparsp_core.attention.routing import Lookahead
 from sparsp_core.attention.tiles import Grid
+from testkit.attention_service import even_spread, model_call_for
 from tests.core.threads import Threads
 
 CARD, GRID = torch.device("meta"), Grid(21, 30, 52)
@@ -62,8 +62,8 @@ def sol_attn(q, k, v, q_offset=0, **_):
     return one_launch(q)
 
 
-TRITON = Choice("triton", "", "", functools.partial(triton_kernel.fused, Shape(64, 64, 4, 3)))
-KITCHEN = Choice("comfy-kitchen", "", "", sol=KitchenSol(sol_attn))
+TRITON = KernelChoice("triton", "", "", functools.partial(triton_kernel.fused, Shape(64, 64, 4, 3)))
+KITCHEN = KernelChoice("comfy-kitchen", "", "", sol=KitchenSol(sol_attn))
 CASES = {
     "dense": (Pattern(), TRITON),
     "radial": (Radial(0.2, True), TRITON),
@@ -99,10 +99,10 @@ def costs(case, heads=12, ranks=1, exchange="routed", text=0, cached=False, grid
         return mode.counts
 
     if cached:
-        threads.run(job_for(spread, exchange, keep=("next", 2, 5)), work)
+        threads.run(model_call_for(spread, exchange, keep=("next", 2, 5)), work)
         spread = dataclasses.replace(spread, ahead=Lookahead(grid, spread.owners, 2, 5))
         more = {"keep": ("own", 2, 5), "use": ("next", False)}
-    job = job_for(spread, exchange, observe=ranks > 1, **more)
+    job = model_call_for(spread, exchange, observe=ranks > 1, **more)
     threads.run(job, work)
     return threads.run(job, work), threads.sent
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from sparsp_core import remembered
+from sparsp_core import disk_cache
 from sparsp_core.errors import WorkerError
 from sparsp_core.pool import links, startup
 from sparsp_core.pool.devices import Device
@@ -20,7 +20,7 @@ FAULTY = "tests.core.faulty_services"
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(remembered, "_folder", tmp_path)
+    monkeypatch.setattr(disk_cache, "_folder", tmp_path)
 
 
 def test_a_link_that_stalls_falls_back(monkeypatch):
@@ -32,7 +32,7 @@ def test_a_link_that_stalls_falls_back(monkeypatch):
 
 
 def test_a_link_that_changes_bytes_is_never_used_even_if_it_is_remembered(folder, monkeypatch):
-    monkeypatch.setattr(remembered, "recall", lambda _: [1e9, 1e9])
+    monkeypatch.setattr(disk_cache, "load", lambda _: [1e9, 1e9])
     with pytest.raises(WorkerError, match=r"No link.*wrong bytes arrived from cpu"):
         startup.start([Device()] * 2, "auto", f"{FAULTY}:Corrupting", {}, lambda: None)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from sparsp_core.transport.link import Link
 from sparsp_core.transport.message import Message
-from sparsp_core.worker.link import Link
 
 
 class Card:
@@ -50,13 +50,13 @@ def card(monkeypatch):
         reset_peak_memory_stats=lambda _: None,
         max_memory_allocated=lambda _: 7,
     )
-    for name, stand_in in vars(fake).items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name, proxy in vars(fake).items():
+        monkeypatch.setattr(torch.cuda, name, proxy)
     return card
 
 
 def test_blocked_receives_never_wait_for_the_card_and_count_only_its_idle_time(card, monkeypatch):
-    link = Link(torch.device("cuda"))
+    link = Link(torch.device("cuda"), lambda _: None)
     link.meter.restart(trace=True)
     take = link.mailbox.take
 

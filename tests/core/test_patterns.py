@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from sparsp_core.attention import placement
 from sparsp_core.attention.patterns import Radial, Sol
-from sparsp_core.attention.routing import parcels_for
-from sparsp_core.attention.settings import AttentionSettings, Published
+from sparsp_core.attention.routing import transfers_for
+from sparsp_core.attention.settings import AttentionDefaults, AttentionSettings
 from sparsp_core.attention.tiles import Grid
 from tests.core import definitions
 
@@ -65,10 +65,10 @@ def test_random_masks_are_placed_by_speed_and_routed_exactly(seed, tiles, speeds
         assert (owners == rank).sum() <= 1.15 * tiles * speed / sum(speeds) + 2
     wanted = torch.stack([needs[owners == rank].any(0) for rank in range(len(speeds))])
     sent = [
-        (parcel.owner, reader, int(tile))
-        for parcel in parcels_for(wanted, owners)
-        for reader in parcel.readers
-        for tile in parcel.tiles
+        (transfer.owner, reader, int(tile))
+        for transfer in transfers_for(wanted, owners)
+        for reader in transfer.readers
+        for tile in transfer.tiles
     ]
     assert sorted(sent) == sorted((int(owners[t]), r, t) for r, t in wanted.nonzero().tolist() if owners[t] != r)
 
@@ -81,12 +81,14 @@ def test_demand_brings_tiles_that_attend_to_each_other_together():
 
 @pytest.mark.parametrize(("steps", "dense"), [(50, 12), (4, 1), (25, 6)])
 def test_the_share_of_dense_steps_is_rounded_up(steps, dense):
-    assert AttentionSettings(pattern="radial").resolve(Published()).dense_count(steps) == dense
+    assert AttentionSettings(pattern="radial").resolve(AttentionDefaults()).dense_count(steps) == dense
 
 
 @pytest.mark.parametrize(
     ("pattern", "density", "dynamic"), [("radial", 0.34, False), ("sparge", 0.5, True), ("sol", 0.16, True)]
 )
 def test_the_planner_is_told_what_sizes_the_groups_of_heads(pattern, density, dynamic):
-    sparsity = AttentionSettings(pattern=pattern).resolve(Published(radial_sink=True)).sparsity(Grid(21, 30, 52), 4)
+    sparsity = (
+        AttentionSettings(pattern=pattern).resolve(AttentionDefaults(radial_sink=True)).sparsity(Grid(21, 30, 52), 4)
+    )
     assert (round(sparsity.density, 2), sparsity.dynamic) == (density, dynamic)

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scripts.comfyui import ROOT
+from sparsp_core.blocks.noise import coordinated_order
 from sparsp_core.cli.main import main
 from sparsp_core.cli.plan import MODELS, describe, parse_cards
-from sparsp_core.denoise.noise import coordinated_order
 from sparsp_core.errors import InputError
-from sparsp_core.plan import planner
-from sparsp_core.plan.blocks import MODES, BlockSettings
-from sparsp_core.plan.simulate import Machine, simulate
-from sparsp_core.plan.windows import plan_windows
-from sparsp_core.plan.work import RATES, Decoding, ExtraTokens
+from sparsp_core.planner import planner
+from sparsp_core.planner.blocks import MODES, BlockSettings
+from sparsp_core.planner.simulate import SimulatedPool, simulate
+from sparsp_core.planner.windows import plan_windows
+from sparsp_core.planner.work import RATES, Decoding, ExtraTokens
+from testkit.comfyui import ROOT
 
 
 @st.composite
@@ -59,7 +59,7 @@ def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stag
     work = describe(MODELS["wan-1.3b"], (64, 64), 1, calls, 1, BlockSettings())
     decoding = random.choice([None, Decoding(memory=0)])
     work = dataclasses.replace(work, plan=plan, switch=calls // 2 or None, decoding=decoding)
-    machine = Machine(stages=stages, job=lambda _: [(random.random(), 0)] * stages)
+    machine = SimulatedPool(stages=stages, model_call=lambda _: [(random.random(), 0)] * stages)
     passes = [span.of for span in simulate(work, machine).spans if span.stage == 0]
     assert sorted((of.window, of.call) for of in passes) == [
         (w, c) for w in range(len(plan.windows)) for c in range(calls)
@@ -72,7 +72,7 @@ def test_the_schedule_runs_every_pass_once_and_never_deadlocks(plan, calls, stag
 @pytest.mark.parametrize(("mode", "passes"), [("blend", 12), ("matched", 8)])
 def test_a_streamed_first_block_waits_for_few_passes_that_it_does_not_need(mode, passes):
     work = describe(MODELS["wan-1.3b"], (64, 64), 1025, 4, 1, BlockSettings(context_mode=mode))
-    machine = Machine(stages=2, job=lambda _: [(1, 0)] * 2)
+    machine = SimulatedPool(stages=2, model_call=lambda _: [(1, 0)] * 2)
     unwatched, streamed = (simulate(dataclasses.replace(work, decoding=d), machine) for d in (None, Decoding(memory=0)))
     assert streamed.first_block <= passes + 1 < unwatched.first_block
     assert streamed.seconds <= unwatched.seconds + 1
@@ -98,7 +98,7 @@ def test_the_automatic_anchor(mode, from_image, anchor):
 
 def choice(model, cards, frames=81, link=25):
     work = describe(MODELS[model], (832, 480), frames, 4, 1, BlockSettings())
-    return planner.choose(work, parse_cards(cards, link), planner.Wishes(may_drop_cards=True))
+    return planner.choose(work, parse_cards(cards, link), planner.Constraints(may_drop_cards=True))
 
 
 def test_the_planner_takes_ranks_for_one_window_and_stages_for_a_long_video_on_slow_links():
@@ -112,7 +112,7 @@ def test_the_planner_takes_ranks_for_one_window_and_stages_for_a_long_video_on_s
 )
 def test_equal_cards_take_a_branch_of_guidance_each_unless_the_layout_is_forced(cards, cfg, stages, lanes):
     work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, cfg, BlockSettings())
-    assert planner.choose(work, parse_cards(cards), planner.Wishes(stages=stages)).layout.lanes == lanes
+    assert planner.choose(work, parse_cards(cards), planner.Constraints(stages=stages)).layout.lanes == lanes
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_gap_within_a_probes_noise_leaves_the_shares_equal(name, slower, share
     work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
     fast = dataclasses.replace(parse_cards("4090")[0], name=name)
     rates = {rate: getattr(fast, rate) / slower for rate in RATES}
-    chosen = planner.choose(work, [fast, dataclasses.replace(fast, **rates)], planner.Wishes(stages=1))
+    chosen = planner.choose(work, [fast, dataclasses.replace(fast, **rates)], planner.Constraints(stages=1))
     assert chosen.layout.speeds == (1, share)
 
 
@@ -130,7 +130,7 @@ def test_the_planner_splits_two_experts_so_that_both_fit_when_fetching_them_woul
     work = describe(MODELS["wan-a14b"], (832, 480), 1025, 4, 1, BlockSettings())
     cards = parse_cards("2x4090", 25)
     fast, slow = (
-        planner.choose(work, [dataclasses.replace(card, upload_bytes=upload) for card in cards], planner.Wishes())
+        planner.choose(work, [dataclasses.replace(card, upload_bytes=upload) for card in cards], planner.Constraints())
         for upload in (25e9, 0.4e9)
     )
     assert (fast.layout.stages, slow.layout.stages) == (1, 2)
@@ -142,7 +142,7 @@ def test_weights_that_do_not_fit_cost_time_only_when_the_link_is_slower_than_the
     work = describe(MODELS["wan-a14b"], (832, 480), 81, 4, 1, BlockSettings())
     (card,) = parse_cards("4090")
     roomy, small = (
-        planner.choose(work, [dataclasses.replace(card, memory=size << 30, upload_bytes=upload)], planner.Wishes())
+        planner.choose(work, [dataclasses.replace(card, memory=size << 30, upload_bytes=upload)], planner.Constraints())
         for size in (80, 11)
     )
     assert (small.seconds > roomy.seconds) == slower
@@ -151,7 +151,9 @@ def test_weights_that_do_not_fit_cost_time_only_when_the_link_is_slower_than_the
 def test_a_barred_card_is_left_out():
     work = describe(MODELS["wan-1.3b"], (832, 480), 81, 4, 1, BlockSettings())
     cards = parse_cards("3x4090")
-    assert planner.choose(work, cards, planner.Wishes(may_drop_cards=True, barred={1: "No bf16."})).layout.members == [
+    assert planner.choose(
+        work, cards, planner.Constraints(may_drop_cards=True, barred={1: "No bf16."})
+    ).layout.members == [
         0,
         2,
     ]
@@ -192,6 +194,11 @@ def test_the_plan_command_prints_the_layout_and_draws_the_schedule(capsys):
     )
 
 
+def test_a_pool_on_one_machine_needs_no_cryptography():
+    code = "import sys; sys.modules['cryptography'] = None; import sparsp_core.worker.loop, sparsp_core.weights.store"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
+
+
 def test_planning_and_the_command_line_need_no_torch():
     code = (
         "import sys; sys.modules['torch'] = None; import sparsp_core.cli.follow, sparsp_core.cli.main as m; "
@@ -211,7 +218,7 @@ def test_extra_tokens_cost_what_as_many_of_the_picture_do_and_shared_ones_cost_e
 
     def cost(of, cards):
         cards = parse_cards(cards)
-        found = planner.choose(of, cards, planner.Wishes(stages=1))
+        found = planner.choose(of, cards, planner.Constraints(stages=1))
         return found.seconds, found.memory[0]
 
     assert cost(divided, "2x4090") == cost(larger, "2x4090")

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.precision import error, with_outliers
 from sparsp_core.errors import InputError
+from sparsp_core.pool.requests import Begin
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.transport import precision
-from sparsp_core.worker.link import Link, Ranks
-from sparsp_core.worker.link_service import Begin, LinkService
+from sparsp_core.transport.link import Link, Ranks
+from sparsp_core.worker.link_service import LinkService
+from testkit.measures import error, with_outliers
 from tests.core.meshes import Meshes
 
 
@@ -64,8 +65,8 @@ def test_packing_is_a_few_kernels_and_never_reads_the_card():
 def test_only_the_bulk_of_a_run_that_asks_is_packed(setting):
     x, indices = torch.randn(2, 128, 16, generator=torch.manual_seed(0)).half(), torch.arange(999).view(-1, 1)
     with Meshes(2) as meshes:
-        sender, reader, service = Link(torch.device("cpu")), Link(torch.device("cpu")), LinkService()
-        sender.mesh, service.link = meshes.all[0], sender
+        sender, reader = (Link(torch.device("cpu"), lambda _, worker=worker: meshes.all[worker]) for worker in (0, 1))
+        (service := LinkService()).link = sender
         service.begin(Begin(link_precision=setting))
         for tag in ("kv", "qkv", "out", "hidden", "summary", "partial", "gather"):
             sender.send([1], tag, [indices, x])

@@ -9,10 +9,10 @@ import psutil
 import pytest
 import torch
 
-from sparsp_core.plan.memory import NoRoomError
-from sparsp_core.pool import ram
+from sparsp_core.out_of_memory import is_out_of_memory
+from sparsp_core.planner.memory import NoRoomError
 from sparsp_core.transport import regions, wiring
-from sparsp_core.worker.out_of_memory import is_out_of_memory
+from sparsp_core.weights import ram
 
 GB = 1 << 30
 

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsp_core.diagnostics.redact import redact
-from sparsp_core.diagnostics.report_file import report_file
-from sparsp_core.network import keys, machines
+from sparsp_core.diagnostics.report_file import redact, report_file
+from sparsp_core.remote import machines, tls
 
 
 @pytest.fixture
@@ -60,7 +59,7 @@ def test_no_folder_of_a_path_is_left(root, folders, form):
 
 
 def test_lines_warnings_and_the_error_that_ends_it_are_all_redacted(private, tmp_path, monkeypatch):
-    keys.write(key := tmp_path / "attic.key")
+    tls.write(key := tmp_path / "attic.key")
     (listed := tmp_path / "list.json").write_text(json.dumps({"attic": {"address": "gpubox:9", "key_file": key.name}}))
     monkeypatch.setenv(machines.VARIABLE, str(listed))
     with pytest.raises(FileNotFoundError), report_file(path := tmp_path / "report") as write:

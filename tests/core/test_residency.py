@@ -10,12 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsp_core.transport.master import Contents, Master, Need, State, lay_out
+from sparsp_core.out_of_memory import is_out_of_memory
 from sparsp_core.transport.regions import File, Region
-from sparsp_core.worker.feed import Feed
-from sparsp_core.worker.hardware import Cuda
-from sparsp_core.worker.out_of_memory import is_out_of_memory
-from sparsp_core.worker.residency import Residency, Shelf, evenly
+from sparsp_core.weights.hardware import Cuda
+from sparsp_core.weights.prefetch import Prefetcher
+from sparsp_core.weights.residency import Offloader, Residency, evenly
+from sparsp_core.weights.shared import ModuleSize, PartState, SharedAddress, SharedWeights, lay_out
 
 LAYERS, WIDTH = 12, 256
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -25,7 +25,7 @@ LAYER_BYTES = 4 * WIDTH * WIDTH
 def residency(request):
     residency = Residency(Cuda(torch.device(request.param)))
     yield residency
-    for model in list(residency.shelves):
+    for model in list(residency.offloaders):
         residency.remove(model)
 
 
@@ -38,11 +38,13 @@ class Chain:
         (path := folder / f"{seed}").write_bytes(b"".join(matrix.numpy().tobytes() for matrix in self.matrices))
         self.places = {id(matrix): n * LAYER_BYTES for n, matrix in enumerate(self.matrices) if n % 2}
         self.parts = [*({"layer": {"weight": matrix}} for matrix in self.matrices), {}, {}]
-        parts = lay_out([{name: Need.of(state, self.locate) for name, state in part.items()} for part in self.parts])
+        parts = lay_out(
+            [{name: ModuleSize.of(state, self.locate) for name, state in part.items()} for part in self.parts]
+        )
         self.region = Region(parts[-1].stop)
-        self.master = Master(Contents(self.region.address, File.at(str(path)), parts))
+        self.weights = SharedWeights(SharedAddress(self.region.address, File.at(str(path)), parts))
         self.residency, self.name, self.bound = residency, str(seed), {}
-        residency.shelves[self.name] = Shelf(Master(self.master.contents), range(LAYERS), self)
+        residency.offloaders[self.name] = Offloader(SharedWeights(self.weights.contents), range(LAYERS), self)
         self.counts = collections.Counter()
         for index in range(LAYERS + 2) if written else (LAYERS, LAYERS + 1):
             self.write(index)
@@ -51,7 +53,7 @@ class Chain:
         return self.places.get(id(tensor))
 
     def write(self, index):
-        self.master.write(index, self.parts[index].items(), State.FINAL, self.locate)
+        self.weights.write(index, self.parts[index].items(), PartState.FINAL, self.locate)
 
     def bind(self, part, modules):
         self.bound[part] = modules
@@ -65,9 +67,9 @@ class Chain:
         link = SimpleNamespace(check=lambda: None, meter=SimpleNamespace(counts=self.counts, enter=lambda _: None))
         expected = torch.ones(4096, WIDTH)
         x = expected.to(self.residency.hardware.device)
-        with Feed(self.residency, self.residency.shelves[self.name], range(LAYERS), link) as feed:
+        with Prefetcher(self.residency, self.residency.offloaders[self.name], range(LAYERS), link) as prefetcher:
             for index in range(LAYERS):
-                with feed.layer(index):
+                with prefetcher.layer(index):
                     torch.cuda._sleep(20_000_000)  # so that a slot which is filled too early shows
                     during(index)
                     x = x @ self.bound[index]["layer"]["weight"]
@@ -83,7 +85,7 @@ def test_two_experts_share_the_room_and_give_the_right_result(residency, tmp_pat
     assert max(expert.run() for expert in experts * 3) < 1e-3
     resident = LAYERS if layers == 24 else max(0, layers - 2) // 2
     assert [expert.counts["fetched_bytes"] // LAYER_BYTES for expert in experts] == [LAYERS - resident] * 2
-    pinned = sum(memory.nbytes for shelf in residency.shelves.values() for memory in shelf.pinned.values())
+    pinned = sum(memory.nbytes for offloader in residency.offloaders.values() for memory in offloader.pinned.values())
     assert pinned == (0 if layers == 24 else 5 * LAYER_BYTES)
 
 
@@ -93,7 +95,7 @@ def test_a_model_that_is_not_in_use_keeps_what_room_is_left_and_vacating_drops_a
         residency.arrange([expert.name], 16 * LAYER_BYTES, 0)
         assert expert.run() < 1e-3
         assert expert.counts["fetched_bytes"] == fetched * LAYER_BYTES
-    residency.vacate()
+    residency.offload()
     assert not first.bound
     assert not second.bound
 

@@ -7,20 +7,20 @@ import random
 import pytest
 import torch
 
-from benchmarks.attention_service import even_spread, job_for
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.kernels import choice, kitchen
 from sparsp_core.attention.kernels.checks import check_sol
 from sparsp_core.attention.patterns import Sol
 from sparsp_core.attention.routing import Lookahead
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.plan import groups
+from sparsp_core.planner import cost
+from testkit.attention_service import even_spread, model_call_for
 from tests.core import definitions
 from tests.core.test_exchange import tensors
 from tests.core.threads import Threads
 
 CPU, SOL = torch.device("cpu"), Sol(1.0)
-PORTABLE = choice.Choice("portable", "", "")
+PORTABLE = choice.KernelChoice("portable", "", "")
 
 
 @pytest.fixture(params=["sol_attn", "sol_attn_whole", pytest.param("installed", marks=pytest.mark.newer)])
@@ -51,8 +51,8 @@ def test_sol_equals_comfy_kitchens(sol_attn, grid):
 )
 @pytest.mark.parametrize(("text", "cached"), [(0, False), (70, False), (0, True), (5, True)])
 def test_the_definition_holds_whichever_ranks_use_it(sol_attn, exchange, uses, scattered, text, cached, monkeypatch):
-    monkeypatch.setattr(groups, "QUERIES_PER_GROUP", 1)
-    monkeypatch.setattr(groups, "PAIRS_PER_GROUP", 1)
+    monkeypatch.setattr(cost, "QUERIES_PER_GROUP", 1)
+    monkeypatch.setattr(cost, "PAIRS_PER_GROUP", 1)
     grid, area, calls = (7, 10, 15), 150, []
 
     @functools.wraps(sol_attn)
@@ -80,14 +80,14 @@ def test_the_definition_holds_whichever_ranks_use_it(sol_attn, exchange, uses, s
     q, k, v = qkv[:, :, text:]
     if cached:
         earlier = wide(text + 1050, 1)
-        attend(job_for(spread, exchange, keep=("next", 2, 3)), earlier)
+        attend(model_call_for(spread, exchange, keep=("next", 2, 3)), earlier)
         spread = dataclasses.replace(spread, ahead=Lookahead(spread.grid, spread.owners, 2, 3))
         tiles = [t[(t >= 2 * area) & (t < 5 * area)] + 5 * area for t in definitions.morton(grid).split(64)]
         k, v = torch.cat([qkv[1:, :, text:], earlier[1:, :, text + 2 * area : text + 5 * area]], 2)
         more = {"use": ("next", True)}
     shared = (*qkv[1:, :, :text], bias)
     expected = definitions.attention(SOL, grid, q, k, v, [tile for tile in tiles if len(tile)], shared)
-    torch.testing.assert_close(attend(job_for(spread, exchange, **more), qkv), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(attend(model_call_for(spread, exchange, **more), qkv), expected, atol=1e-4, rtol=1e-4)
     assert calls
     if uses == "kkk" and not cached and sol_attn is definitions.sol_attn:
         assert len({options.get("q_offset", 0) for options in calls}) == 3

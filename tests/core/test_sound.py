@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsp_core.denoise.streams import WithSound, even_borders, timed_borders
+from sparsp_core.blocks.streams import WithSound, even_borders, timed_borders
 from sparsp_core.video import aac, mp4
 from sparsp_core.video.sound import Soundtrack
 from sparsp_core.video.stream import Segments, Stream

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from sparsp_core.cli.main import main
 from sparsp_core.cli.plan import MODELS, describe, parse_machines
-from sparsp_core.plan import planner, spans
-from sparsp_core.plan.blocks import BlockSettings
+from sparsp_core.planner import planner, spans
+from sparsp_core.planner.blocks import BlockSettings
 
-AUTO = planner.Wishes(may_drop_cards=True)
+AUTO = planner.Constraints(may_drop_cards=True)
 
 
 def work(frames, cfg=1, steps=4):
@@ -36,7 +36,7 @@ def test_a_hop_that_is_slower_than_its_stage_sets_the_pace():
     job = work(1025)
     hidden = sum(len(window.latents) for window in job.plan.windows) * job.area * 5120 * 2 * 4
     assert (
-        planner.choose(job, parse_machines("4090/4090", network="0.1"), planner.Wishes(stages=2)).seconds
+        planner.choose(job, parse_machines("4090/4090", network="0.1"), planner.Constraints(stages=2)).seconds
         > hidden / 12.5e6
     )
 
@@ -74,7 +74,7 @@ def test_other_machines_never_make_a_plan_slower_and_each_is_explained(machines,
     found = planner.choose(job, cards, AUTO)
     assert found.seconds <= best(job, machines[0]).seconds * 1.001
     assert len(found.reasons) == len(machines) - 1
-    assert network == "10" or "3060" in machines[0] or not spans.parts_ranks(cards, found.layout)
+    assert network == "10" or "3060" in machines[0] or not spans.ranks_span_machines(cards, found.layout)
 
 
 @pytest.mark.parametrize("network", ["2.5", "2,5", " 2.5 Gbit/s", "2500M", "2.5GbE"])

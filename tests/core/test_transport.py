@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsp_core.transport import values, wiring
+from sparsp_core.transport.link import Link
 from sparsp_core.transport.message import Header, ProtocolError
-from sparsp_core.worker.link import Link
 from tests.core.meshes import Cards, Meshes, Rendezvous, content, until
 
 SLOT = wiring.SMALL_SLOT_BYTES
@@ -99,7 +99,7 @@ def test_a_message_with_no_room_fails_its_receive_and_the_next_is_whole(cards, c
     with Meshes(2) as meshes:
         if carried:
             Rendezvous(meshes)
-        link = Link(torch.device("cpu"))
+        link = Link(torch.device("cpu"), lambda _: meshes.all[1])
         for number, middle in enumerate((10, size, 30)):
             meshes.all[0].send([1], "0/kv", {}, [computed(cards, content(number, n)) for n in (5, middle, 7)])
         for _ in range(3):

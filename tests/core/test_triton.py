@@ -8,12 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scripts.comfyui import ROOT
-from sparsp_core.attention.kernels.checks import made_up
+from sparsp_core.attention.kernels.checks import random_qkv
 from sparsp_core.attention.kernels.choice import triton_kernels
-from sparsp_core.attention.mask import Pooled, TileMask
+from sparsp_core.attention.mask import Partial, Pooled, TileMask
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.partial import Partial
+from testkit.comfyui import ROOT
 
 SHARED_KB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block may have
 
@@ -47,7 +46,7 @@ def test_each_shape_compiles_once_and_fits_the_cards_shared_memory(architecture,
     monkeypatch.setattr(driver, "_active", card)
     monkeypatch.setattr(JITFunction, "__getitem__", compile_only)
     cpu, limit = torch.device("cpu"), SHARED_KB[architecture] << 10
-    q, k, v = made_up(203, 2, 128, cpu, torch.bfloat16 if architecture in (86, 90) else torch.float16)
+    q, k, v = random_qkv(203, 2, 128, cpu, torch.bfloat16 if architecture in (86, 90) else torch.float16)
     tiles, lone = Packing(torch.tensor([128, 75]), cpu), Packing(torch.tensor([64]), cpu)
     pooled = Pooled(torch.empty(2, 2, 128), torch.empty(2, 2), torch.empty(2, 1, 128))
     assert triton_kernels(cpu, 128, (64, 64)), "sol has the smallest tiles"

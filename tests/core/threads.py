@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+from sparsp_core.attention import rank as rank_module
 from sparsp_core.attention.cache import FeatureCache
-from sparsp_core.parallel import rank as rank_module
 
 
 class Threads:

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from sparsp_core.denoise.block_queue import BlockQueue
-from sparsp_core.denoise.sampler import Question, Sampler
-from sparsp_core.plan.schedule import Schedule
+from sparsp_core.blocks.queue import BlockQueue
+from sparsp_core.blocks.sampler import ModelQuery, Sampler
+from sparsp_core.planner.schedule import Schedule
 
 
 class InterruptedByTestError(Exception):
@@ -34,7 +34,7 @@ class Denoiser:
     def sampler(self, block):
         def body(ask, stepped):
             def predict(x, step):
-                wanted, unwanted = ask(Question(x, torch.ones(1), int(step >= self._switch), step, (True, True)))
+                wanted, unwanted = ask(ModelQuery(x, torch.ones(1), int(step >= self._switch), step, (True, True)))
                 stepped(step, wanted)
                 return unwanted + 2 * (wanted - unwanted)
 
@@ -45,12 +45,12 @@ class Denoiser:
     def settled(self, finished, latents, at):
         return finished * (1 + 0.01 * at.step if at else 1)
 
-    def launch(self, of, x, question):
+    def launch(self, of, x, query):
         seen = x + x.mean(2, keepdim=True) + (self._cache.pop(of.window + 1) if of.uses else 0)
         if of.keeps:
             assert of.window not in self._cache
             self._cache[of.window] = seen.mean(2, keepdim=True)
-        prediction = torch.stack([torch.sin(seen + question.step), torch.cos(seen + question.expert)])
+        prediction = torch.stack([torch.sin(seen + query.step), torch.cos(seen + query.expert)])
         self.flights.append(SimpleNamespace(done=False, prediction=lambda: prediction))
         return self.flights[-1]
 

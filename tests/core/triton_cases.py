@@ -4,11 +4,10 @@ import functools
 
 import torch
 
-from sparsp_core.attention.kernels.checks import check_kernel, made_up
+from sparsp_core.attention.kernels.checks import check_kernel, random_qkv
 from sparsp_core.attention.kernels.shapes import SHAPES
-from sparsp_core.attention.mask import TileMask, plain
+from sparsp_core.attention.mask import Partial, TileMask, plain
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.partial import Partial
 
 
 def check_extremes(kernel, device, dtype, tolerance):
@@ -16,7 +15,7 @@ def check_extremes(kernel, device, dtype, tolerance):
     queries, keys = Packing(torch.tensor([20, 3]), device), Packing(torch.full((600,), 2), device)
     allowed = (torch.rand(2, 2, 600, generator=torch.Generator().manual_seed(0)) < 0.02).to(device)
     allowed[1, 0] = False
-    q, k, v = made_up(1200, 2, 64, device, dtype).contiguous()
+    q, k, v = random_qkv(1200, 2, 64, device, dtype).contiguous()
     q, mask = 8 * q[:, :23], TileMask(allowed, queries, keys)
     expected, unread = plain(q, k, v, mask), ~allowed.any(1).repeat_interleave(2, 1)
     k[unread] = v[unread] = torch.nan

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from sparsp_core.diagnostics.service import CheckService
-from sparsp_core.pool.protocol import Request, serves
+from sparsp_core.pool.requests import Request, serves
 
 SERVICE = "tests.gpu.link_service:BreakableService"
 

@@ -6,18 +6,18 @@ import functools
 import pytest
 import torch
 
-from benchmarks.attention_service import SERVICE, even_spread, job_for
+from sparsp_core.attention.autotune import TOLERANCE
 from sparsp_core.attention.exchanges.call import sdpa
 from sparsp_core.attention.kernels import choice, dense, kitchen
-from sparsp_core.attention.kernels.checks import check_kernel, check_sol, made_up
-from sparsp_core.attention.kernels.contest import TOLERANCE
+from sparsp_core.attention.kernels.checks import check_kernel, check_sol, random_qkv
 from sparsp_core.attention.kernels.portable import gathered
 from sparsp_core.attention.patterns import Sol
 from sparsp_core.attention.settings import Attention
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.parallel.verdict import CLEAR_LOSS, judge
+from sparsp_core.engine.fallback import CLEAR_LOSS, time_pattern
 from sparsp_core.pool import devices, startup
-from sparsp_core.worker.kernel_service import ChooseKernel
+from sparsp_core.pool.requests import ChooseKernel
+from testkit.attention_service import SERVICE, even_spread, model_call_for
 from tests.core import definitions, triton_cases
 from tests.core.test_exchange import PATTERNS
 from tests.core.threads import Threads
@@ -47,7 +47,7 @@ def test_each_shape_of_the_triton_kernel(dtype, width):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("queries", "keys"), [(300, 5000), (5000, 77), (1, 1)])
 def test_dense_attention_with_its_log_sum_exp(dtype, queries, keys):
-    q, k, v = made_up(5000, 3, 128, CARD, dtype)
+    q, k, v = random_qkv(5000, 3, 128, CARD, dtype)
     q, k, v = q[:, :queries], k[:, :keys], v[:, :keys]
     out, lse = dense.attend_fast(q, k, v)
     scores = q.double() @ k.double().mT / 128**0.5
@@ -76,7 +76,7 @@ def test_comfy_kitchens_kernel(dtype):
 def fast(request):
     """A pattern, and the card's fastest kernel for it."""
     if request.param is None:
-        return Sol(1.0), choice.Choice("comfy-kitchen", "", "", sol=compiled_sol())
+        return Sol(1.0), choice.KernelChoice("comfy-kitchen", "", "", sol=compiled_sol())
     return request.param, choice.for_tiles(CARD, torch.float16, 128, (64, 64))
 
 
@@ -87,9 +87,9 @@ def attend(qkv, start):
 
 @pytest.mark.parametrize(("ranks", "exchange"), [(1, "routed"), (3, "routed"), (3, "ulysses")])
 def test_a_whole_call_with_a_fast_kernel_equals_the_definition(fast, ranks, exchange):
-    (pattern, chosen), qkv = fast, made_up(TEXT + 2080, 5, 128, CARD, torch.float16)
+    (pattern, chosen), qkv = fast, random_qkv(TEXT + 2080, 5, 128, CARD, torch.float16)
     dense.choose_operator(CARD, torch.float16, 128)
-    job, exact = job_for(even_spread(Grid(*GRID), pattern, ranks), exchange), qkv.cpu().float()
+    job, exact = model_call_for(even_spread(Grid(*GRID), pattern, ranks), exchange), qkv.cpu().float()
     expected = definitions.attention(pattern, GRID, *exact[:, :, TEXT:], shared=(*exact[1:, :, :TEXT], 0))
     for tokens, out in Threads([chosen] * ranks, CARD).run(job, functools.partial(attend, qkv)):
         own = expected[:, tokens.cpu()]
@@ -99,8 +99,8 @@ def test_a_whole_call_with_a_fast_kernel_equals_the_definition(fast, ranks, exch
 @pytest.mark.real_card
 def test_one_rank_never_waits_for_the_card(fast):
     pytest.importorskip("triton")
-    (pattern, chosen), qkv = fast, made_up(TEXT + 2080, 5, 128, CARD, torch.float16)
-    job, threads = job_for(even_spread(Grid(*GRID), pattern, 1), "routed"), Threads([chosen], CARD)
+    (pattern, chosen), qkv = fast, random_qkv(TEXT + 2080, 5, 128, CARD, torch.float16)
+    job, threads = model_call_for(even_spread(Grid(*GRID), pattern, 1), "routed"), Threads([chosen], CARD)
     first = threads.run(job, functools.partial(attend, qkv))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -115,7 +115,7 @@ def test_a_worker_times_each_pattern_against_dense_attention(pytestconfig):
     with contextlib.closing(startup.start(cards, "shared", SERVICE, {}, lambda: None).pool) as pool:
         assert "For dense parts" in pool.call([0], ChooseKernel(torch.float16, 128))[0][1]
         for pattern in PATTERNS[1:]:
-            question = pool, [0], Attention(pattern=pattern), Grid(*grid), heads, 128, torch.float16
-            verdict = judge(*question)
+            query = pool, [0], Attention(pattern=pattern), Grid(*grid), heads, 128, torch.float16
+            verdict = time_pattern(*query)
             assert verdict.dense == (verdict.timings[0].ratio > CLEAR_LOSS) == (verdict.note is not None)
-            assert judge(*question) == verdict
+            assert time_pattern(*query) == verdict

@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 
-from benchmarks.attention_service import even_spread
-from benchmarks.precision import error, with_outliers
-from scripts.comfyui import ROOT
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.diagnostics.service import SERVICE, Starve, Swap
+from sparsp_core.diagnostics.service import SERVICE, CheckOutOfMemory, Swap
 from sparsp_core.pool import devices, startup
 from sparsp_core.transport import precision
-from sparsp_core.worker.meter import Meter
+from sparsp_core.transport.meter import Meter
+from testkit.attention_service import even_spread
+from testkit.comfyui import ROOT
+from testkit.measures import error, with_outliers
 from tests.core import definitions
 from tests.core.test_exchange import PATTERNS, attend, tensors
 
@@ -49,7 +49,7 @@ def test_copies_wait_for_the_compute_and_keep_their_memory(on_cards, count):
 
 
 def test_a_reader_with_no_room_stays_in_step(on_cards):
-    assert on_cards.call([0, 1], Starve()) == [None, [0, 1, 2]]
+    assert on_cards.call([0, 1], CheckOutOfMemory()) == [None, [0, 1, 2]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

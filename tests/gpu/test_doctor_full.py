@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from scripts.comfyui import ROOT
+from testkit.comfyui import ROOT
 
 pytestmark = pytest.mark.simulated
 
@@ -41,7 +41,7 @@ def test_every_part_runs_and_the_file_names_nobody(host, machine_with, tmp_path)
     assert re.findall("FAILED: (.*)", text) == ["<name> on <name> cannot read <path>"], text + done.stderr
     assert (done.returncode, text.splitlines()[-1].startswith("1 check(s) FAILED")) == (1, True)
     for part in (
-        'Module "sparsp_core.host.doctor_full"',
+        'Module "sparsp_core.diagnostics.doctor_full"',
         "with the distributed transport",
         "sparge, ulysses, exact: relative error",
         "memory cap holds",

@@ -10,8 +10,8 @@ import torch
 from sparsp_core.diagnostics.service import Swap
 from sparsp_core.errors import WorkerError
 from sparsp_core.pool import devices, startup
-from sparsp_core.worker.hardware import Cuda
-from sparsp_core.worker.residency import Residency
+from sparsp_core.weights.hardware import Cuda
+from sparsp_core.weights.residency import Residency
 from tests.core.test_residency import LAYER_BYTES, Chain
 from tests.gpu.link_service import SERVICE, Break
 from tests.simulated_card import machine

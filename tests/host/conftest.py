@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from sparsp_core.parallel import verdict
+from sparsp_core.engine import fallback
 from sparsp_core.video import mp4
 from tests.host import kit
 from tests.host.fallbacks import unforeseen  # noqa: F401
@@ -13,7 +13,7 @@ from tests.host.faults import journals  # noqa: F401
 @pytest.fixture(autouse=True)
 def _in_comfy(comfy_base, pytestconfig, monkeypatch):
     if pytestconfig.getoption("cards"):  # a simulated card's timing would turn every pattern dense
-        monkeypatch.setattr(verdict, "CLEAR_LOSS", math.inf)
+        monkeypatch.setattr(fallback, "CLEAR_LOSS", math.inf)
 
 
 @pytest.fixture(scope="session")

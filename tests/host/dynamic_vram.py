@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.in_process import node
+from testkit.in_process import node
 from tests.host.kit import as_if_stock, by_device
 
 _CARD = torch.device("cpu", 0)  # unequal to the device of the weights, so each module takes the way to a card

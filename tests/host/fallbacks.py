@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from sparsp_core.host import mismatch
+from sparsp_core.models import mismatch
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from scripts import random_models
-from scripts.in_process import node
+from testkit import random_models
+from testkit.in_process import node
 
 
 def error(got, expected):

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from scripts import random_models
 from sparsp_core.errors import InputError
+from testkit import random_models
 from tests.host import test_families, variants
 from tests.host.kit import devices, empty, error, job, load, load_wan, node, ours, pool, pooled, randn, stock, text
 from tests.host.variants import case, shown
@@ -15,18 +15,18 @@ from tests.host.variants import case, shown
 @pytest.fixture
 def findings(monkeypatch):
     """As on a ComfyUI that the pack was never tested on."""
-    from sparsp_core.host import seams
-    from sparsp_core.host.model import adapters
+    from sparsp_core import comfy_compat
+    from sparsp_core.engine import model as adapters
 
-    monkeypatch.setattr(seams, "VERSIONS", ())
+    monkeypatch.setattr(comfy_compat, "VERSIONS", ())
     monkeypatch.setattr(adapters, "_findings", {})
-    return lambda model: list(adapters.findings(model.model).values())
+    return lambda model: list(adapters.adapter_findings(model.model).values())
 
 
 def without_adapter(monkeypatch, inputs):
-    from sparsp_core.host.families import FAMILIES
+    from sparsp_core.models.registry import ADAPTERS
 
-    monkeypatch.delitem(FAMILIES, type(inputs["model"].model).__name__)
+    monkeypatch.delitem(ADAPTERS, type(inputs["model"].model).__name__)
     return inputs | {"model": inputs["model"].clone()}
 
 

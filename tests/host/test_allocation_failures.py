@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-from scripts import random_models
+from testkit import random_models
 from tests.host import test_vae_decode, test_weights
 from tests.host.cards import forget_margins, held_when_vacated
 from tests.host.kit import empty, error, job, load, node, ours, pool, pooled, stock, with_lora
@@ -63,9 +63,11 @@ def with_two_strengths(model, weights):
 
 
 def test_a_job_with_a_lora_and_a_streamed_decode(fail_each, encoded, monkeypatch):
-    from sparsp_core.host.decode.spread import Spread
+    from sparsp_core.engine.decoding.parallel_vae import ParallelVae
 
-    monkeypatch.setattr(Spread, "seconds", lambda *given, timed=Spread.seconds: (0, max(timed(*given))))  # both decode
+    monkeypatch.setattr(
+        ParallelVae, "seconds", lambda *given, timed=ParallelVae.seconds: (0, max(timed(*given)))
+    )  # both decode
     weights = random_models.wan(heads=1, layers=1)
     cases = with_two_strengths(load("one_layer", weights), weights)
     vaes = [test_vae_decode.fresh("wan21", num_res_blocks=0) for _ in range(2)]

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from sparsp_core.denoise.noise import coordinated_order
-from sparsp_core.plan.blocks import BlockSettings
-from sparsp_core.plan.windows import plan_windows
+from sparsp_core.blocks.noise import coordinated_order
+from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.windows import plan_windows
 from tests.host import plain
 from tests.host.kit import blocks, context_windows, empty, error, job, load_wan, node, ours, pool, randn, stock
 

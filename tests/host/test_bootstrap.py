@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from sparsp_core.host import bootstrap
+from sparsp_core import bootstrap
 from tests.host.kit import node
 
 
@@ -65,7 +65,7 @@ def test_a_plain_string_among_the_fast_features_means_to_workers_what_it_means_t
 
 @pytest.mark.parametrize(("mask", "listed", "noted"), [("0", "auto", True), ("0,1", "auto", False), ("0", "0", False)])
 def test_cards_that_a_mask_hides_from_auto_are_noted(monkeypatch, mask, listed, noted):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     cards = [pools.Device(index, "RTX", f"id{index}") for index in (0, 1)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)

@@ -8,8 +8,8 @@ import json
 import pytest
 import torch
 
-from scripts import random_models
 from sparsp_core.errors import InputError
+from testkit import random_models
 from tests.host.kit import empty, error, job, load, node, ours, pool, pooled, stock, with_lora
 from tests.host.test_weights import FP8, mixed
 

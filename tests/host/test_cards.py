@@ -6,12 +6,12 @@ import gc
 import pytest
 import torch
 
-from benchmarks import experts
-from benchmarks.template_job import GIGABYTE, scale_down
 from sparsp_core.errors import WorkerError
-from sparsp_core.plan import planner, shares
-from sparsp_core.plan.memory import NoRoomError
+from sparsp_core.planner import layout, planner
+from sparsp_core.planner.memory import NoRoomError
 from sparsp_core.pool.settings import PoolSettings
+from testkit import experts
+from testkit.template_job import GIGABYTE, scale_down
 from tests.host import test_families, test_vae_decode, test_weights
 from tests.host.cards import forget_margins, held_when_vacated, usage
 from tests.host.kit import empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text, with_lora
@@ -23,13 +23,13 @@ pytestmark = pytest.mark.simulated
 @pytest.fixture
 def cards(machine_with, monkeypatch):
     """Call it with the two cards' gigabytes. So many of the second's are `unseen`: they seem free, but are not."""
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     forget_margins()
-    with pools.borrow(PoolSettings(devices="0,1"), lambda _: None, lambda: None) as warm:
-        warm.started.cards()  # the probes are not scaled down, so they must not run again
-        monkeypatch.setattr(warm.started.speeds, "review", lambda _: None)
-        warm.started.speeds.by_worker[1].update(warm.started.speeds.by_worker[0])  # a busy machine skews them
+    with pools.borrow(PoolSettings(devices="0,1"), lambda _: None, lambda: None) as handle:
+        handle.started.cards()  # the probes are not scaled down, so they must not run again
+        monkeypatch.setattr(handle.started.speeds, "review", lambda _: None)
+        handle.started.speeds.by_worker[1].update(handle.started.speeds.by_worker[0])  # a busy machine skews them
         pools.close_idle()
         gc.collect()
         left_by_other_tests = torch.cuda.memory_allocated()  # in this process, where ComfyUI has unloaded its models
@@ -116,14 +116,14 @@ def test_a_pair_runs_the_template(template, cards, sizes):
 
 
 def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(template, cards):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     cards(16, 16)
     template.by_our_sampler()
     written_back = usage("unpinned_download_bytes")
     models = [node("SparSPModel", model=model, pool=pool(1, 2)) for model in template.experts]
     assert error(template.by_stock_samplers(models), template.expected) < 1e-4
-    report = live.runs[""].state["report"]
+    report = progress.runs[""].state["report"]
     assert report["traffic"]["weight_bytes"] == 0
     assert usage("unpinned_download_bytes") == written_back
     for worker in report["workers"]:
@@ -131,7 +131,7 @@ def test_stock_samplers_change_experts_and_nothing_comes_back_from_a_card(templa
 
 
 def test_a_new_strength_is_merged_once_by_the_workers_side_by_side_into_the_same_memory(template, cards, monkeypatch):
-    from sparsp_core.host.engine import store
+    from sparsp_core.weights import store
 
     cards(16, 16)
     template.by_our_sampler()
@@ -153,8 +153,8 @@ def test_what_fits_is_uploaded_once_and_leaves_when_the_host_loads_a_model(small
     """Worker 0 shares ComfyUI's card. The planner would order the stages by speeds that a busy machine skews."""
     monkeypatch.setattr(planner, "_layouts", lambda work, cards, _: planner._arrange(work, cards, order))
     inputs = job(small, empty(3))
-    first, warm = ours(inputs), ours(inputs)
-    assert (each(first, "uploads"), each(warm, "uploads"), each(warm, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
+    first, handle = ours(inputs), ours(inputs)
+    assert (each(first, "uploads"), each(handle, "uploads"), each(handle, "fetched_bytes")) == ([1, 1], [0, 0], [0, 0])
     own, far = (each(first, "weight_bytes")[order.index((worker,))] for worker in (0, 1))
     for _ in range(2):  # the second time, ComfyUI finds the VAE in its list
         node("VAEDecode", samples=first.latent, vae=vae)
@@ -179,10 +179,10 @@ def test_a_worker_that_runs_out_keeps_less_and_the_next_run_remembers(template, 
 
 
 def test_running_out_is_an_error_only_with_no_layer_on_the_card(template, cards, monkeypatch):
-    from sparsp_core.host.engine import session
+    from sparsp_core.engine import handle as handles
 
-    rooms, arrange = [], session.Arrange
-    monkeypatch.setattr(session, "Arrange", lambda **given: rooms.append(given["room"]) or arrange(**given))
+    rooms, arrange = [], handles.Arrange
+    monkeypatch.setattr(handles, "Arrange", lambda **given: rooms.append(given["room"]) or arrange(**given))
     cards(24, 16, unseen=13)
     with pytest.raises(WorkerError, match=r"cuda:1 \(number 1\) ran out of memory"):
         template.by_our_sampler()
@@ -217,7 +217,7 @@ def test_the_workers_pin_within_one_budget(template, cards, monkeypatch, share):
 @pytest.fixture
 def decode(cards, monkeypatch):
     """Call it with the cards. It gives the node's status, once its frames are found to be stock's."""
-    monkeypatch.setattr(shares, "relative", lambda *_: [1, 1])
+    monkeypatch.setattr(layout, "relative", lambda *_: [1, 1])
 
     def on(*sizes, unseen=0):
         cards(*sizes, unseen=unseen)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts import in_process, random_models
 from sparsp_core.errors import InputError
-from sparsp_core.plan import planner
+from sparsp_core.planner import planner
+from testkit import in_process, random_models
 from tests.host import test_families
 from tests.host.kit import (
     blocks,
@@ -35,7 +35,7 @@ PACK = Path(__file__).with_name("patch_pack")
 
 @pytest.fixture(scope="module", autouse=True)
 def pack(comfy_base):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     in_process.load(PACK)
     pools.close_idle()  # workers take the path that they start with
@@ -54,9 +54,9 @@ def patched(kind, model, **values):
 
 
 def shown():
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    return live.runs[""].state
+    return progress.runs[""].state
 
 
 def on_pool(inputs, after=lambda model: model, **sockets):
@@ -120,14 +120,14 @@ def test_state_on_the_modules_is_left_to_stock():
 
 
 def test_patches_compose_over_stages_and_a_change_sends_no_weights(model):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     workers = []
     for gain in (2.0, 4.0):
         inputs = job(patched("EasyCache", patched("guide", patched("kernel", model, gain=gain)), **CACHE), empty(3))
         got, state = on_pool(inputs, pool=pool(2))
         assert error(got, stock(inputs)) < 1e-4
-        workers.append([process.pid for warm in pools._pools.values() for process in warm.pool.processes])
+        workers.append([process.pid for handle in pools.warm_pools() for process in handle.pool.processes])
     assert state["report"]["traffic"]["weight_bytes"] == 0
     assert workers[0] == workers[1]
 
@@ -163,7 +163,7 @@ def test_the_planner_is_told_the_speed_of_an_override(model, monkeypatch):
 
 
 def test_the_note_names_the_guilty_node_by_its_title(model, monkeypatch):
-    from sparsp_core.host.model import titles
+    from sparsp_core.patches import titles
 
     kinds = ("guide", "across_tokens")
     graph = {kind: {"class_type": f"Test {kind}", "inputs": {}, "_meta": {"title": f"My {kind}"}} for kind in kinds}
@@ -175,7 +175,7 @@ def test_the_note_names_the_guilty_node_by_its_title(model, monkeypatch):
 
 def test_without_cloudpickle_only_a_patch_loses_the_pool(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "cloudpickle", None)
-    monkeypatch.delitem(sys.modules, "sparsp_core.host.model.pickles", raising=False)
+    monkeypatch.delitem(sys.modules, "sparsp_core.patches.pickles", raising=False)
     assert outcome(on_pool(job(model, empty(3)))[1]) == "split"
     inputs = job(patched("kernel", model), empty(3))
     got, state = on_pool(inputs)
@@ -293,7 +293,7 @@ def test_the_sampler_refuses_state_inside_the_network(model):
 
 
 def test_the_journal_tells_patches_and_their_values_apart(model, monkeypatch):
-    from sparsp_core.host.sampling import run
+    from sparsp_core.sampling import journals as on_disk
 
     def identity(of):
         with pytest.raises(LookupError) as found:
@@ -303,7 +303,7 @@ def test_the_journal_tells_patches_and_their_values_apart(model, monkeypatch):
     def journal(_, identity):
         raise LookupError(identity)
 
-    monkeypatch.setattr(run, "Journal", journal)
+    monkeypatch.setattr(on_disk, "Journal", journal)
     cases = [("kernel", {}), ("kernel", {"gain": 2.0}), ("guide", {}), ("injected", {}), ("switch", {})]
     cases += [("EasyCache", {}), ("EasyCache", CACHE), ("counts_its_calls", {}), ("counts_its_calls", {"gain": 2.0})]
     first, again = ([identity(patched(kind, model, **values)) for kind, values in cases] for _ in range(2))

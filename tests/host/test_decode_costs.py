@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparsp_core.worker.hardware import Hardware
+from sparsp_core.weights.hardware import Hardware
 from tests.core.test_launches import CARD, Counting
 from tests.host.test_vae_decode import KINDS, latents, tiny
 
@@ -28,14 +28,15 @@ class Echo:
 
 def first_of_two(vae, samples, units):
     """The counts and messages of a decode whose weights are on the card already, and its frames."""
-    from sparsp_core.host.decode import blueprint, spread
-    from sparsp_core.host.runner.decoder import Decoder
-    from sparsp_core.host.runner.requests import Decode, Split
+    from sparsp_core.models.loading import vae_config
+    from sparsp_core.pool.model_requests import Decode, VaeSplit
+    from sparsp_core.weights.store import in_shared_memory
+    from sparsp_core.worker.decoder import Decoder
 
-    hardware, link, plan = Hardware(CARD), Echo(), blueprint.describe(vae)
-    hardware.separate, in_ram = True, spread._Copy(vae.first_stage_model, plan, 0)
-    decoder = Decoder(plan, in_ram.contents.open(), link, hardware)
-    split = Split(workers=(0, 1), cuts=(0, units // 2, units), dtype=torch.float32)
+    hardware, link, plan = Hardware(CARD), Echo(), vae_config.describe(vae)
+    hardware.separate, in_ram = True, in_shared_memory(dict(vae_config.states(vae.first_stage_model)))
+    decoder = Decoder(plan, in_ram.weights.contents.open(), link, hardware)
+    split = VaeSplit(workers=(0, 1), cuts=(0, units // 2, units), dtype=torch.float32)
     decoder._steps(split)
     request = Decode(split=split, latents=samples, last=True, raw=False, random_state=torch.get_rng_state())
     with torch.inference_mode(), Counting() as counting:

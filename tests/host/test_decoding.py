@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from scripts import random_models
-from sparsp_core.host.families.wan_vae import CausalSteps
-from sparsp_core.plan import shares
+from sparsp_core.models.wan.vae import CausalSteps
+from sparsp_core.planner import layout
+from testkit import random_models
 from tests.host import test_vae_decode, with_sound
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, text
 
@@ -18,11 +18,11 @@ def on_workers(together=True):
     """Two equal workers are timed as faster `together` or alone, and ComfyUI's process may not decode."""
     import comfy.sd
 
-    from sparsp_core.host.decode.spread import Spread
+    from sparsp_core.engine.decoding.parallel_vae import ParallelVae
 
     with (
-        mock.patch.object(Spread, "seconds", return_value=(0, 100) if together else (100, 0)),
-        mock.patch.object(shares, "relative", return_value=[1, 1]),
+        mock.patch.object(ParallelVae, "seconds", return_value=(0, 100) if together else (100, 0)),
+        mock.patch.object(layout, "relative", return_value=[1, 1]),
         mock.patch.object(comfy.sd.VAE, "decode", lambda *_: pytest.fail("sampling waited for the host's VAE")),
     ):
         yield

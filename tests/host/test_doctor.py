@@ -13,7 +13,7 @@ from tests.host.kit import devices
 
 
 def test_the_video_check_fails_on_the_wrong_colour_matrix(monkeypatch):
-    from sparsp_core.host import doctor
+    from sparsp_core.diagnostics import doctor
 
     with torch.inference_mode():
         toy = doctor._Toy(PoolSettings(devices=devices(2)))
@@ -25,27 +25,27 @@ def test_the_video_check_fails_on_the_wrong_colour_matrix(monkeypatch):
 
 
 def test_the_template_check_fails_if_the_pool_loses_a_lora_or_leaves_the_model_to_comfyui(monkeypatch):
-    from sparsp_core.host import doctor_full
-    from sparsp_core.host.sampling import pooled_model
+    from sparsp_core.diagnostics import doctor_full
+    from sparsp_core.sampling.pooled import wrappers
 
-    def refuse(_):
+    def refuse(*_):
         raise InputError("It is not known.")
 
     def check():
         with torch.inference_mode():
             return list(doctor_full._template(PoolSettings(devices=devices(2)), doctor_full.ON_CPUS))
 
-    on_pool = pooled_model.on_pool
-    monkeypatch.setattr(pooled_model, "on_pool", lambda model, *rest: on_pool(model.parent, *rest))
+    on_pool = wrappers.on_pool
+    monkeypatch.setattr(wrappers, "on_pool", lambda model, *rest: on_pool(model.parent, *rest))
     with pytest.raises(RuntimeError, match=r"first run.*relative error"):
         check()
-    monkeypatch.setattr(pooled_model, "_models", refuse)
+    monkeypatch.setattr(wrappers, "_models", refuse)
     with pytest.raises(RuntimeError, match=r"as it would without SparSP\. It is not known"):
         check()
 
 
 def test_a_check_that_fails_in_any_way_is_reported_and_the_rest_still_run(monkeypatch, caplog):
-    from sparsp_core.host import doctor
+    from sparsp_core.diagnostics import doctor
 
     monkeypatch.setattr(doctor, "_workers", lambda _: [][0])
     monkeypatch.setattr(doctor, "_Toy", lambda _: SimpleNamespace(against_one_process=list, streaming=lambda: ["last"]))

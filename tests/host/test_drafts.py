@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from scripts import random_models
 from sparsp_core.errors import InputError
 from sparsp_core.video import drafts, mp4
 from sparsp_core.video.frames import bt709_planes
+from testkit import random_models
 from tests.host.faults import before
 from tests.host.kit import blocks, empty, job, model_path, node, ours, pool, randn, text
 from tests.host.test_previews import set_method
@@ -22,30 +22,30 @@ pytestmark = pytest.mark.usefixtures("journals")
 @pytest.fixture
 def shown(monkeypatch):
     """Every draft and segment in order, with time for any number of drafts."""
-    from sparsp_core.host.ui.live import Live
+    from sparsp_core.ui.progress import StreamProgress
 
     found = []
     monkeypatch.setattr(drafts, "SHARE", 1e6)
     for name in ("draft", "segment"):
-        monkeypatch.setattr(Live, name, lambda _, part: found.append(part))
+        monkeypatch.setattr(StreamProgress, name, lambda _, part: found.append(part))
     return found
 
 
 def stop(*_):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    assert live.runs[""].stop()
+    assert progress.runs[""].stop()
 
 
 def stopped(inputs, op, count):
-    from sparsp_core.host.ui import live
-    from sparsp_core.host.ui.output import folder_paths
+    from sparsp_core.ui import progress
+    from sparsp_core.ui.output import folder_paths
 
     with before(op, count, stop):
         latent, video, report = node("SparSPSampler", **inputs, pool=pool(2))
     files = [
         f"{folder_paths.get_output_directory()}/{file['subfolder']}/{file['filename']}"
-        for file in live.runs[""].state["with_drafts"]
+        for file in progress.runs[""].state["with_drafts"]
     ]
     return SimpleNamespace(latent=latent, video=video, report=json.loads(report), kept=files)
 
@@ -60,7 +60,7 @@ def stock_pictures(form, latents):
 def test_the_colours_of_every_latent_format_are_comfyuis(monkeypatch):
     import comfy.latent_formats
 
-    from sparsp_core.host.ui.painters import colours
+    from sparsp_core.ui.previewers import colours
 
     set_method(monkeypatch, "latent2rgb")
     names = ["Wan21", "Wan22", "LTXV", "HunyuanVideo", "HunyuanVideo15", "Mochi", "LTXAV", "MiniMaxH3Video"]
@@ -103,7 +103,7 @@ def test_the_tiny_autoencoder_is_used_if_it_is_there(small, shown, monkeypatch):
     import comfy.sd
     from comfy.taesd.taehv import TAEHV
 
-    from sparsp_core.host.ui import painters
+    from sparsp_core.ui import previewers
 
     shapes, path = TAEHV(16).state_dict(), model_path("vae_approx", "lighttaew2_1")
     weights = {name: randn(*w.shape) / w[0].numel() ** 0.5 * (w.ndim > 1) for name, w in shapes.items()}
@@ -111,9 +111,9 @@ def test_the_tiny_autoencoder_is_used_if_it_is_there(small, shown, monkeypatch):
     expected = ours(inputs).samples
     random_models.save(weights, path)
     try:
-        monkeypatch.setattr(drafts, "_WORTH_A_TRIAL", 0)
+        monkeypatch.setattr(drafts, "_WORTH_TIMING", 0)
         assert torch.equal(ours(inputs).samples, expected)
-        painted = painters.tiny_decoder(small.model.latent_format)(latents)
+        painted = previewers.tiny_decoder(small.model.latent_format)(latents)
     finally:
         path.unlink()
     assert (mp4.size_of(shown[-1].path), len(mp4.read_planes(shown[-1].path))) == ((64, 64), 5)
@@ -126,7 +126,7 @@ def test_a_stop_before_any_prediction_keeps_a_draft_passes_nothing_on_and_resume
     from comfy_execution.graph_utils import ExecutionBlocker
 
     inputs = job(small, empty(5, 4, 6, batch=2), vae=vae, steps=5, cfg=1.0)
-    expected, result = ours(inputs), stopped(inputs, "RunJob", 1)
+    expected, result = ours(inputs), stopped(inputs, "RunModelCall", 1)
     assert all(isinstance(out, ExecutionBlocker) and out.message is None for out in (result.latent, result.video))
     assert [result.report[key] for key in ("complete", "final_frames", "draft_frames")] == [False, 0, 17]
     for file in result.kept:
@@ -141,7 +141,7 @@ def test_the_kept_video_is_the_final_frames_and_then_the_drafts(small, vae, whil
     inputs = job(small, empty(24, 4, 4), vae=vae, blocks=blocks("chain", 2, 1), cfg=1.0)
     if while_decoding:
         ours(inputs, vae=None)
-    result = stopped(inputs, *(("Decode", 12) if while_decoding else ("RunJob", 11)))
+    result = stopped(inputs, *(("Decode", 12) if while_decoding else ("RunModelCall", 11)))
     final, kept = mp4.read_planes(result.video.get_stream_source()), mp4.read_planes(result.kept[0])
     assert 0 < len(final) == result.report["final_frames"] < len(kept) == len(final) + result.report["draft_frames"]
     assert np.array_equal(final, kept[: len(final)])
@@ -170,7 +170,7 @@ def test_a_timeline_entry_is_noted_just_when_it_changes_nothing(small, start, fa
     ],
 )
 def test_a_prefix_is_refused_for_its_own_reason(prefix, message):
-    from sparsp_core.host.ui.output import OutputSettings
+    from sparsp_core.ui.output import OutputSettings
 
     with pytest.raises(InputError, match=message):
         OutputSettings(filename_prefix=prefix)

@@ -19,9 +19,9 @@ pytestmark = pytest.mark.usefixtures("journals")
 
 
 def stop(*_):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    return live.runs[""].stop()
+    return progress.runs[""].stop()
 
 
 def kill(pool, _):
@@ -43,18 +43,21 @@ def moments(small, vae, monkeypatch):
     A lost worker is played, since a real start takes seconds: its pool refuses all work until it is started again.
     Such a worker lives on, and may still open a decoder's weights, so those are kept.
     """
-    from sparsp_core.host.decode import spread
-    from sparsp_core.host.engine import pools
-    from sparsp_core.host.runner.requests import KeepOnly
-    from sparsp_core.host.sampling.footage import Footage
+    from sparsp_core.engine import pools
+    from sparsp_core.engine.decoding import parallel_vae
+    from sparsp_core.sampling.output_buffer import OutputBuffer
+    from sparsp_core.weights import store
+    from sparsp_core.weights.requests import KeepOnly
 
-    kept, copy = [], spread._Copy
-    monkeypatch.setattr(spread, "_Copy", lambda *given: kept.append(copy(*given)) or kept[-1])
-    monkeypatch.setattr(spread.Spread, "seconds", lambda *_: (100, 0))  # or each start would time the decoder
+    kept, copy = [], store.StoredVae
+    monkeypatch.setattr(store, "StoredVae", lambda *given: kept.append(copy(*given)) or kept[-1])
+    monkeypatch.setattr(
+        parallel_vae.ParallelVae, "seconds", lambda *_: (100, 0)
+    )  # or each start would time the decoder
     reference = ours(long_job(small, vae))
-    (started,) = (warm.started for warm in pools.warm_pools())
+    (started,) = (handle.started for handle in pools.warm_pools())
     play = SimpleNamespace(script={}, count=0, log=[], dying=False, reference=reference)
-    submit, pump, close, predicted = Pool.submit, Pool.pump, Pool.close, Footage.predicted
+    submit, pump, close, predicted = Pool.submit, Pool.pump, Pool.close, OutputBuffer.predicted
 
     def moment(what):
         play.count += 1
@@ -96,14 +99,14 @@ def moments(small, vae, monkeypatch):
         started.pool.void()
         started.pool.call(started.pool.everyone, KeepOnly([]))
         play.script, play.count = script, count
-        return pools.Warm(started)
+        return pools.PoolHandle(started)
 
     with monkeypatch.context() as patch:
         patch.setattr(Pool, "submit", lambda self, to, ask: moment(type(ask).__name__) or submit(self, to, ask))
         patch.setattr(Pool, "pump", played_pump)
         patch.setattr(Pool, "close", played_close)
         patch.setattr(pools, "_start", start_again)
-        patch.setattr(Footage, "predicted", noted)
+        patch.setattr(OutputBuffer, "predicted", noted)
         yield play
     if not pools.warm_pools():
         started.pool.closed = False
@@ -135,7 +138,7 @@ def test_stop_cancel_and_loss_in_any_order_give_what_the_user_asked_for(small, v
         log, moments.script, moments.dying = list(moments.log), {}, False
         memory.interrupt_current_processing(False)
         if {"stop", "prediction"} <= set(log):  # from then on, only the job that was being sent goes out
-            assert log[max(log.index("stop"), log.index("prediction")) :].count("RunJob") <= 1, case
+            assert log[max(log.index("stop"), log.index("prediction")) :].count("RunModelCall") <= 1, case
         if isinstance(result, WorkerLostError):
             assert log.count("loss") >= 2, case
         elif isinstance(result, BaseException):
@@ -160,7 +163,7 @@ def test_a_stop_while_the_survivors_of_a_real_death_are_being_ended_keeps_the_vi
     inputs, close = long_job(small, vae), Pool.close
     reference = ours(inputs)
     monkeypatch.setattr(Pool, "close", lambda self: (stop(), close(self)))
-    with before("RunJob", 6, kill):
+    with before("RunModelCall", 6, kill):
         result = ours(inputs)
     kept = result.samples.shape[2]
     assert 0 < kept < 12
@@ -169,8 +172,8 @@ def test_a_stop_while_the_survivors_of_a_real_death_are_being_ended_keeps_the_vi
 
 
 def test_a_worker_lost_after_the_last_model_call_costs_nothing(small):
-    from sparsp_core.host.engine import pools
-    from sparsp_core.host.ui import live
+    from sparsp_core.engine import pools
+    from sparsp_core.ui import progress
 
     def kill_at_last_step(args):
         if args["sigma"][0] < 0.9:
@@ -180,7 +183,7 @@ def test_a_worker_lost_after_the_last_model_call_costs_nothing(small):
     inputs = job(small, empty(3), steps=2)
     (model := small.clone()).set_model_sampler_post_cfg_function(kill_at_last_step)
     assert error(pooled(inputs | {"model": model}, pool=pool(2)), stock(inputs)) < 1e-4
-    assert "lost after the work was done" in live.runs[""].state["report"]["notes"][-1]
+    assert "lost after the work was done" in progress.runs[""].state["report"]["notes"][-1]
 
 
 def test_a_trace_that_cannot_be_written_is_a_note(small, comfy_base):
@@ -199,8 +202,8 @@ def test_a_trace_that_cannot_be_written_is_a_note(small, comfy_base):
 def test_cancel_does_not_wait_for_a_frozen_idle_worker(small, monkeypatch):
     import comfy.model_management as memory
 
-    from sparsp_core.host.engine import pools
-    from sparsp_core.host.ui import live
+    from sparsp_core.engine import pools
+    from sparsp_core.ui import progress
 
     inputs, texts = job(small, empty(3)), []
     ours(inputs)
@@ -209,7 +212,7 @@ def test_cancel_does_not_wait_for_a_frozen_idle_worker(small, monkeypatch):
     monkeypatch.setattr(pools, "_start", lambda *_: pytest.fail("it waited until the worker was given up"))
 
     def press():
-        texts.append(live.runs[""].state["text"])
+        texts.append(progress.runs[""].state["text"])
         cancel()
 
     with (

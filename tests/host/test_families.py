@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from scripts import random_models
+from testkit import random_models
 from tests.host import plain_attention
 from tests.host.kit import (
     blocks,
@@ -125,7 +125,7 @@ def sample(model, prompt, latent, cfg=2.0):
 @pytest.mark.parametrize("family", NAMES)
 @pytest.mark.parametrize("layouts", [[(1, 1)], [(2, 1), (1, 2)], [(3, 1), (1, 3)]], ids=["1", "2", "3"])
 def test_dense_equals_stock(family, layouts):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     others = []
     for start in ("text", "image", "guide"):
@@ -136,9 +136,9 @@ def test_dense_equals_stock(family, layouts):
         others.append(expected[0][:, :, 2])
         for layout in layouts:
             for exchange in ("routed", "ulysses")[: layout[1]]:
-                live.runs.clear()
+                progress.runs.clear()
                 got = sample(node("SparSPModel", model=model_of(family), pool=pool(*layout, exchange=exchange)), *case)
-                used = live.runs[""].state["report"]["layout"]
+                used = progress.runs[""].state["report"]["layout"]
                 assert (used["stages"], used["ranks"]) == layout
                 assert len(got) == len(expected) == 1 + (family in ("ltx2", "minimax"))
                 assert max(map(error, got, expected)) < 1e-4, (start, layout, exchange)
@@ -149,8 +149,8 @@ def test_dense_equals_stock(family, layouts):
 def test_a_pattern_equals_its_plain_definition(family, pattern):
     from sparsp_core.attention.patterns import Sparge
     from sparsp_core.attention.settings import AttentionSettings
-    from sparsp_core.host.families import family_of
-    from sparsp_core.host.ui import live
+    from sparsp_core.models.registry import adapter_of
+    from sparsp_core.ui import progress
 
     class AlwaysChoosing(AttentionSettings):  # tokens of random weights are never alike, which would leave sparge dense
         def resolve(self, published):
@@ -162,10 +162,10 @@ def test_a_pattern_equals_its_plain_definition(family, pattern):
     model, case = model_of(family), FAMILIES[family][1]("text", 12, 6)
     settings = AlwaysChoosing(pattern=pattern, dense_steps=0, dense_layers=0)
     got = sample(node("SparSPModel", model=model, pool=pool(1, 3), attention=settings), *case, cfg=1)
-    published = live.runs[""].state["report"]["settings"]["attention"]["published_for_this_model"]
+    published = progress.runs[""].state["report"]["settings"]["attention"]["published_for_this_model"]
     assert published == (family == "wan" or (family, pattern) == ("hunyuan", "radial"))
     text_last = family == "hunyuan" and getattr(model.model.diffusion_model.double_blocks[0], "flipped_img_txt", False)
-    resolved = settings.resolve(family_of(model.model).published(1)).pattern
+    resolved = settings.resolve(adapter_of(model.model).published(1)).pattern
     masked = model.clone()
     masked.model_options["transformer_options"]["optimized_attention_override"] = plain_attention.override(
         resolved, (12, 6, 7), text_last

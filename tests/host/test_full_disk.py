@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from sparsp_core import files
-from sparsp_core.denoise import journal_files
 from sparsp_core.errors import InputError
+from sparsp_core.storage import journal_files
 from sparsp_core.video import mp4
 from tests.host.faults import before, cancel, cancelled
 from tests.host.kit import blocks, empty, job, ours
@@ -27,7 +27,7 @@ def inputs(small):
 @pytest.fixture
 def disk(monkeypatch):
     """The writers in `full` fail until a status says that the run waits, and then `when_told` is called."""
-    from sparsp_core.host.ui.live import Live
+    from sparsp_core.ui.progress import Progress
 
     disk = SimpleNamespace(full=set(), states=[], when_told=lambda: disk.full.clear())
 
@@ -47,15 +47,15 @@ def disk(monkeypatch):
 
     for name, (module, function) in WRITERS.items():
         monkeypatch.setattr(module, function, refusing(name, getattr(module, function)))
-    monkeypatch.setattr(Live, "_send", send)
+    monkeypatch.setattr(Progress, "_send", send)
     return disk
 
 
 def test_a_job_that_cannot_fit_is_refused_before_sampling_and_told_what_could_go(inputs, vae, journals, monkeypatch):
-    cancelled(inputs | {"seed": 9}, "RunJob", 9)
+    cancelled(inputs | {"seed": 9}, "RunModelCall", 9)
     (other,) = journals.iterdir()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
-    sampled = before("RunJob", 1, lambda *_: pytest.fail("it sampled"))
+    sampled = before("RunModelCall", 1, lambda *_: pytest.fail("it sampled"))
     with sampled, pytest.raises(InputError, match=f"only 1.0 MB free.*the largest are {other.name[:8]}"):
         ours(inputs, vae=vae)
     assert list(journals.iterdir()) == [other]
@@ -64,7 +64,7 @@ def test_a_job_that_cannot_fit_is_refused_before_sampling_and_told_what_could_go
 @pytest.mark.parametrize("full", [{"segments"}, {"video"}, set(WRITERS)])
 def test_a_disk_that_fills_holds_the_video_until_there_is_room(inputs, vae, disk, full):
     expected = ours(inputs, vae=vae)
-    with before("RunJob", 3, lambda *_: disk.full.update(full)):
+    with before("RunModelCall", 3, lambda *_: disk.full.update(full)):
         got = ours(inputs, vae=vae)
     assert not disk.full
     assert got.report["window_passes"] == expected.report["window_passes"]

@@ -18,23 +18,24 @@ RELEASED = {
 
 def identity(pattern, **pool_settings):
     """Of the toy with a patch. The sampler's bytecode and the noise are left out, since they vary by machine."""
-    from sparsp_core.host.sampling.recipe import Sampling, make_recipe
-    from sparsp_core.host.sampling.task import Task
-    from sparsp_core.host.ui.output import OutputSettings
+    from sparsp_core.sampling import journals
+    from sparsp_core.sampling.job import VideoJob
+    from sparsp_core.sampling.request import SamplerSettings, make_request
+    from sparsp_core.ui.output import OutputSettings
 
     (model := node("UNETLoader", unet_name="sparsp_toy_wan.safetensors").clone()).add_patches(
         {"diffusion_model.head.head.bias": (torch.ones(64),)}, 0.5
     )
     sampling = dataclasses.replace(
-        Sampling.stock(1, 2, "euler", "simple", 1), sigmas=lambda _: torch.tensor([1, 0.5, 0])
+        SamplerSettings.stock(1, 2, "euler", "simple", 1), sigmas=lambda _: torch.tensor([1, 0.5, 0])
     )
     prompt = [[torch.ones(1, 7, 4096), {}]]
-    recipe = make_recipe(sampling, model=model, positive=prompt, negative=prompt, latent_image=empty(9), cfg=2.0)
-    attention = node("SparSPAttention", pattern=pattern)
-    task = Task(recipe, OutputSettings(), None, pool(**pool_settings), blocks(), attention)
-    task.asked = dataclasses.replace(recipe, sampling=dataclasses.replace(sampling, sampler="euler"))
-    task.noise.pool = torch.zeros(1)
-    return task.identity()[:16]
+    inputs = {"model": model, "positive": prompt, "negative": prompt, "latent_image": empty(9), "cfg": 2.0}
+    sockets = {"pool": pool(**pool_settings), "blocks": blocks(), "attention": node("SparSPAttention", pattern=pattern)}
+    job = VideoJob(request := make_request(sampling, OutputSettings(), **inputs, **sockets))
+    job.asked = dataclasses.replace(request, sampling=dataclasses.replace(sampling, sampler="euler"))
+    job.noise.pool = torch.zeros(1)
+    return journals.identity(job, [{}])[:16]
 
 
 @pytest.mark.parametrize("pattern", RELEASED)

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from scripts import random_models
-from sparsp_core.denoise.coroutine import Returned
-from sparsp_core.denoise.streams import Streams
+from sparsp_core.blocks.sampler import Returned
+from sparsp_core.blocks.streams import Streams
+from testkit import random_models
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, randn, stock, text, with_lora
 
@@ -24,7 +24,7 @@ def test_a_cancelled_job_resumes_to_the_same_latents(small, journals, mode, anch
     inputs = job(small, empty(21, 4, 4), blocks=settings, sampler_name=sampler, cfg=1.0, denoise=0.9)
     whole = ours(inputs)
     passes = whole.report["window_passes"]
-    cancelled(inputs, "RunJob", done := passes * 3 // 4)
+    cancelled(inputs, "RunModelCall", done := passes * 3 // 4)
     resumed = ours(inputs, pool=pool(1, 2) if sampler == "heun" else pool(2))
     assert error(resumed.samples, whole.samples) < 1e-5
     assert resumed.report["resumed_blocks"] >= 2
@@ -43,7 +43,7 @@ def test_a_job_that_had_no_vae_is_only_decoded_when_it_gets_one(small, vae, jour
 
 def test_no_undecoded_or_unfinished_job_is_removed(small, vae, journals):
     inputs = job(small, empty(2, 4, 4), steps=6, cfg=1.0)
-    cancelled(inputs, "RunJob", 5)
+    cancelled(inputs, "RunModelCall", 5)
     for seed in range(10, 16):
         ours(inputs, seed=seed, steps=1)
     assert len(list(journals.iterdir())) == 7
@@ -55,7 +55,7 @@ def test_a_job_with_patches_around_its_calls_resumes(small):
     model = node("SkipLayerGuidanceDiT", model=small, double_layers="0", start_percent=0.0, end_percent=1.0)
     inputs = job(node("EasyCache", model=model, reuse_threshold=0.0), empty(13, 4, 4), blocks=blocks("blend", 2, 1))
     whole = ours(inputs)
-    cancelled(inputs, "RunJob", 2 * whole.report["window_passes"])  # of three for each pass
+    cancelled(inputs, "RunModelCall", 2 * whole.report["window_passes"])  # of three for each pass
     resumed = ours(inputs)
     assert error(resumed.samples, whole.samples) < 1e-5
     assert resumed.report["window_passes"] < 0.6 * whole.report["window_passes"]
@@ -66,7 +66,7 @@ def test_the_journal_of_many_steps_stays_near_the_size_of_its_latents(small, jou
     inputs = job(small, empty(28, 4, 4), blocks=blocks("blend", 8, 4), sampler_name=sampler, steps=16)
     inputs |= {"low_noise_model": small, "switch_step": 3} if sampler == "euler" else {}
     whole = ours(inputs)
-    cancelled(inputs, "RunJob", 72)  # the log of these passes would be 31 times the latents
+    cancelled(inputs, "RunModelCall", 72)  # the log of these passes would be 31 times the latents
     assert sum(file.stat().st_size for file in journals.glob("*/*")) < bound * whole.samples.nbytes
     resumed = ours(inputs)
     assert torch.equal(resumed.samples, whole.samples)
@@ -76,9 +76,9 @@ def test_the_journal_of_many_steps_stays_near_the_size_of_its_latents(small, jou
 def test_every_sampler_goes_on_from_a_snapshot_as_it_would_have(small):
     import comfy.samplers
 
-    from sparsp_core.host.sampling import samplers
-    from sparsp_core.host.sampling.forms import Packing
-    from sparsp_core.host.sampling.recipe import Sampling, make_recipe
+    from sparsp_core.sampling import samplers
+    from sparsp_core.sampling.latents import StreamPacking
+    from sparsp_core.sampling.request import SamplerSettings, make_request
 
     def go_on(sampler, event, calls):
         while calls and not isinstance(event, Returned):
@@ -89,24 +89,26 @@ def test_every_sampler_goes_on_from_a_snapshot_as_it_would_have(small):
         model = node("APG", model=small, momentum=0.5, norm_threshold=1.0)  # it has a state of its own
         inputs = {"model": model, "positive": text(1), "negative": text(2), "latent_image": empty(2, 4, 4), "cfg": 3.0}
         noise, state = randn(1, 16, 2, 4, 4), torch.Generator().manual_seed(1).get_state()
-        block = samplers.Block(
+        block = samplers.BlockInputs(
             noise=noise,
             latents=0 * noise,
             mask=None,
-            packing=Packing(Streams(), range(2), [noise.shape]),
+            packing=StreamPacking(Streams(), range(2), [noise.shape]),
             seed=1,
             random_state=state,
             device=noise.device,
             stepped=lambda *_: None,
         )
-        return samplers.block_sampler(make_recipe(Sampling.stock(1, 8, name, "simple", 0.9), **inputs), block)
+        return samplers.block_sampler(
+            make_request(SamplerSettings.stock(1, 8, name, "simple", 0.9), None, **inputs), block
+        )
 
     for name in comfy.samplers.KSampler.SAMPLERS:
         with torch.inference_mode(), closing(fresh(name)) as first, closing(fresh(name)) as second:
-            question = go_on(first, first.send(), 4)
+            query = go_on(first, first.send(), 4)
             *_, again = second.catch_up(4, first.tracker.snapshot())
             assert not first.tracker.blind, name
-            assert torch.equal(go_on(second, again, -1).value, go_on(first, question, -1).value), name
+            assert torch.equal(go_on(second, again, -1).value, go_on(first, query, -1).value), name
 
 
 def test_a_journal_that_cannot_be_written_does_not_end_the_run(small, journals):
@@ -120,7 +122,7 @@ def test_a_journal_that_cannot_be_written_does_not_end_the_run(small, journals):
 
 def test_one_block_resumes_between_its_steps(small):
     inputs = job(small, empty(3), steps=8, cfg=1.0, sampler_name="euler_ancestral")
-    cancelled(inputs, "RunJob", 6)
+    cancelled(inputs, "RunModelCall", 6)
     resumed = ours(inputs)
     assert resumed.report["window_passes"] == 3
     assert error(resumed.samples, stock(inputs)) < 1e-5
@@ -129,7 +131,7 @@ def test_one_block_resumes_between_its_steps(small):
 def test_any_damaged_file_costs_time_but_never_the_result(small, journals, tmp_path):
     inputs = job(small, empty(21, 4, 4), blocks=blocks("blend", 2, 1), cfg=1.0, steps=2, sampler_name="uni_pc")
     whole = ours(inputs)
-    cancelled(inputs, "RunJob", 17)
+    cancelled(inputs, "RunModelCall", 17)
     (folder,) = journals.iterdir()
     shutil.copytree(folder, tmp_path / "intact")
     newest = max(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns).name
@@ -149,7 +151,7 @@ def test_only_the_same_job_picks_up_a_journal(journals):
     inputs = job(
         node("RescaleCFG", model=model, multiplier=0.5), empty(19, 4, 4), blocks=blocks("blend", 2, 1), steps=2
     )
-    cancelled(inputs, "RunJob", 32)
+    cancelled(inputs, "RunModelCall", 32)
     nudged = {**weights, "blocks.1.ffn.2.bias": weights["blocks.1.ffn.2.bias"] + 1e-3}
     others = [with_lora(load("nudged", nudged), weights, 1), with_lora(model.parent, weights, 1, 0.9)]
     changes = [

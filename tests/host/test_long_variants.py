@@ -48,13 +48,13 @@ def test_an_anchor_equals_stock_context_windows_that_retain_the_first_latent(nam
 @pytest.mark.newer
 def test_animates_faces_are_cut_as_stock_cuts_them(monkeypatch):
     """Only what the model is given is compared, since its face encoder takes seconds for each frame."""
-    from sparsp_core.host.engine.courier import Courier
+    from sparsp_core.engine.patch_sync import PatchSync
 
     faces = torch.arange(49.0).view(1, 1, -1, 1, 1).expand(1, 3, -1, 1, 1)
     inputs, given, items = (
         with_values(case("animate", length=49), face_video_pixels=faces) | {"steps": 1},
         [],
-        Courier.items,
+        PatchSync.items,
     )
 
     def without_faces(call):
@@ -67,7 +67,7 @@ def test_animates_faces_are_cut_as_stock_cuts_them(monkeypatch):
     model = anchored_windows(inputs["model"])
     model.set_model_unet_function_wrapper(wrapper)
     stock(inputs, model=model)
-    monkeypatch.setattr(Courier, "items", lambda self, model, call: items(self, model, without_faces(call)))
+    monkeypatch.setattr(PatchSync, "items", lambda self, model, call: items(self, model, without_faces(call)))
     ours(inputs, blocks=blocks())
     assert sorted(given[3:]) == given[:3]
     assert [(seen[0], seen[-1]) for seen in given[:3]] == [(0, 19), (12, 35), (28, 48)]

@@ -7,13 +7,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.common import peak_during
-from scripts import random_models
-from sparsp_core.plan import planner
-from sparsp_core.plan.work import RATES
-from sparsp_core.pool import ram
+from sparsp_core.planner import planner
+from sparsp_core.planner.work import RATES
 from sparsp_core.pool.devices import Device
 from sparsp_core.pool.startup import Started
+from sparsp_core.weights import ram
+from testkit import random_models
+from testkit.measures import peak_during
 from tests import forks
 from tests.host.faults import before
 from tests.host.kit import (
@@ -58,7 +58,7 @@ def test_a_model_that_ram_cannot_hold_is_refused_before_it_is_loaded_and_others_
     inputs = job(load_wan("large_for_ram", heads=2, layers=2), empty(3))
     monkeypatch.setattr(ram, "free_bytes", lambda: (10**6, 2 * 10**6))
     with (
-        before("Hold", 1, lambda *_: pytest.fail("it was loaded")),
+        before("LoadModel", 1, lambda *_: pytest.fail("it was loaded")),
         pytest.raises(planner.NoRoomError, match=r"needs 0\.0 GB of RAM.*fp8 or GGUF"),
     ):
         ours(inputs)
@@ -87,11 +87,11 @@ def test_a_run_takes_the_hosts_models_off_its_device(small):
     "sample", [lambda inputs, pool: ours(inputs, pool=pool).samples, pooled], ids=["ours", "stock"]
 )
 def test_a_card_without_bf16_is_left_out_of_a_job_in_bf16(small, change_cards, sample):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     change_cards(lambda worker, card: {"bf16": worker == 0})
     inputs = job(node("ModelComputeDtype", model=small, dtype="bf16"), empty(9, 14, 18), steps=1, cfg=1.0)
-    got, report = sample(inputs, pool=node("SparSPPool", devices=devices(2))), live.runs[""].state["report"]
+    got, report = sample(inputs, pool=node("SparSPPool", devices=devices(2))), progress.runs[""].state["report"]
     assert (report["settings"]["dtype"], len(report["workers"])) == ("bfloat16", 1)
     assert "(worker 1) is left out, because it has no bf16" in report["notes"][0]
     assert error(got, stock(inputs)) < 1e-4
@@ -111,13 +111,13 @@ def test_a_worker_at_half_speed_gets_half_the_layers_or_tokens(change_cards):
 
 
 def test_a_run_that_kept_the_workers_unevenly_busy_has_them_measured_again(monkeypatch, change_cards):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     inputs = job(load_wan("six", heads=1, layers=6), empty(9, 14, 18), pool=pool(2))
     change_cards(slowed(5))  # which is untrue, so the first stage has five times the work
     ours(inputs)
-    for warm in pools.warm_pools():
-        monkeypatch.setattr(warm.started.speeds, "_patience", [0])
+    for handle in pools.warm_pools():
+        monkeypatch.setattr(handle.started.speeds, "_patience", [0])
     measured = []
     with before("MeasureSpeeds", 1, lambda *_: measured.append(True)):
         assert ours(inputs).report["layout"]["layers"] == [5, 1]
@@ -125,17 +125,17 @@ def test_a_run_that_kept_the_workers_unevenly_busy_has_them_measured_again(monke
 
 
 def test_a_stock_samplers_branches_take_a_worker_each(small, change_cards):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     change_cards(lambda *_: {})
     inputs = job(small, empty(9, 14, 18))
     assert error(pooled(inputs, pool=node("SparSPPool", devices=devices(2))), stock(inputs)) < 1e-4
-    report = live.runs[""].state["report"]
+    report = progress.runs[""].state["report"]
     assert (report["layout"]["lanes"], report["traffic"]["kv_bytes"]) == (2, 0)
 
 
 def test_auto_leaves_out_a_card_that_would_slow_the_job(small, change_cards, monkeypatch):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     monkeypatch.setattr(pools, "find_devices", lambda _: (Device(), Device()))
     change_cards(slowed(1000))
@@ -164,7 +164,7 @@ def _proportional_size():
 @pytest.mark.real_card
 def test_four_ranks_add_one_copy_of_the_model_to_the_machines_ram(monkeypatch):
     """Measured where the system can say how much of a shared page is whose, which is on Linux."""
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or CPU workers keep what merging has freed
     pools.close_idle()

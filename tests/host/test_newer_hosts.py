@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts import random_models
 from sparsp_core.errors import InputError, WorkerError
-from tests.host import test_decoding, test_sides, with_sound
+from sparsp_core.pool import startup
+from testkit import random_models
+from testkit.services import start_with
+from tests.host import test_controlnets, test_decoding, with_sound
 from tests.host.faults import before
 from tests.host.kit import (
     as_if_stock,
@@ -35,7 +37,7 @@ pytestmark = pytest.mark.usefixtures("journals")
 
 @contextlib.contextmanager
 def changed(*changes, host=True, workers=True):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         for change in changes if host else ():
@@ -45,8 +47,7 @@ def changed(*changes, host=True, workers=True):
             stack.callback(pools.close_idle)
             patch.syspath_prepend(Path(imitations.__file__).parent)
             patch.setenv(imitations.CHANGES, " ".join(change.__name__ for change in changes))
-            patch.setenv(imitations.SERVICE, pools.SERVICE)
-            patch.setattr(pools, "SERVICE", "imitations:service")
+            patch.setattr(startup, "start", start_with("imitations:service"))
         as_if_stock(patch)
         yield
 
@@ -77,7 +78,7 @@ def test_workers_give_way_to_comfyui_after_it_has_loaded_all_its_models_again(sm
     """The nodes of Uni3C and of H3's ControlNet have it do that."""
     import comfy.model_management as memory
 
-    from sparsp_core.host.engine import lease, pools
+    from sparsp_core.engine import lease, pools
 
     def load_again(*_):
         with monkeypatch.context() as patch, contextlib.suppress(torch.OutOfMemoryError):
@@ -86,14 +87,14 @@ def test_workers_give_way_to_comfyui_after_it_has_loaded_all_its_models_again(sm
             memory.load_models_gpu(memory.loaded_models())
 
     memory.free_memory(1e30, torch.device("cpu"))  # loading another model again would make them give way at once
-    with before("RunJob", 0 if when == "after a run" else 2, load_again):
+    with before("RunModelCall", 0 if when == "after a run" else 2, load_again):
         pooled(job(small, empty(2)), pool=pool(2))
     if when == "after a run":
         load_again()
     asked = []
-    with before("Vacate", 1, lambda *_: asked.append("Vacate")):
+    with before("Offload", 1, lambda *_: asked.append("Offload")):
         stock(job(small, empty(2)))
-    assert asked == ["Vacate"]
+    assert asked == ["Offload"]
     memory.unload_all_models()
     assert pools.warm_pools() == []
 
@@ -116,12 +117,12 @@ def test_a_set_patch_that_resizes_a_weight_equals_stock(built, channels):
 def test_a_model_whose_adapter_raises_runs_as_stock_and_is_refused_by_the_samplers(
     small, monkeypatch, unforeseen, method
 ):
-    from sparsp_core.host.families.wan import Wan
+    from sparsp_core.models.wan.network import Wan
 
     monkeypatch.setattr(Wan, method, raising(failure := AttributeError("it is gone")))
     as_stock(job(small.clone(), empty(2)), "(AttributeError: it is gone)")
     assert set(unforeseen) == {failure}
-    with before("RunJob", 1, pytest.fail), pytest.raises(InputError, match=r"WAN21.*it is gone.*SparSP Model"):
+    with before("RunModelCall", 1, pytest.fail), pytest.raises(InputError, match=r"WAN21.*it is gone.*SparSP Model"):
         ours(job(small.clone(), empty(2)))
 
 
@@ -146,11 +147,11 @@ def test_a_new_call_of_the_network_outside_its_forward_meets_the_patched_weights
 def test_what_has_its_own_handling_passes_through_an_adapter(small, monkeypatch, kind):
     from comfy.model_management import InterruptProcessingException
 
-    from sparsp_core.host.families.wan import Wan
-    from sparsp_core.host.families.wan_vae import WanVae
+    from sparsp_core.models.wan.network import Wan
+    from sparsp_core.models.wan.vae import WanVae
 
     kinds = {"Cancel": InterruptProcessingException, "out of memory": torch.OutOfMemoryError, "input": InputError}
-    for adapter, method in (Wan, "sendable"), (WanVae, "narrowness"):
+    for adapter, method in (Wan, "sendable"), (WanVae, "memory_scale"):
         monkeypatch.setattr(adapter, method, raising(kinds[kind]("as it was")))
     with pytest.raises(kinds[kind], match=r"^as it was$"):
         pooled(job(small, empty(2)), pool=pool(2))
@@ -158,9 +159,9 @@ def test_what_has_its_own_handling_passes_through_an_adapter(small, monkeypatch,
         miss(fresh("wan21"), latents("wan21", 2, 6), workers=2)
 
 
-@pytest.mark.parametrize("method", ["owns", "carries", "narrowness", "layers overlap"])
+@pytest.mark.parametrize("method", ["owns", "carries", "memory_scale", "layers overlap"])
 def test_a_vae_whose_adapter_raises_decodes_as_stock(small, monkeypatch, encoded, unforeseen, method):
-    from sparsp_core.host.families.wan_vae import WanVae
+    from sparsp_core.models.wan.vae import WanVae
 
     for name in method.split():
         monkeypatch.setattr(WanVae, name, raising(AttributeError("it is gone")))
@@ -184,13 +185,13 @@ def test_h3s_decoder_of_whole_clips_is_left_to_comfyui(encoded):
 @pytest.mark.newer
 @pytest.mark.parametrize("method", ["take", "shape", "modules", "values"])
 def test_a_side_network_whose_adapter_raises_runs_as_stock(monkeypatch, unforeseen, method):
-    from sparsp_core.host.sides.uni3c import Uni3c
+    from sparsp_core.models.wan.uni3c import Uni3c
 
     monkeypatch.setattr(Uni3c, method, raising(AttributeError("it is gone")))
-    assert error(pooled(test_sides.uni3c(), pool=pool(2)), test_sides.stocks("uni3c")) < 1e-4
+    assert error(pooled(test_controlnets.uni3c(), pool=pool(2)), test_controlnets.stocks("uni3c")) < 1e-4
     assert "Uni3C ControlNet failed with SparSP's adapter (AttributeError: it is gone)" in shown()["text"]
-    with before("RunJob", 1, pytest.fail), pytest.raises(InputError, match=r"Uni3C.*it is gone.*SparSP Model"):
-        ours(test_sides.uni3c())
+    with before("RunModelCall", 1, pytest.fail), pytest.raises(InputError, match=r"Uni3C.*it is gone.*SparSP Model"):
+        ours(test_controlnets.uni3c())
 
 
 def test_a_bad_input_gives_stocks_error_and_does_not_cost_the_next_run_its_pool(small, unforeseen):
@@ -206,7 +207,7 @@ def test_a_model_that_fails_on_a_worker_runs_as_stock_and_is_not_tried_again(sma
         inputs = job(node("SparSPModel", model=small, pool=pool(2)), empty(2))
         assert error(stock(inputs), stock(inputs, model=small)) < 1e-4
         assert "WAN21 failed with SparSP's adapter (KeyError: 'pe')" in shown()["text"]
-        with before("Hold", 1, pytest.fail):
+        with before("LoadModel", 1, pytest.fail):
             stock(inputs)
         assert "KeyError: 'pe'" in shown()["text"]
         with pytest.raises(WorkerError, match=r"(?s)KeyError: 'pe'.*WAN21.*SparSP Model"):
@@ -216,7 +217,7 @@ def test_a_model_that_fails_on_a_worker_runs_as_stock_and_is_not_tried_again(sma
 @pytest.mark.newer
 def test_a_side_network_that_no_worker_can_build_runs_as_stock(unforeseen):
     with changed(imitations.uni3c_constructor, host=False):
-        assert error(pooled(test_sides.uni3c(), pool=pool(2)), test_sides.stocks("uni3c")) < 1e-4
+        assert error(pooled(test_controlnets.uni3c(), pool=pool(2)), test_controlnets.stocks("uni3c")) < 1e-4
     assert "unexpected keyword argument" in shown()["text"]
 
 

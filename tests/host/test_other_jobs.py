@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from scripts import in_process, random_models
+from testkit import in_process, random_models
 from tests.host import dynamic_vram
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load, load_wan, model_path, node, ours, pool, pooled, stock, text
@@ -18,14 +18,14 @@ from tests.host.test_patch_parts import parts  # noqa: F401
 
 @pytest.fixture
 def identity(monkeypatch):
-    from sparsp_core.host.sampling import run
+    from sparsp_core.sampling import journals as on_disk
 
     def journal(_, name):
         raise LookupError(name)
 
     def of(model):
         with monkeypatch.context() as patch, pytest.raises(LookupError) as found:
-            patch.setattr(run, "Journal", journal)
+            patch.setattr(on_disk, "Journal", journal)
             ours(job(model, empty(3)))
         return found.value.args[0]
 
@@ -71,7 +71,7 @@ def test_a_patch_that_hides_nothing_keeps_the_name_of_its_released_journal(small
 def test_a_patch_that_cannot_be_read_has_a_journal_of_its_own_and_a_note(small, journals):
     gain = mmap.mmap(-1, 1)
     (model := small.clone()).set_model_sampler_post_cfg_function(lambda args: args["denoised"] * (1 + gain[0]))
-    cancelled(inputs := job(model, empty(10)), "RunJob", 12, blocks=blocks())
+    cancelled(inputs := job(model, empty(10)), "RunModelCall", 12, blocks=blocks())
     gain[0] = 1
     result = ours(inputs, blocks=blocks())
     assert result.report["resumed_blocks"] == 0
@@ -83,7 +83,7 @@ def test_a_cancelled_job_finds_its_journal_although_a_wrapper_has_counted_in_a_g
         with contextlib.ExitStack() as undo:
             inputs = job(parts.patched(undo, small, attached="wrapper", state="global"), empty(14))
             if interrupted:
-                cancelled(inputs, "RunJob", 14, blocks=blocks())
+                cancelled(inputs, "RunModelCall", 14, blocks=blocks())
             return ours(inputs, blocks=blocks())
 
     whole, resumed = sampled(False), sampled(True)

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.attention_service import even_spread, job_for
-from sparsp_core.attention.kernels.choice import Choice
+from sparsp_core.attention.kernels.choice import KernelChoice
 from sparsp_core.attention.patterns import Pattern, Sol
 from sparsp_core.attention.tiles import Grid
+from testkit.attention_service import even_spread, model_call_for
 from tests.core import definitions
 from tests.core.test_exchange import tensors
 from tests.core.threads import Threads
@@ -24,10 +24,10 @@ def attended(pattern, *args, inside="self", **options):
     """The video's rows of the result on two ranks, in raster order."""
     from comfy.ldm.modules.attention import attention_pytorch
 
-    from sparsp_core.host.runner.override import Override, Watch
+    from sparsp_core.worker.override import AttentionWatch, Override
 
     def work(start):
-        rank, watch = start(), Watch()
+        rank, watch = start(), AttentionWatch()
         watch.inside = inside
         override = Override(watch, rank, SimpleNamespace(before=0, guide_bias=None, attention=None), lambda: 0)
         q, k, v = rank.cut(QKV[:, None], 3)
@@ -36,8 +36,10 @@ def attended(pattern, *args, inside="self", **options):
         out = attention_pytorch(q if inside == "self" else QKV[:1], k, v, *cut, transformer_options=steering, **options)
         return rank.routing.tokens, out[0, :, : rank.count] if inside == "self" else out[0][:, rank.routing.tokens]
 
-    job = job_for(even_spread(Grid(*GRID), pattern, 2), "routed")
-    tokens, outs = zip(*Threads([Choice("portable", "", "")] * 2, torch.device("cpu")).run(job, work), strict=True)
+    job = model_call_for(even_spread(Grid(*GRID), pattern, 2), "routed")
+    tokens, outs = zip(
+        *Threads([KernelChoice("portable", "", "")] * 2, torch.device("cpu")).run(job, work), strict=True
+    )
     return torch.cat(outs, 1)[:, torch.cat(tokens).argsort()]
 
 

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 import torch
 
-from scripts import in_process
 from sparsp_core.errors import InputError
-from tests.host import test_families, test_sides, variants
+from testkit import in_process
+from tests.host import test_controlnets, test_families, variants
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, randn, stock, text
 from tests.host.test_carrying import CACHE, on_pool, outcome, pack, shown  # noqa: F401
@@ -100,7 +100,7 @@ def test_a_forward_that_works_between_the_layers_runs_as_stock(model, keeps):
 @pytest.mark.newer
 @pytest.mark.parametrize("change", ["hook", "attribute", "module"])
 def test_a_change_to_a_side_network_runs_as_stock(change):
-    inputs = test_sides.uni3c()
+    inputs = test_controlnets.uni3c()
     (patch,) = inputs["model"].model_options["transformer_options"]["patches"]["double_block"]
     layer = patch.model_patch.model.controlnet_blocks[0]
     with {
@@ -111,7 +111,7 @@ def test_a_change_to_a_side_network_runs_as_stock(change):
         got, state = on_pool(inputs)
         assert error(got, stock(inputs)) < 1e-4
     assert error(got, stock(inputs)) > 1e-3
-    assert "changed a side network" in state["text"]
+    assert "changed a ControlNet" in state["text"]
 
 
 def with_override(model, function):
@@ -338,7 +338,7 @@ def test_guidance_that_calls_the_model_through_a_helper_equals_stock(parts, mode
 
 
 def test_a_sparse_override_is_told_by_what_it_does_and_before_its_first_step(parts, model, monkeypatch):
-    from sparsp_core.parallel.dispatch import Dispatcher
+    from sparsp_core.engine.dispatch import Dispatcher
 
     monkeypatch.setattr(Dispatcher, "submit", lambda *_: pytest.fail("a step was begun"))
     with pytest.raises(InputError, match=r"neighbours makes attention sparse.*Keep one"):
@@ -350,10 +350,10 @@ def test_a_sparse_override_is_told_by_what_it_does_and_before_its_first_step(par
 
 
 def test_a_model_is_tried_once_for_each_call_however_often_it_runs(parts, model, monkeypatch):
-    from sparsp_core.host.engine.courier import Courier
+    from sparsp_core.engine.patch_sync import PatchSync
 
-    trials, trial = [], Courier._trial
-    monkeypatch.setattr(Courier, "_trial", lambda *given: trials.append(1) or trial(*given))
+    trials, trial = [], PatchSync._validate
+    monkeypatch.setattr(PatchSync, "_validate", lambda *given: trials.append(1) or trial(*given))
     with contextlib.ExitStack() as undo:
         inputs = job(node("SparSPModel", model=parts.patched(undo, model), pool=pool(1, 2)), empty(7))
         for seed in (1, 2):
@@ -365,7 +365,7 @@ def test_a_model_is_tried_once_for_each_call_however_often_it_runs(parts, model,
 def test_a_resumed_run_with_a_step_cache_equals_an_unbroken_one(model, journals, latents):
     inputs = job(node("EasyCache", model=model, **CACHE), empty(latents), steps=8)
     whole = ours(inputs, blocks=blocks())
-    cancelled(inputs, "RunJob", 5 if latents == 3 else 11, blocks=blocks())
+    cancelled(inputs, "RunModelCall", 5 if latents == 3 else 11, blocks=blocks())
     resumed = ours(inputs, blocks=blocks())
     assert (
         error(resumed.samples, whole.samples)

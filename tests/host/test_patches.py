@@ -77,7 +77,7 @@ def test_a_model_wrapper_works_through_the_model_node_and_the_sampler(small):
 
 @pytest.fixture
 def no_pool(monkeypatch):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     monkeypatch.setattr(pools, "borrow", lambda *_: pytest.fail("a pool was asked for"))
 
@@ -267,9 +267,9 @@ def test_a_prefix_is_only_ever_text(small, vae, comfy_base):
 def test_a_host_that_lacks_a_seam_is_told_which(small, monkeypatch):
     import comfy.samplers
 
-    from sparsp_core.host import seams
+    from sparsp_core import comfy_compat
 
     monkeypatch.delattr(comfy.samplers, "process_conds")
-    monkeypatch.setattr(seams, "complaint", seams.complaint.__wrapped__)
+    monkeypatch.setattr(comfy_compat, "incompatibility", comfy_compat.incompatibility.__wrapped__)
     with pytest.raises(RuntimeError, match=r"lacks comfy.samplers.process_conds.*0\.3\.75 and 0\.33"):
         node("SparSPModel", model=small)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from sparsp_core.plan import planner
+from sparsp_core.planner import planner
 from tests.host import variants
 from tests.host.kit import blocks, ours, randn
 from tests.host.with_sound import case, with_h3_guide, with_ltx_guide
@@ -28,16 +28,16 @@ CASES = {
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.newer] * ("ltx" not in n)) for n in CASES])
 def test_references_guides_and_poses_are_counted_in_each_window(name, monkeypatch):
-    from sparsp_core.host.model.model import Model
+    from sparsp_core.engine import patch_sync
 
-    planned, given, choose, items = [], [], planner.choose, Model.items
+    planned, given, choose, items = [], [], planner.choose, patch_sync.split_call
     monkeypatch.setattr(planner, "choose", lambda work, *rest: planned.append(work) or choose(work, *rest))
-    monkeypatch.setattr(Model, "items", lambda *args: given.append(args[:2]) or items(*args))
+    monkeypatch.setattr(patch_sync, "split_call", lambda *args: given.append(args[:2]) or items(*args))
     ours(CASES[name](), cfg=1.0, steps=1)
     work = planned[-1]
     assert work.most_tokens != dataclasses.replace(work, extra=()).most_tokens
     assert len(given) == len(work.plan.windows)
     for window, (model, inputs) in enumerate(given):
         guides = inputs["keyframe_idxs"].shape[2] if "keyframe_idxs" in inputs else 0
-        divided = model.family.grid(inputs).tokens + model.family.further_tokens(inputs)
+        divided = model.adapter.grid(inputs).tokens + model.adapter.further_tokens(inputs)
         assert work.tokens(window) == (divided, guides)

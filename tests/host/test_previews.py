@@ -8,16 +8,18 @@ import pytest
 import torch
 from PIL import Image
 
-from scripts import random_models
+from testkit import random_models
 from tests.host.kit import empty, error, job, model_path, ours, stock
 
 
 @pytest.fixture
 def shown(monkeypatch):
-    from sparsp_core.host.ui.live import Live
+    from sparsp_core.ui.progress import StreamProgress
 
     found = []
-    monkeypatch.setattr(Live, "preview", lambda _, block, url: found.append(base64.b64decode(url.partition(",")[2])))
+    monkeypatch.setattr(
+        StreamProgress, "preview", lambda _, block, url: found.append(base64.b64decode(url.partition(",")[2]))
+    )
     return found
 
 

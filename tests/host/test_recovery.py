@@ -7,12 +7,12 @@ import psutil
 import pytest
 import torch
 
-from scripts import random_models
 from sparsp_core.attention.tiles import Grid
-from sparsp_core.denoise.block_queue import NotFiniteError
+from sparsp_core.blocks.queue import NotFiniteError
 from sparsp_core.errors import WorkerError, WorkerLostError
 from sparsp_core.pool import pool as pool_module
 from sparsp_core.video import mp4
+from testkit import random_models
 from tests import forks
 from tests.host.faults import before, cancelled
 from tests.host.kit import blocks, empty, error, job, load, node, ours, pool, pooled, stock, text
@@ -36,9 +36,9 @@ def fresh_job(vae):
 
 
 PHASES = {
-    "loading": ("Hold", 2, (2, 1)),
-    "sampling": ("RunJob", 30, (2, 1)),
-    "transfer": ("RunJob", 30, (1, 2)),
+    "loading": ("LoadModel", 2, (2, 1)),
+    "sampling": ("RunModelCall", 30, (2, 1)),
+    "transfer": ("RunModelCall", 30, (1, 2)),
     "decoding": ("Decode", 3, (2, 1)),
 }
 
@@ -56,13 +56,13 @@ def test_after_a_cancel_the_next_job_runs_on_the_same_workers(vae, phase):
 
 @pytest.mark.parametrize(
     ("op", "count", "old", "new"),
-    [("Hold", 2, (1, 2), (2, 1)), ("Arrange", 1, (2, 1), (1, 2))],
+    [("LoadModel", 2, (1, 2), (2, 1)), ("Arrange", 1, (2, 1), (1, 2))],
     ids=["half is sent", "all is withdrawn"],
 )
 def test_a_cancel_amid_a_change_of_layout_leaves_no_worker_with_the_wrong_layers(small, op, count, old, new):
     from comfy.model_management import InterruptProcessingException
 
-    from sparsp_core.host.runner.requests import Hold
+    from sparsp_core.weights.requests import LoadModel
 
     def interrupt(*_):
         raise InterruptProcessingException
@@ -70,7 +70,7 @@ def test_a_cancel_amid_a_change_of_layout_leaves_no_worker_with_the_wrong_layers
     inputs = job(small, empty(3))
     ours(inputs, pool=pool(*old))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hold, "lag", lambda *_: 99 * (op == "Arrange"))  # it stays with the host
+        patch.setattr(LoadModel, "lag", lambda *_: 99 * (op == "Arrange"))  # it stays with the host
         with before(op, count, interrupt), pytest.raises(InterruptProcessingException):
             ours(inputs, pool=pool(*new))
     for layout in (1, 2), (2, 1):
@@ -97,7 +97,7 @@ def test_after_one_death_the_run_carries_on(vae, encoded, tmp_path, phase):
 
 def test_a_stock_sampler_carries_on_after_one_death_too(small):
     inputs = job(small, empty(3))
-    with before("RunJob", 3, kill):
+    with before("RunModelCall", 3, kill):
         assert error(pooled(inputs, pool=pool(2)), stock(inputs)) < 1e-4
 
 
@@ -108,7 +108,7 @@ def test_a_frozen_worker_is_noticed_and_a_second_loss_ends_the_run(vae, monkeypa
         psutil.Process(pool.processes[0].pid).suspend()
 
     with (
-        before("RunJob", (20, 40), freeze),
+        before("RunModelCall", (20, 40), freeze),
         pytest.raises(WorkerLostError, match=r" \(number 0\) froze.*are safe in"),
     ):
         ours(fresh_job(vae))
@@ -119,21 +119,21 @@ def spoil(pool, request):
     vars(request).update(dict.fromkeys(vars(request)))
 
 
-def spoil_blueprint(pool, request):
-    vars(request)["blueprint"] = {}
+def spoil_build_config(pool, request):
+    vars(request)["build_config"] = {}
 
 
 def exhaust(pool, request):
     request.inputs["x"] = torch.zeros(1, 16, 1, 2, 2)
-    vars(request.job.spread)["grid"] = Grid(2**40, 1, 1)
+    vars(request.model_call.spread)["grid"] = Grid(2**40, 1, 1)
 
 
 @pytest.mark.parametrize(
     ("op", "count", "act", "message"),
     [
-        ("Hold", 2, spoil_blueprint, "failed: KeyError"),
-        pytest.param("RunJob", 40, exhaust, "ran out of memory", marks=pytest.mark.real_card),
-        ("RunJob", 40, spoil, r"(?s)failed.*are safe in"),
+        ("LoadModel", 2, spoil_build_config, "failed: KeyError"),
+        pytest.param("RunModelCall", 40, exhaust, "ran out of memory", marks=pytest.mark.real_card),
+        ("RunModelCall", 40, spoil, r"(?s)failed.*are safe in"),
     ],
 )
 def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, message):
@@ -141,7 +141,7 @@ def test_a_worker_that_raises_is_named_with_its_cause(vae, op, count, act, messa
     with before(op, count, act), pytest.raises(WorkerError, match=message) as failure:
         ours(inputs)
     assert "The worker on " in str(failure.value)
-    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "Hold")
+    assert (ours(inputs).report["resumed_blocks"] > 0) == (op != "LoadModel")
 
 
 def test_a_disk_that_fails_loses_no_latents(vae, monkeypatch, journals):

@@ -75,14 +75,14 @@ def test_guidance_that_both_experts_share_keeps_its_state_across_the_switch(smal
 
 
 def test_two_pooled_models_stay_warm_before_two_stock_samplers(small):
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
     low, inputs = load_wan("small_low", heads=1, layers=2, seed=1), job(small, empty(3), steps=4)
     high_on_pool, low_on_pool = (node("SparSPModel", model=model, pool=pool(1, 2)) for model in (small, low))
     for seed in (1, 2):
         got = two_advanced(inputs | {"model": high_on_pool, "seed": seed}, low_on_pool, 2, 2.0)
         assert error(got, two_advanced(inputs | {"seed": seed}, low, 2, 2.0)) < 1e-4
-    assert live.runs[""].state["report"]["traffic"]["weight_bytes"] == 0
+    assert progress.runs[""].state["report"]["traffic"]["weight_bytes"] == 0
     assert ours(inputs, pool=pool(1, 2)).report["traffic"]["weight_bytes"] == 0
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from scripts import random_vaes
-from sparsp_core.pool import ram
+from sparsp_core.weights import ram
+from testkit import random_vaes
 from tests.host import test_families, test_vae_decode, variants
 from tests.host.kit import blocks, empty, error, job, node, ours
 from tests.host.test_decoding import on_workers
@@ -31,7 +31,7 @@ def test_hunyuans_frames_are_those_of_a_whole_decode(encoded):
 @pytest.mark.usefixtures("journals")
 def test_a_stop_keeps_a_whole_decode_of_hunyuans_finished_blocks(encoded):
     vae = test_vae_decode.tiny("hunyuan")
-    early = stopped(hunyuan(19) | {"vae": vae, "blocks": blocks("chain", 3, 1)}, "RunJob", 3)
+    early = stopped(hunyuan(19) | {"vae": vae, "blocks": blocks("chain", 3, 1)}, "RunModelCall", 3)
     assert 0 < early.report["final_frames"] < 73
     assert (torch.cat(encoded[0]) - 255 * node("VAEDecode", vae=vae, samples=early.latent)).abs().max() < 0.53
 
@@ -53,15 +53,17 @@ def test_a_hunyuan_video_too_large_for_that_is_stocks_tiled_decode_with_a_note(e
 
 
 def test_a_whole_decode_is_planned_for_and_its_memory_has_a_bound(monkeypatch):
-    from sparsp_core.host.decode.decoders import Vae
-    from sparsp_core.host.model.model import Model
+    from sparsp_core.engine.decoding.streaming import StreamingVae
+    from sparsp_core.engine.model import Model
 
     monkeypatch.setattr(ram, "free_bytes", lambda: (10**12, 10**12))
     video = Model(test_families.model_of("hunyuan")).long_video()
 
     def passing(latents):
         return (
-            Vae(test_vae_decode.tiny("hunyuan"), video, torch.Size([1, 16, latents, 90, 160]), 33).needs(None).passing
+            StreamingVae(test_vae_decode.tiny("hunyuan"), video, torch.Size([1, 16, latents, 90, 160]), 33)
+            .needs(None)
+            .passing
         )
 
     assert passing(97) >= passing(37) + 240 * 720 * 1280 * 3 * 4

@@ -7,18 +7,20 @@ from tests.host.kit import blocks, empty, error, job, node, ours, pool, pooled, 
 from tests.host.with_sound import case
 
 
-def task_of(inputs, settings=None, vae=None, crf=19, **more):
-    from sparsp_core.host.sampling.recipe import Sampling, make_recipe
-    from sparsp_core.host.sampling.task import Task
-    from sparsp_core.host.ui.output import OutputSettings
+def job_of(inputs, settings=None, vae=None, crf=19, **more):
+    from sparsp_core.sampling.job import VideoJob
+    from sparsp_core.sampling.request import SamplerSettings, make_request
+    from sparsp_core.ui.output import OutputSettings
 
-    sampling = Sampling.stock(3, inputs["steps"], "euler", "simple", 1)
+    sampling = SamplerSettings.stock(3, inputs["steps"], "euler", "simple", 1)
     given = {name: inputs[name] for name in ("model", "positive", "negative", "latent_image", "cfg")}
-    return Task(make_recipe(sampling, **given | more), OutputSettings(crf=crf), vae, pool(), settings)
+    return VideoJob(
+        make_request(sampling, OutputSettings(crf=crf), **given | more, vae=vae, pool=pool(), blocks=settings)
+    )
 
 
 def note_of(*args, **more):
-    (note,) = task_of(*args, **more).notes
+    (note,) = job_of(*args, **more).notes
     return note
 
 
@@ -26,7 +28,7 @@ def note_of(*args, **more):
 @pytest.mark.parametrize("continued", [False, True])
 def test_the_defaults_have_no_note(small, vae, latents, continued):
     more = {"continue_from": empty(latents)} if continued else {}
-    assert task_of(job(small, empty(latents + continued)), vae=vae, **more).notes == []
+    assert job_of(job(small, empty(latents + continued)), vae=vae, **more).notes == []
 
 
 def test_windows_beyond_the_trained_length_are_named(small):
@@ -35,7 +37,7 @@ def test_windows_beyond_the_trained_length_are_named(small):
     assert "trained on 21" in note
     assert "up to 22 latents" in note_of(inputs, blocks("matched", 10, 8, lookahead_latents=4))
     assert "up to 60 latents" in note_of(inputs, blocks("auto", 60, 0))
-    assert task_of(inputs, blocks("matched", 10, 8, lookahead_latents=3)).notes == []
+    assert job_of(inputs, blocks("matched", 10, 8, lookahead_latents=3)).notes == []
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_windows_beyond_the_trained_length_are_named(small):
 )
 def test_a_lookahead_is_reported_as_used_just_when_it_is(small, latents, steps, experts, cause):
     more = {"low_noise_model": small} if experts == 2 else {}
-    task = task_of(job(small, empty(latents), steps=steps), blocks("auto", -1, -1, lookahead_latents=2), **more)
+    task = job_of(job(small, empty(latents), steps=steps), blocks("auto", -1, -1, lookahead_latents=2), **more)
     assert task.settings()["lookahead_latents"] == (0 if cause else 2)
     assert [cause in note for note in task.notes] == [True] * bool(cause)
 
@@ -62,10 +64,10 @@ def test_other_settings_without_effect_are_named(small, vae):
 def test_sizes_and_a_lead_in_that_a_model_with_sound_needs_are_named():
     assert "block_latents is 5, but 10 is used" in note_of(case("minimax", 37), blocks("auto", 5, -1))
     assert "context_latents is 6, but 7 is used" in note_of(case("minimax", 37), blocks("auto", 10, 6))
-    assert task_of(case("minimax", 37), blocks("auto", 10, 7)).notes == task_of(case("minimax", 202)).notes == []
+    assert job_of(case("minimax", 37), blocks("auto", 10, 7)).notes == job_of(case("minimax", 202)).notes == []
     given = {"continue_from": case("ltx2", 6)["latent_image"]}
     assert "lead_in is off, but is used" in note_of(case("ltx2", 14), blocks(lead_in=False), **given)
-    assert task_of(case("ltx2", 14), blocks(), **given).notes == []
+    assert job_of(case("ltx2", 14), blocks(), **given).notes == []
 
 
 @pytest.mark.parametrize("name", ["block_latents", "context_latents", "lookahead_latents"])
@@ -91,5 +93,9 @@ def test_a_stock_sampler_refuses_a_timeline_of_several_prompts(small):
 
 def test_a_job_with_a_timeline_keeps_its_released_identity(small):
     inputs, released = job(small, empty(5)), text(1) + text(5, sparsp_timeline=(0.5, 0.0))
-    now, then = (task_of(inputs, positive=prompt).identity() for prompt in (timeline_of(text(1), text(5)), released))
-    assert now == then != task_of(inputs).identity()
+    from sparsp_core.sampling.journals import identity
+
+    now, then = (
+        identity(job_of(inputs, positive=prompt), [{}]) for prompt in (timeline_of(text(1), text(5)), released)
+    )
+    assert now == then != identity(job_of(inputs), [{}])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sparsp_core.plan.blocks import MODES
+from sparsp_core.planner.blocks import MODES
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, context_windows, error, node, ours, pool, randn, stock
 from tests.host.test_families import nested
@@ -16,10 +16,10 @@ QUICK = {"cfg": 1.0, "steps": 1}
 @pytest.fixture
 def calls(monkeypatch):
     """The inputs of each model call."""
-    from sparsp_core.host.engine.courier import Courier
+    from sparsp_core.engine.patch_sync import PatchSync
 
-    seen, items = [], Courier.items
-    monkeypatch.setattr(Courier, "items", lambda *args: seen.append(args[2]) or items(*args))
+    seen, items = [], PatchSync.items
+    monkeypatch.setattr(PatchSync, "items", lambda *args: seen.append(args[2]) or items(*args))
     return seen
 
 
@@ -64,9 +64,9 @@ def test_every_latent_of_a_guide_is_at_its_place_in_each_window_that_makes_its_f
     """The places are those that the model's own layout gives the guide in a whole clip."""
     from comfy.ldm.minimax.model import PackedLayout
 
-    from sparsp_core.host.families.minimax import MiniMax
-    from sparsp_core.host.sampling import conditioning, guides
-    from sparsp_core.plan.windows import plan_windows
+    from sparsp_core.models.minimax.network import MiniMax
+    from sparsp_core.planner.windows import plan_windows
+    from sparsp_core.sampling import conditioning, guides
 
     def places(keyframes, origin=0):
         values = [value for guide in keyframes for value in guide["latent"][0, 0, :, 0, 0].tolist()]
@@ -125,7 +125,7 @@ def test_a_short_reference_goes_whole_to_all_and_one_that_has_ended_gives_its_en
 @pytest.mark.usefixtures("journals")
 @pytest.mark.parametrize(("given", "wrong"), [("guide", False), ("guide", True), ("reference", True)])
 def test_an_earlier_releases_journal_is_used_unless_its_conditioning_was_wrong(given, wrong, monkeypatch):
-    from sparsp_core.host.sampling.task import Task
+    from sparsp_core.storage import migrations
 
     inputs = case("minimax", 37, **QUICK, blocks=chain())
     if given == "guide":
@@ -133,11 +133,11 @@ def test_an_earlier_releases_journal_is_used_unless_its_conditioning_was_wrong(g
     else:
         inputs = with_reference(inputs, randn(1, 24, 37, 2, 4), randn(1, 32, 2, 9))
     with monkeypatch.context() as earlier:
-        earlier.setattr(Task, "discard_if_wrong", lambda *_: None)
-        cancelled(inputs, "RunJob", 3)
+        earlier.setattr(migrations, "discard_if_wrong", lambda *_: None)
+        cancelled(inputs, "RunModelCall", 3)
     report = ours(inputs).report
     assert (report["resumed_blocks"] == 0, any("starts over" in note for note in report["notes"])) == (wrong, wrong)
-    cancelled(inputs, "RunJob", 3)
+    cancelled(inputs, "RunModelCall", 3)
     assert ours(inputs).report["resumed_blocks"] > 0
 
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from sparsp_core.cli.main import main
-from sparsp_core.host import templates
-from sparsp_core.host.families import FAMILIES
+from sparsp_core.models import templates
+from sparsp_core.models.registry import ADAPTERS
 
 
 def workflow(file, *more, cfg=1):
@@ -44,7 +44,7 @@ def test_a_bypassed_node_does_not_count_and_a_picture_is_no_video():
 
 
 def test_every_family_is_known_by_a_files_name():
-    assert set(FAMILIES) - set(templates._CLASSES.values()) == {"HunyuanVideoI2V"}  # it is judged as HunyuanVideo
+    assert set(ADAPTERS) - set(templates._CLASSES.values()) == {"HunyuanVideoI2V"}  # it is judged as HunyuanVideo
 
 
 def test_a_folder_with_other_files_in_it(tmp_path, capsys):

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from benchmarks.toy_measures import track
-from scripts.toy import clips
 from sparsp_core import toy
+from testkit import toy_clips
+from testkit.toy_measures import track
 from tests.host.kit import empty, job, node, ours
 
 
@@ -21,14 +21,14 @@ def test_its_shape_moves_as_the_prompt_says(direction):
 
 def test_a_minute_from_an_image_keeps_its_colours_and_keeps_moving(vae):
     random.seed(1)
-    start = clips.render(clips.Scene("yellow", "square", "right"), 1)
+    start = toy_clips.render(toy_clips.Scene("yellow", "square", "right"), 1)
     model = node("UNETLoader", unet_name=toy.IMAGE_MODEL_FILE.name)
     positive, negative = node("SparSPToyPrompt", colour=toy.ANY, shape=toy.ANY)
     sizes = {"width": 64, "height": 64, "seconds": 60, "start_image": (start.movedim(0, -1) + 1) / 2}
     positive, negative, latent = node("SparSPWanLongVideo", positive=positive, negative=negative, vae=vae, **sizes)
     inputs, wanted = (
         job(model, latent, positive=positive, negative=negative, cfg=1.0, steps=4),
-        track(clips.to_latents(start)[None])[0],
+        track(toy_clips.to_latents(start)[None])[0],
     )
     colours, steps = track(model.model.process_latent_in(ours(inputs).samples))
     assert (colours[:, -13:] - wanted).abs().mean() < 0.06

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import torch
 
-from scripts import random_vaes
 from sparsp_core.errors import InputError
-from sparsp_core.plan import shares
+from sparsp_core.planner import layout
+from testkit import random_vaes
 from tests.host import dynamic_vram
 from tests.host.faults import before, cancel
 from tests.host.kit import error, node, pool, randn
@@ -30,7 +30,7 @@ tiny = functools.cache(fresh)
 @pytest.fixture(autouse=True)
 def speeds(monkeypatch):
     found = [1, 1, 1]
-    monkeypatch.setattr(shares, "relative", lambda *_: found)
+    monkeypatch.setattr(layout, "relative", lambda *_: found)
     return found
 
 
@@ -39,9 +39,9 @@ def latents(kind, length, rows, columns=2, batch=1):
 
 
 def state():
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    return live.runs[""].state
+    return progress.runs[""].state
 
 
 def decoded(vae, samples, workers=3):
@@ -111,7 +111,7 @@ def test_ltx_pads_by_reflection_and_draws_noise_that_does_not_depend_on_the_band
 
 
 def test_bf16_is_as_near_to_fp32_as_stocks_is(monkeypatch):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     vae, samples = fresh("wan21"), latents("wan21", 3, 6)
     exact = decoded(vae, samples)
@@ -127,7 +127,7 @@ def test_bf16_is_as_near_to_fp32_as_stocks_is(monkeypatch):
 def test_without_a_pool_it_takes_the_running_workers_and_hands_over_a_vae_once():
     vae, samples = tiny("wan21"), latents("wan21", 2, 6)
     decoded(vae, samples)
-    with before("LoadDecoder", 1, pytest.fail), before("TryDecoder", 1, pytest.fail):
+    with before("LoadDecoder", 1, pytest.fail), before("ValidateDecoder", 1, pytest.fail):
         assert miss(vae, samples, workers=None) < 1e-4
     assert used() == 3
 
@@ -188,7 +188,7 @@ def test_a_trial_that_fails_on_one_worker_does_not_leave_the_other_waiting():
     def give_the_second_no_rows(_, request):
         vars(request.split)["cuts"] = (0, 4, 4)
 
-    with before("TryDecoder", 1, give_the_second_no_rows):
+    with before("ValidateDecoder", 1, give_the_second_no_rows):
         assert miss(fresh("wan21"), latents("wan21", 2, 6)) == 0
     assert "failed on a worker" in state()["text"]
     assert miss(tiny("wan21"), latents("wan21", 2, 6)) < 1e-4
@@ -213,15 +213,15 @@ def test_a_vae_that_dynamic_vram_has_loaded_is_divided(monkeypatch):
 def test_a_cancel_keeps_the_workers_and_leaves_nothing_of_the_video_in_them():
     import comfy.model_management
 
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     vae, samples = tiny("wan21"), latents("wan21", 17, 6)
     with before("Decode", 4, cancel), pytest.raises(comfy.model_management.InterruptProcessingException):
         decoded(vae, samples)
     assert state()["phase"] == "cancelled"
-    (warm,) = pools.warm_pools()
+    (handle,) = pools.warm_pools()
     assert miss(vae, samples) < 1e-4
-    assert (used(), pools.warm_pools()) == (3, [warm])
+    assert (used(), pools.warm_pools()) == (3, [handle])
 
 
 def test_after_a_death_it_begins_again_on_new_workers():

@@ -80,7 +80,7 @@ def test_vace_of_the_trained_length_with_a_reference_is_one_block(vace, vae):
 
 @pytest.mark.parametrize(("length", "trim", "settings"), [(41, 0, ("matched", 2, 0)), (81, 1, ("auto", -1, -1))])
 def test_a_vace_journal_of_format_1_resumes_with_its_own_windows(vace, vae, journals, length, trim, settings):
-    from sparsp_core.host.families.wan_between import Vace
+    from sparsp_core.models.wan.side_layers import Vace
 
     inputs = conditioned(vace, "WanVaceToVideo", vae, length=length, reference_image=pictures(1))
     inputs |= {"blocks": blocks(*settings), "trim_latents": trim, "cfg": 1.0, "steps": 4}
@@ -90,7 +90,7 @@ def test_a_vace_journal_of_format_1_resumes_with_its_own_windows(vace, vae, jour
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Vace, "references", lambda *_: 0)
             whole = ours(inputs)
-            cancelled(inputs, "RunJob", whole.report["window_passes"])
+            cancelled(inputs, "RunModelCall", whole.report["window_passes"])
         return whole
 
     earlier = begun_unrecognised()

@@ -8,8 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from scripts import in_process, random_models
 from sparsp_core.errors import InputError
+from testkit import in_process, random_models
 from tests.host import dynamic_vram
 from tests.host.faults import before
 from tests.host.kit import (
@@ -195,7 +195,7 @@ def test_under_dynamic_vram_the_weights_are_cast_and_rounded_as_the_hosts(monkey
 
 @pytest.mark.newer
 def test_weights_that_the_host_maps_are_mapped_from_the_same_file_unless_it_was_replaced(monkeypatch):
-    from sparsp_core.host.engine import store
+    from sparsp_core.weights import store
 
     weights, others = (random_models.wan(heads=2, layers=2, seed=seed) for seed in (0, 1))
     dynamic_vram.switch_on(monkeypatch)
@@ -238,7 +238,7 @@ def test_a_patch_that_widens_the_first_layer_equals_stock(by):
 
 
 def test_what_the_workers_cannot_merge_is_merged_on_the_host(monkeypatch):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     weights = random_models.wan(heads=1, layers=2)
     other = load("merged_in", random_models.wan(heads=1, layers=2, seed=1))
@@ -247,8 +247,8 @@ def test_what_the_workers_cannot_merge_is_merged_on_the_host(monkeypatch):
     )
     inputs = job(blended, empty(2))
     assert error(ours(inputs).samples, stock(inputs)) < 1e-4
-    for warm in pools.warm_pools():
-        monkeypatch.setattr(warm, "like_host", [])
+    for handle in pools.warm_pools():
+        monkeypatch.setattr(handle, "like_host", [])
     inputs["model"] = with_lora(blended, weights, 2)
     with before("Merge", 1, lambda *_: pytest.fail("a card of another kind would round differently")):
         assert error(ours(inputs).samples, stock(inputs)) < 1e-4

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparsp_core.denoise import keeper
+from sparsp_core.blocks import checkpoint
 from sparsp_core.errors import InputError
 from tests.host import variants, with_sound
 from tests.host.kit import blocks, context_windows, empty, error, job, node, ours, pool, randn, stock, text
@@ -73,14 +73,14 @@ def test_ltx2s_blend_equals_stock_context_windows(fps):
 
 def test_with_a_lead_in_every_window_of_ltx2_hears_the_frames_that_it_sees(monkeypatch):
     """Each stream is given, and holds its own times. The model takes a window's first latent for a single frame."""
-    from sparsp_core.host.engine.courier import Courier
+    from sparsp_core.engine.patch_sync import PatchSync
 
-    inputs, seen, items = case("ltx2", 30, fps=24, cfg=1.0, steps=1), [], Courier.items
+    inputs, seen, items = case("ltx2", 30, fps=24, cfg=1.0, steps=1), [], PatchSync.items
     parts = streams(inputs["latent_image"]["samples"])
     parts[0] += (8 * torch.arange(30.0) / 24).view(-1, 1, 1)
     parts[1] += (torch.arange(parts[1].shape[2]) / 25).view(-1, 1)
     inputs["latent_image"]["noise_mask"] = nested(*(torch.zeros_like(part) for part in parts))
-    monkeypatch.setattr(Courier, "items", lambda *args: seen.append(args[2]["x"]) or items(*args))
+    monkeypatch.setattr(PatchSync, "items", lambda *args: seen.append(args[2]["x"]) or items(*args))
     ours(inputs, blocks=cut("ltx2"))
     assert len(seen) == 7
     for picture, sound in seen:
@@ -269,11 +269,11 @@ def test_mistakes_are_refused_before_sampling(small):
 @pytest.mark.parametrize("log_limit", [8, 0], ids=["log", "checkpoint"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stop_keeps_sound_and_drafts_and_a_resume_ends_as_if_unbroken(family, log_limit, monkeypatch):
-    monkeypatch.setattr(keeper, "LOG_LIMIT", log_limit)
+    monkeypatch.setattr(checkpoint, "LOG_LIMIT", log_limit)
     inputs = case(family, {"ltx2": 22, "minimax": 47}[family], cfg=1.0, steps=3, sampler_name="dpmpp_2m")
     inputs |= {"blocks": cut(family), **vaes(family)}
     expected = ours(inputs)
-    early = stopped(inputs, "RunJob", expected.report["window_passes"] * 3 // 4)
+    early = stopped(inputs, "RunModelCall", expected.report["window_passes"] * 3 // 4)
     final, draft = early.report["final_frames"], early.report["draft_frames"]
     assert final and draft
     picture, sound = streams(early.latent["samples"])

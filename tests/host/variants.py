@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scripts import in_process, random_models
+from testkit import in_process, random_models
 from tests.host.kit import job, load, node, randn, text, with_lora
 
 WIDTH, HEIGHT = 128, 96  # 48 tokens in a latent
@@ -155,9 +155,9 @@ def case(name, seed=1, length=17, **more):
 
 
 def shown():
-    from sparsp_core.host.ui import live
+    from sparsp_core.ui import progress
 
-    return live.runs[""].state
+    return progress.runs[""].state
 
 
 def with_noise(inputs, noise):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from scripts import random_models, random_vaes
+from testkit import random_models, random_vaes
 from tests.host import variants
 from tests.host.kit import error, job, load, node, randn, text
 from tests.host.test_families import nested

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from scripts.machines import Served, listing
-from sparsp_core.network import machines
+from sparsp_core.remote import machines
+from testkit.machines import Served, listing
 from tests.host.conftest import _in_comfy, small, vae  # noqa: F401
 from tests.host.faults import journals  # noqa: F401
 from tests.network.cable import Cable
@@ -18,7 +18,7 @@ def attic(host, tmp_path_factory):
 @pytest.fixture(scope="package")
 def listed(attic, tmp_path_factory):
     """One list for many tests, which so share a warm pool."""
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     with listing(tmp_path_factory.mktemp("list") / "machines.json", {"Attic": attic.entry}):
         yield
@@ -34,13 +34,13 @@ def relist(listed, tmp_path, monkeypatch):
         (path := tmp_path / "machines.json").write_text(json.dumps(entries))
         monkeypatch.setenv(machines.VARIABLE, str(path))
 
-    monkeypatch.setattr(machines.survey, "_shunned", {})
+    monkeypatch.setattr(machines.discovery, "_excluded", {})
     return write
 
 
 @pytest.fixture
 def cable(attic, relist):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     with contextlib.closing(Cable(attic.port)) as made:
         relist(attic=attic.entry | {"address": made.address})

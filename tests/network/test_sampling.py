@@ -9,11 +9,11 @@ import psutil
 import pytest
 import torch
 
-from scripts import random_models
-from scripts.machines import Served
 from sparsp_core.errors import MachineError
-from sparsp_core.network import machines
+from sparsp_core.remote import machines
 from sparsp_core.video import mp4
+from testkit import random_models
+from testkit.machines import Served
 from tests.host.faults import before, cancelled
 from tests.host.kit import blocks, context_windows, empty, error, job, load, node, ours, pooled, stock, with_lora
 
@@ -43,7 +43,7 @@ def until(condition):
 
 
 def test_stages_lanes_and_ranks_over_gloo_equal_stock_and_weights_arrive_once(attic):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     weights = random_models.wan(heads=2, layers=4)
     model = with_lora(load("for_attic", weights), weights, seed=1)
@@ -68,7 +68,7 @@ def test_stages_lanes_and_ranks_over_gloo_equal_stock_and_weights_arrive_once(at
 
 
 def test_patches_travel_but_only_to_the_same_python(small, monkeypatch):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     def sharper(attend, q, *rest, **options):
         return attend(2 * q, *rest, **options)
@@ -79,7 +79,7 @@ def test_patches_travel_but_only_to_the_same_python(small, monkeypatch):
     got, expected = ours(inputs, pool=on()), stock(inputs)
     assert error(got.samples, expected) < 1e-4 < error(got.samples, stock(inputs, model=small))
     assert names(got.report) == ["cpu", "attic:0"]
-    monkeypatch.setitem(pools.warm_pools()[-1].pool.sites["attic"].versions, "Python", "3.99")
+    monkeypatch.setitem(pools.warm_pools()[-1].pool.remotes["attic"].versions, "Python", "3.99")
     got = ours(inputs | {"model": model.clone()}, pool=on())
     assert error(got.samples, expected) < 1e-4
     assert names(got.report) == ["cpu"]
@@ -88,7 +88,7 @@ def test_patches_travel_but_only_to_the_same_python(small, monkeypatch):
 
 def test_a_second_comfyui_is_told_that_it_is_busy_and_cancel_keeps_the_workers(small, attic, monkeypatch):
     inputs, expected = long_job(small)
-    cancelled(inputs, "RunJob", 9, pool=on(stages=2))
+    cancelled(inputs, "RunModelCall", 9, pool=on(stages=2))
     workers = attic.workers()
     with monkeypatch.context() as other, pytest.raises(MachineError, match="attic is busy"):
         other.setattr(machines, "CALLER", "another")
@@ -98,7 +98,7 @@ def test_a_second_comfyui_is_told_that_it_is_busy_and_cancel_keeps_the_workers(s
 
 
 def test_the_doctor_checks_each_machine(attic, relist):
-    from sparsp_core.host import doctor
+    from sparsp_core.diagnostics import doctor
 
     relist(attic=attic.entry, cellar=attic.entry | {"key_file": "missing.key"})
     report, well = doctor.examine(on())
@@ -113,7 +113,7 @@ def test_the_doctor_checks_each_machine(attic, relist):
 
 
 def test_two_other_machines_alone_sample_and_decode(small, vae, attic, relist, tmp_path):
-    from sparsp_core.host.engine import pools
+    from sparsp_core.engine import pools
 
     inputs, expected = long_job(small, steps=2)
     with contextlib.closing(Served(tmp_path / "cellar")) as cellar:
@@ -129,11 +129,11 @@ def test_two_other_machines_alone_sample_and_decode(small, vae, attic, relist, t
 
 
 def test_auto_leaves_out_a_slow_link_and_a_cut_one_costs_only_time(small, cable, attic, monkeypatch):
-    from sparsp_core.network import visit
-    from sparsp_core.pool import site
+    from sparsp_core.pool import hosting
+    from sparsp_core.remote import client
 
-    assert max(site.SILENT_SECONDS, visit._FROZEN_SECONDS) < 20
-    monkeypatch.setattr(site, "SILENT_SECONDS", 3)
+    assert max(client.SILENT_SECONDS, hosting._FROZEN_SECONDS) < 20
+    monkeypatch.setattr(client, "SILENT_SECONDS", 3)
     inputs, expected = long_job(small)
     cable.bytes_per_second = 1e6
     got = ours(inputs, pool=on("auto", transport="shared"))
@@ -141,7 +141,7 @@ def test_auto_leaves_out_a_slow_link_and_a_cut_one_costs_only_time(small, cable,
     assert 0.3e6 < got.report["machines"]["attic"]["bytes_per_second"] < 1.1e6
     assert any("attic" in note and "is left out" in note for note in got.report["notes"])
     cable.bytes_per_second = float("inf")
-    with before("RunJob", 20, lambda *_: setattr(cable, "is_cut", True)):
+    with before("RunModelCall", 20, lambda *_: setattr(cable, "is_cut", True)):
         got = ours(inputs | {"seed": 4}, pool=on(stages=2, transport="shared"))
     assert error(got.samples, long_job(small, seed=4)[1]) < 1e-4 < error(got.samples, expected)
     assert any("attic gave no sign of life" in note for note in got.report["notes"])
@@ -160,7 +160,7 @@ def test_a_machine_that_dies_is_named_and_the_run_goes_on_from_its_journal(small
                 workers.extend(attic.workers())
                 attic.process.kill()
 
-        with before("RunJob", tuple(range(99)), count):
+        with before("RunModelCall", tuple(range(99)), count):
             got = ours(inputs, pool=on(stages=2))
     assert error(got.samples, expected) < 1e-4
     assert 30 < len(jobs) < 24 + 30 - 10  # a whole run has 30
@@ -188,15 +188,16 @@ def test_a_machine_whose_direct_link_is_cut_goes_on_over_tls(small):
 
 
 def test_an_upload_that_stands_still_is_named(relist, attic, monkeypatch):
-    from sparsp_core.network import line, shipper
+    from sparsp_core.remote import tls
+    from sparsp_core.weights import remote
 
     def promised_but_not_sent(self, **values):
         tell(self, **values | ({"size": values["size"] + 1} if "digest" in values else {}))
 
-    assert line.STALL_SECONDS <= 30
-    tell = line.Line.tell
-    monkeypatch.setattr(shipper, "STALL_SECONDS", 1)
-    monkeypatch.setattr(line.Line, "tell", promised_but_not_sent)
+    assert tls.STALL_SECONDS <= 30
+    tell = tls.TlsSocket.send_json
+    monkeypatch.setattr(remote, "STALL_SECONDS", 1)
+    monkeypatch.setattr(tls.TlsSocket, "send_json", promised_but_not_sent)
     inputs, expected = long_job(load("never_arrives", random_models.wan(heads=1, layers=3)))
     got = ours(inputs, pool=on(stages=2))
     assert error(got.samples, expected) < 1e-4

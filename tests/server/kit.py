@@ -6,9 +6,9 @@ import av
 import psutil
 import safetensors.torch
 
-from scripts.comfyui import ROOT
-from scripts.graph import Graph
-from scripts.server import Server, link
+from testkit.comfyui import ROOT
+from testkit.graph import Graph
+from testkit.server import Server, link
 from tests import forks
 
 
@@ -59,7 +59,7 @@ def frames_in(source):
         return sum(1 for _ in file.decode(video=0))
 
 
-def twin(name):
+def replica(name):
     return json.loads((ROOT / "workflows" / "api" / f"{name}.json").read_text())
 
 

@@ -6,11 +6,11 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import experts
-from benchmarks.template_job import Template, scale_down, serve
-from scripts.submit import submit
 from sparsp_core.video import mp4
 from sparsp_core.video.frames import bt709_planes
+from testkit import experts
+from testkit.submit import submit
+from testkit.template_job import Template, scale_down, serve
 from tests.host.kit import error
 from tests.server import kit
 from tests.server.test_workflows import shrink
@@ -94,7 +94,7 @@ def test_a_streamed_video_outlives_a_killed_worker(server):
 
 
 def shrunk(server, name):
-    graph = kit.twin(name)
+    graph = kit.replica(name)
     for node in graph.values():
         shrink(node, name, server.base / "models")
         node["inputs"] |= {key: value for key, value in (("devices", "0,1"), ("crf", 1)) if key in node["inputs"]}

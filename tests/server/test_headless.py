@@ -12,11 +12,11 @@ import pytest
 import tomllib
 from PIL import Image
 
-from scripts import comfyui
-from scripts.comfyui import ROOT
-from scripts.server import Server
-from scripts.submit import submit
-from tests.server.kit import eventually, frames_in, path_of, toy_job, twin, workers_of
+from testkit import comfyui
+from testkit.comfyui import ROOT
+from testkit.server import Server
+from testkit.submit import submit
+from tests.server.kit import eventually, frames_in, path_of, replica, toy_job, workers_of
 
 DEMO = ROOT / "workflows" / "api" / "toy_demo.json"
 SHORT = ["--set", "size and length.seconds=8", "--set", "Sampler.steps=2"]
@@ -149,7 +149,7 @@ def test_an_installed_pack_runs_the_demo_under_an_isolated_python(host, reposito
             archive.extractall(target, {n for n in archive.namelist() if n[-1] != "/"} - set(ignored.splitlines()))
         assert not (target / "tests").exists()
         assert not [path for path in target.rglob("*.py") if '"pip"' in path.read_text(encoding="utf-8")]
-    graph = twin("toy_demo")
+    graph = replica("toy_demo")
     next(node for node in graph.values() if "seconds" in node["inputs"])["inputs"]["seconds"] = 6
     with Server(host, base, pack=None, python_flags=["-I"], flags=["--cpu", "--disable-metadata"]) as installed:
         (video,) = (output["images"][0] for output in submit(installed, graph).outputs.values())

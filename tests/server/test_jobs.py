@@ -8,9 +8,9 @@ import urllib.error
 import pytest
 from PIL import Image
 
-from scripts.comfyui import ROOT
-from scripts.submit import Outcome, submit
 from sparsp_core.cli.client import ServerError
+from testkit.comfyui import ROOT
+from testkit.submit import Outcome, submit
 from tests.host.kit import error
 from tests.server.kit import eventually, frames_in, latents, path_of, toy_job
 from tests.server.test_headless import command

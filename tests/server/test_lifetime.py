@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scripts.submit import submit
 from sparsp_core.cli.client import ServerError
+from testkit.submit import submit
 from tests.host.kit import error
 from tests.server.kit import eventually, frames_in, gone, latents, path_of, start, toy_job, workers_of
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import av
 import pytest
 
-from scripts import random_models
-from scripts.graph import inputs_of
-from scripts.submit import submit
 from sparsp_core.cli.client import ServerError
+from testkit import random_models
+from testkit.graph import inputs_of
+from testkit.submit import submit
 from tests.core.test_video import packets
 from tests.host.kit import error
 from tests.server.kit import frames_in, latents, new_graph, path_of, toy_job

@@ -11,11 +11,11 @@ import pytest
 import scipy.io.wavfile
 from PIL import Image
 
-from scripts import random_models
-from scripts.comfyui import ROOT
-from scripts.submit import submit
 from sparsp_core.video import mp4
-from tests.server.kit import path_of, twin
+from testkit import random_models
+from testkit.comfyui import ROOT
+from testkit.submit import submit
+from tests.server.kit import path_of, replica
 
 NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3", "ltx2_one_minute", "minimax_h3_one_minute")
 NAMES = [
@@ -87,8 +87,8 @@ def shrink(node, name, models):
         node.update(class_type="TestAudioVae", inputs={"kind": "minimax" if "minimax" in file else "ltx2"})
     elif kind.endswith("VAELoader"):
         node.update(class_type="TestVae", inputs={"channels": 8, "stride": 1, "cell": 16})
-    elif stand_in := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):
-        node.update(class_type=stand_in, inputs={})
+    elif proxy := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):
+        node.update(class_type=proxy, inputs={})
     inputs |= {key: 64 for key in ("width", "height") if key in inputs}
     inputs |= {key: value for key, value in (("steps", 2), ("devices", "cpu,cpu")) if key in inputs}
     if kind.startswith("EmptyHunyuan"):
@@ -118,7 +118,7 @@ def test_a_workflow_runs(server, comfy_base, name):
     mp4.write_segment(
         server.base / "input" / "your_video.mp4", np.zeros((93, 32, 32, 3), np.uint8), 16, 20, lambda: None
     )
-    graph = twin(name)
+    graph = replica(name)
     for node in graph.values() if name != "toy_demo" else ():
         shrink(node, name, server.base / "models")
     outcome = submit(server, graph)
@@ -166,7 +166,7 @@ def test_every_model_has_the_link_and_folder_of_the_stock_templates():
     known = {name for name, _ in stock}
     for file in ROOT.glob("workflows/*.json"):
         ours = dict(downloads([node["properties"] for node in json.loads(file.read_bytes())["nodes"]]))
-        loaded = {value for node in twin(file.stem).values() for value in map(str, node["inputs"].values())}
+        loaded = {value for node in replica(file.stem).values() for value in map(str, node["inputs"].values())}
         assert ours.keys() == {name for name in loaded if name.endswith(".safetensors") and "sparsp_toy" not in name}
         for name, link in ours.items():
             assert (name, link) in stock or (file.stem in NEWER and name not in known), name

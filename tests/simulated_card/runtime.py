@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from scripts import comfyui
+from testkit import comfyui
 from tests.simulated_card import arithmetic, kernels, memory, pinning, process, streams
 from tests.simulated_card.process import CARD, MACHINE
 

@@ -7,14 +7,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sparsp_core.attention.kernels.choice import Choice
+from sparsp_core.attention.kernels.choice import KernelChoice
 from sparsp_core.attention.kernels.dense import attend_fast
-from sparsp_core.attention.mask import TileMask
-from sparsp_core.attention.partial import Partial, Shared, merge
+from sparsp_core.attention.mask import Partial, Shared, TileMask, merge
 from sparsp_core.attention.patterns import Dynamic, Rows, Sol
 from sparsp_core.attention.routing import Routing
 from sparsp_core.attention.tiles import joined
-from sparsp_core.plan.groups import heads_per_group
+from sparsp_core.planner.cost import heads_per_group
 
 Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -30,16 +29,16 @@ class Peers(Protocol):
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    """PyTorch's dense attention, for where there is no host."""
+    """PyTorch's dense attention, for a worker that runs without ComfyUI."""
     mask = None if bias is None else bias[None]
     return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], mask)[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Tensors are [heads, this rank's tokens, width].
+    """The inputs of one self-attention on one rank. Tensors are [heads, this rank's tokens, width].
 
-    `dense` is the host's own attention, taking q, k, v and a bias for each key. `choice` is None on dense steps and
+    `dense` is ComfyUI's own attention, taking q, k, v and a bias for each key. `choice` is None on dense steps and
     layers. `all_keys` says that some rank's kernel must see every key. `observe` is shown the masks that a dynamic
     pattern chooses for this rank's queries.
     """
@@ -50,7 +49,7 @@ class Call:
     routing: Routing
     peers: Peers
     dense: Dense
-    choice: Choice | None
+    choice: KernelChoice | None
     shared: Shared | None = None
     all_keys: bool = False
     observe: Callable[[Tensor], None] | None = None
@@ -61,7 +60,7 @@ class Call:
         return pattern if self.choice and isinstance(pattern, Dynamic) else None
 
     def groups(self, heads: range, split: int) -> list[slice]:
-        """Heads travel and are attended in groups, so that one group's transfer hides behind another's compute.
+        """Splits the heads into groups, so that one group's transfer hides behind another's compute.
 
         Each rank attends one in `split` of the queries. Every rank must find the same groups, so only shapes count.
         """
@@ -89,7 +88,7 @@ class Call:
         return self.shared and attend_fast(q, self.shared.k[heads], self.shared.v[heads], self.shared.bias)
 
     def attend_dynamic(self, heads: slice, q: Tensor, rows: Rows, k: Tensor, v: Tensor) -> Tensor:
-        """A dynamic pattern for these rows, given all the window's keys, packed rank by rank."""
+        """Attention under a dynamic pattern for these rows, given all the window's keys, packed rank by rank."""
         pattern, choice, keys = self.dynamic, self.choice, self.routing.all_keys
         assert pattern and choice
         if not q.numel():
@@ -101,7 +100,7 @@ class Call:
         return choice.kernel(q, k, v, TileMask(allowed, rows.queries, keys, pooled), self.attend_shared(heads, q)).out
 
     def start_shared_queries(self, q: Tensor, bias: Tensor | None = None) -> Callable[[], Tensor]:
-        """Dense attention for queries that every rank has, with a bias for each on all the video's keys.
+        """Starts dense attention for queries that every rank has, with a bias for each on all the video's keys.
 
         Each rank attends to its own keys and the results are merged, so that none has to fetch them all.
         The function returned waits for the others' parts, which can travel during other work.
@@ -121,5 +120,5 @@ class Call:
 
 
 def joined_heads(groups: Sequence[Tensor]) -> Tensor:
-    """Groups of heads as one tensor, laid out token by token, which saves the model a copy."""
+    """Joins groups of heads into one tensor, laid out token by token, which saves the model a copy."""
     return joined([group.transpose(0, 1) for group in groups]).transpose(0, 1)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from sparsp_core.attention.kernels.contest import TOLERANCE, fastest_correct
-from sparsp_core.attention.partial import Partial, attend
+from sparsp_core.attention.autotune import TOLERANCE, fastest_correct
+from sparsp_core.attention.mask import Partial, attend
 
 Operator = Callable[[Tensor, Tensor, Tensor], Partial]
 
@@ -32,14 +32,14 @@ _GUARDS: dict[Operator, Callable[[cuda.SDPAParams], bool]] = {
 
 
 def _takes(operator: Operator, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """SDPA's own test of the card, the build, the sizes and the user's switches. The operators do not repeat it."""
+    """Whether SDPA's own test of the card, build, sizes and back-end flags allows an operator. Operators skip it."""
     guard = _GUARDS.get(operator)
     return guard is None or guard(cuda.SDPAParams(q[None], k[None], v[None], None, 0.0, False, False))
 
 
 @functools.cache
 def choose_operator(device: torch.device, dtype: torch.dtype, width: int) -> tuple[str, str]:
-    """The operator's name, and why it was chosen."""
+    """Autotunes the dense operator, and returns its name and why it was chosen."""
     generator = torch.Generator(device).manual_seed(0)
     x = torch.randn(3, 8192, 8, width, generator=generator, device=device, dtype=dtype).transpose(1, 2)
 
@@ -52,8 +52,8 @@ def choose_operator(device: torch.device, dtype: torch.dtype, width: int) -> tup
         torch.testing.assert_close(operator(q, k, v), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
     subject = f"log-sum-exp operators for {dtype}, width {width}"
-    name, verdicts = fastest_correct(OPERATORS, check, lambda operator: operator(*x), device, subject)
-    reason = "; ".join(verdicts.values())
+    name, results = fastest_correct(OPERATORS, check, lambda operator: operator(*x), device, subject)
+    reason = "; ".join(results.values())
     if name is None:
         raise RuntimeError(f"None of PyTorch's attention operators works on this card: {reason}. Update PyTorch.")
     logging.info("Dense parts of attention use the %s operator: %s.", name, reason)
@@ -61,7 +61,7 @@ def choose_operator(device: torch.device, dtype: torch.dtype, width: int) -> tup
 
 
 def attend_fast(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-    """`attend`, for shapes that come again and again: cuDNN takes long to prepare each new one."""
+    """As `attend`, by the fastest operator. It is for shapes that recur: cuDNN takes long to prepare each new one."""
     if q.is_cuda and bias is None and q.numel() and k.numel():
         operator = OPERATORS[choose_operator(q.device, q.dtype, q.shape[-1])[0]]
         if _takes(operator, q, k, v):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsp_core.attention.mask import Shared
 from sparsp_core.attention.packing import Packing
-from sparsp_core.attention.partial import Shared
 
 _BLOCK = 64
 _HALF = _BLOCK // 2
@@ -23,10 +23,11 @@ _DEAD = -1e4  # a bias that removes a key. It is finite, so that a block of such
 
 @dataclass(frozen=True, eq=False)
 class _Arrangement:
-    """`keys` says which key each row of the blocks holds, and `lengths` how many rows of each block are real.
+    """How a rank's keys and queries are laid out in the kernel's blocks.
 
-    Queries are given as they are, with the `offset` of their first row, or else spread to their `slots` among
-    empty rows, which choose no tiles and so cost little. None means that nothing needs doing.
+    `keys` says which key each row of the blocks holds, and `lengths` how many rows of each block are real. Queries are
+    given as they are, with the `offset` of their first row, or else spread to their `slots` among empty rows, which
+    choose no tiles and so cost little. None means that nothing needs doing.
     """
 
     keys: Tensor | None
@@ -82,7 +83,7 @@ class KitchenSol:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, queries: Packing, keys: Packing, tau: float, shared: Shared | None
     ) -> Tensor:
-        """Tensors are [heads, tokens, width]. `keys` are all of the window's tiles, in any order."""
+        """Sol attention on [heads, tokens, width]. `keys` are all of the window's tiles, in any order."""
         sinks = 0 if shared is None else 2 * -(-shared.k.shape[1] // _BLOCK)
         plan = _arrange(queries, keys, sinks, self._takes_offset)
         front = shared and _sink_blocks(shared, keys.means(k), sinks)
@@ -101,7 +102,7 @@ class KitchenSol:
 
 
 def installed(device: torch.device) -> KitchenSol:
-    """Raises if the host has no compiled kernel for this card. Its eager one would take memory by the square."""
+    """Returns the compiled kernel for this card, or raises. The eager one would take quadratic memory."""
     import comfy_kitchen
 
     if not hasattr(comfy_kitchen, "sol_attn_is_available") or not comfy_kitchen.sol_attn_is_available(device):

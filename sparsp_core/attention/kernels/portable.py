@@ -7,8 +7,7 @@ is computed.
 import torch
 from torch import Tensor
 
-from sparsp_core.attention.mask import TileMask
-from sparsp_core.attention.partial import Partial, attend
+from sparsp_core.attention.mask import Partial, TileMask, attend
 from sparsp_core.attention.tiles import starts_of
 
 _BATCH_BYTES = 128 << 20  # of keys gathered for one call: a card needs many rows at once to be busy
@@ -16,7 +15,7 @@ _PIECE_KEYS = 2048  # gathered at a time on a CPU, which wants them to stay in i
 
 
 def in_batches(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
-    """For a card. Rows of the mask with equal sizes go into one call of SDPA."""
+    """Block-sparse attention for a card. Rows of the mask with equal sizes go into one call of SDPA."""
     heads, queries, width = q.shape
     keys, tiles = k.shape[1], len(mask.queries)
     out, lse = Partial.nothing(q.reshape(-1, width))
@@ -60,7 +59,7 @@ def _row(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, space: Tensor) -> tuple[
 
 
 def row_by_row(q: Tensor, k: Tensor, v: Tensor, mask: TileMask) -> Partial:
-    """For a CPU, whose SDPA is slow on as few queries as a tile has."""
+    """Block-sparse attention for a CPU, whose SDPA is slow on as few queries as a tile has."""
     out, lse = Partial.nothing(q)
     k_tile, sizes = mask.keys.place_of_token, mask.queries.sizes.tolist()
     space = torch.empty(_PIECE_KEYS, q.shape[2])

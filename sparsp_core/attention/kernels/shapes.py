@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Shape(NamedTuple):
-    """The queries of one program, the keys that it takes at a time, and Triton's two launch options."""
+    """A launch configuration: one program's queries, the keys that it takes at a time, and Triton's two options."""
 
     queries: int
     keys: int
@@ -15,7 +15,7 @@ class Shape(NamedTuple):
         return f"{self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
 
     def least_shared_bytes(self, width: int) -> int:
-        """The compiler may take more. Triton then refuses the launch, and the shape is passed over."""
+        """A lower bound on the shared memory needed. If Triton needs too much, it refuses and the shape is skipped."""
         return 2 * width * (self.queries + 2 * self.keys * (self.stages - 1))
 
 

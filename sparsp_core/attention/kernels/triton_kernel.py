@@ -11,9 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsp_core.attention.kernels.shapes import Shape
-from sparsp_core.attention.mask import TileMask
+from sparsp_core.attention.mask import Partial, TileMask
 from sparsp_core.attention.packing import SIZE_BITS
-from sparsp_core.attention.partial import Partial
 
 _BITS = tl.constexpr(SIZE_BITS)
 _SIZE = tl.constexpr((1 << SIZE_BITS) - 1)
@@ -117,7 +116,7 @@ def sparse_attention(
 
 
 def _lists(mask: TileMask, size: int) -> Tensor:
-    """[masks, query tiles, 1 + key pieces]. Every list has room for all the pieces, so no count is waited for."""
+    """Lists the allowed key pieces as [masks, query tiles, 1 + key pieces]. All would fit, so no count is awaited."""
     if size not in mask.derived:
         pieces, (masks, rows, tiles) = mask.keys.pieces(size), mask.allowed.shape
         lists = mask.derived[size] = pieces.new_empty((masks, rows, 1 + len(pieces)))
@@ -131,7 +130,7 @@ def fused(shape: Shape, q: Tensor, k: Tensor, v: Tensor, mask: TileMask, prior: 
     (heads, queries, width), pieces, lists = q.shape, mask.queries.pieces(shape.queries), _lists(mask, shape.keys)
     # Token by token, as the model wants it next.
     out, lse = q.new_empty((queries, heads, width)).transpose(0, 1), q.new_empty((heads, queries), dtype=torch.float32)
-    prior_out, prior_lse = prior or (out, lse)  # stand-ins for what is absent are never read
+    prior_out, prior_lse = prior or (out, lse)  # placeholders for what is absent are never read
     strided = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v, out, prior_out)]
     sparse_attention[len(pieces), heads](
         *strided,

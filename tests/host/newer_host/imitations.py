@@ -11,12 +11,12 @@ import types
 import pytest
 import torch
 
-CHANGES, SERVICE = "SPARSP_TEST_CHANGES", "SPARSP_TEST_SERVICE"
+CHANGES = "SPARSP_TEST_CHANGES"
 
 
-def service(link, **setup):
+def service(link, usual, **setup):
     """The service that the worker would have had, with the changes that its environment names."""
-    module, name = os.environ[SERVICE].split(":")
+    module, name = usual.split(":")
     made = getattr(importlib.import_module(module), name)(link, **setup)
     for change in os.environ[CHANGES].split():
         globals()[change](pytest.MonkeyPatch(), link.mesh.me)

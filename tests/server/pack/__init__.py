@@ -77,13 +77,13 @@ def _wan22_vae():
 
 
 def _audio_vae(kind):
-    from scripts import random_vaes
+    from testkit import random_vaes
 
     return (random_vaes.for_sound(kind),)
 
 
 def _narrow_vae(kind, width):
-    from scripts import random_vaes
+    from testkit import random_vaes
 
     return (random_vaes.make(kind, width),)
 
@@ -102,7 +102,7 @@ def _talk_patch():
     import comfy.ops
     from comfy_extras.nodes_model_patch import MultiTalkModelPatch
 
-    from scripts import random_models
+    from testkit import random_models
 
     build = functools.partial(MultiTalkModelPatch, in_dim=640, out_dim=16, intermediate_dim=8, num_layers=2)
     network = build(operations=comfy.ops.manual_cast, device="cpu", dtype=torch.float32)

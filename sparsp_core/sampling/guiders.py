@@ -1,0 +1,149 @@
+"""Stock guiders for the windows of a model whose patches stand around its calls, as step caches do.
+
+The wrappers around the sampling run once for each expert. Inside them each window has a guider of its own, with its own
+copy of the patches, which takes the window from its latents to a guided prediction.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from sparsp_core import comfy_compat
+from sparsp_core.blocks.sampler import Coroutine, ModelQuery, Returned
+from sparsp_core.models.adapter import Args
+from sparsp_core.patches import rules
+from sparsp_core.sampling import latents as forms
+from sparsp_core.sampling import samplers
+from sparsp_core.sampling.latents import streams_of
+from sparsp_core.sampling.request import VideoRequest
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class NetworkCall:
+    """A call of the network. `objects` are the window's object patches."""
+
+    inputs: Args
+    inner: bool
+    objects: dict[str, Any]
+
+
+def _same(got: Any, given: Tensor) -> bool:
+    return isinstance(got, Tensor) and torch.equal(got.cpu(), given)
+
+
+class PausedSampling:
+    """An expert's stock sampling, paused where its sampler would begin. This object is the proxy for that sampler.
+
+    It refuses a wrapper that changes what goes into the sampling or comes out of it, since the blocks would not follow.
+    """
+
+    def __init__(self, request: VideoRequest, index: int, shapes: Sequence[torch.Size]) -> None:
+        self.request, self.expert = request, request.experts[index]
+        self.first_step = request.first_step(index)
+        source, patcher = self.expert.model.patcher, samplers.light_patcher(self.expert, _CPU)
+        patcher.model_options, patcher.wrappers, patcher.callbacks, self._objects = samplers.own_copy(
+            (source.model_options, rules.wrappers(source), rules.step_callbacks(source), source.object_patches)
+        )
+        patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, rules.KEY, samplers.skip_loading)
+        patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, rules.KEY, self._innermost)
+        self.guider = samplers.guider(patcher, request, self.expert.cfg)
+        self.shapes, blank = shapes, forms.flat([torch.empty(shape) for shape in shapes])
+        random_qkv = torch.randn(2, *blank.shape, generator=torch.Generator().manual_seed(0))
+        self._given = (*random_qkv, self.expert.sigmas.cpu())
+        self._result: Tensor | None = None
+        self._coroutine = Coroutine(self._run, torch.get_rng_state())
+        if isinstance(self._coroutine.send(), Returned):
+            self._refuse()
+        self._unused = samplers.own_copy((self._options, self._objects))
+
+    def _refuse(self) -> None:
+        rules.refuse_sampling_wrapper(self.expert.model.patcher, self.expert.model.socket)
+
+    def _run(self, pause: Callable[[None], None]) -> Tensor:
+        self._pause = pause
+        noise, latents, sigmas = (tensor.clone() for tensor in self._given)
+        given = [comfy_compat.nested(forms.apart(each, self.shapes)) for each in (noise, latents)]
+        result = self.guider.sample(*given, self, sigmas, None, lambda *_: None, True, self.request.sampling.seed)
+        return forms.flat(streams_of(result))
+
+    def _innermost(
+        self, executor: Any, noise: Any, latents: Any, sampler: Any, sigmas: Any, mask: Any, *rest: Any, **more: Any
+    ) -> Tensor:
+        before, now = (
+            [{key: id(value) for key, value in entry.items()} for prompt in conds.values() for entry in prompt]
+            for conds in (self.guider.original_conds, self.guider.conds)
+        )
+        same = all(map(_same, (noise, latents, sigmas), self._given))
+        if not same or before != now or sampler is not self or mask is not None:
+            self._refuse()
+        self._result = executor(noise, latents, sampler, sigmas, mask, *rest, **more)
+        return self._result.clone()
+
+    def sample(self, _: Any, sigmas: Tensor, extra: Args, callback: Any, noise: Tensor, *__: Any) -> Tensor:
+        self._options, self.callback = extra["model_options"], callback
+        self._options.pop("to_load_options", None)
+        for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.PREPARE_SAMPLING):  # no window needs a copy of these
+            del self._options["transformer_options"]["wrappers"][kind]
+        self._pause(None)
+        return noise
+
+    def patches_for(self, window: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns a window's model options and object patches. The first window's are those that the wrappers see."""
+        return samplers.own_copy(self._unused) if window else (self._options, self._objects)
+
+    def finish(self) -> None:
+        """Let the wrappers run to their end."""
+        event = self._coroutine.send()
+        if not (isinstance(event, Returned) and self._result is not None and _same(event.value, self._result)):
+            self._refuse()
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+
+class WindowGuider:
+    """A stock guider for one window, with that window's own copy of the patches."""
+
+    def __init__(self, sampling: PausedSampling, window: int, shapes: Sequence[torch.Size]) -> None:
+        self._sampling, self._shown = sampling, window == 0 and list(shapes) == list(sampling.shapes)
+        self._options, self._objects = sampling.patches_for(window)
+        patcher = samplers.light_patcher(sampling.expert, _CPU, self._forward)
+        patcher.callbacks = self._options["transformer_options"]["callbacks"]
+        patcher.model.latent_shapes = shapes
+        patcher.pre_run()
+        self._guider = copy.copy(sampling.guider)
+        self._guider.model_patcher, self._guider.inner_model = patcher, patcher.model
+        self._options["sampler_post_cfg_function"] = [*self._options.get("sampler_post_cfg_function", ()), self._note]
+        self._unguided: Tensor | None = None  # it stays as it was when a cache answers for the whole guider
+
+    def _note(self, args: Args) -> Tensor:
+        self._unguided = args["uncond_denoised"]
+        return args["denoised"]
+
+    def _forward(self, inputs: Args, inner: bool = False) -> Any:
+        return self._ask(NetworkCall(inputs, inner, self._objects))
+
+    def predict(self, ask: Callable[[NetworkCall], Any], x: Tensor, query: ModelQuery, conds: dict[str, Any]) -> Tensor:
+        """Returns the guided prediction, stacked with the negative branch's if the query has two branches."""
+        sampling, self._ask, self._guider.conds = self._sampling, ask, conds
+        self._options["disable_cfg1_optimization"] = query.branches[1]
+        try:
+            guided = self._guider(x, query.sigma, model_options=self._options, seed=sampling.request.sampling.seed)
+        finally:
+            self._guider.conds = None
+        if self._shown:
+            sampling.callback(query.step - sampling.first_step, guided, x, len(sampling.expert.sigmas) - 1)
+        return torch.stack([guided, guided if self._unguided is None else self._unguided][: sum(query.branches)])
+
+
+def dry_run(request: VideoRequest, index: int, shapes: Sequence[torch.Size]) -> None:
+    with contextlib.closing(PausedSampling(request, index, shapes)) as sampling:
+        sampling.finish()

@@ -1,0 +1,172 @@
+"""Runs a model call through a worker's layers, in ComfyUI's own forward with layer hooks and an attention override."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core import comfy_compat
+from sparsp_core.attention.cache import FeatureCache
+from sparsp_core.attention.rank import Rank
+from sparsp_core.models import registry
+from sparsp_core.models.adapter import OVERRIDE, Args, ModelAdapter
+from sparsp_core.models.argument_capture import CAPTURED
+from sparsp_core.patches import validate
+from sparsp_core.patches.patch_set import PatchSet
+from sparsp_core.pool.model_requests import Outcome, RunModelCall
+from sparsp_core.transport.link import Link
+from sparsp_core.weights.prefetch import Prefetcher
+from sparsp_core.worker.override import AttentionWatch, Override
+
+
+class Finished(BaseException):
+    """This worker's part of the forward is over."""
+
+
+class AroundError(Exception):
+    """A patch computed a self-attention without the exchange, so on this rank's tokens only."""
+
+
+def composed(patch_set: PatchSet | None, hook: tuple[str, int], extra: Args) -> Callable[[Args], Args]:
+    """Returns a layer's function, or the patch that the workflow has put in its place."""
+    patch = patch_set.options.get("patches_replace", {}).get("dit", {}).get(hook) if patch_set else None
+    return (lambda args: patch(args, extra)) if patch else extra["original_block"]
+
+
+class Stage:
+    """A network with only this stage's layers. The other stages' are removed, and their hooks never call them."""
+
+    def __init__(self, network: Any, adapter: ModelAdapter, own: range) -> None:
+        self.network, self.adapter, self.own = network, adapter, own
+        self.layers = registry.layers_of(adapter, network)
+        self.watch = AttentionWatch()
+        self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
+        self.absent = torch.nn.Identity()  # in their place
+        self._override: Override | None = None
+        for index, layer in enumerate(self.layers):
+            if index not in own:
+                for name in layer.modules:
+                    parent, _, child = name.rpartition(".")
+                    setattr(self.modules[parent], child, self.absent)
+                continue
+            self.watch.follow(network, layer)
+        network.captured = {}
+        adapter.adopt(network, self.modules)
+
+    def _attend(self, *args: Any, **kw: Any) -> Tensor:
+        assert self._override
+        return self._override(*args, **kw)
+
+    @functools.cached_property
+    def _attend_outside_graph(self) -> Any:
+        """The override for compiled layers. It is the same function in every call, or they would be compiled again."""
+        return torch.compiler.disable(self._attend)
+
+    def call(self, inputs: Args, hook: Callable[..., Args], patch_set: PatchSet | None, inner: bool, more: Args) -> Any:
+        """Runs the network's forward, with `hook` in the place of every layer."""
+        options = inputs["transformer_options"] | (patch_set.options if patch_set else {}) | more
+        captured = self.network.captured
+
+        def informed(index: int, args: Args, extra: Args) -> Args:
+            args = {"transformer_options": options} | args
+            return hook(index, args | {CAPTURED: dict(captured)} if captured else args, extra)
+
+        hooks = {layer.hook: functools.partial(informed, index) for index, layer in enumerate(self.layers)}
+        options["patches_replace"] = options.get("patches_replace", {}) | {"dit": hooks}
+        self.watch.inside = None
+        try:
+            return (self.network._forward if inner else self.network)(
+                **self.adapter.received(inputs) | {"transformer_options": options}
+            )
+        finally:
+            captured.clear()
+            hooks.clear()  # they and the options refer to each other, which would keep the call's tensors on the card
+
+    def run(
+        self, request: RunModelCall, link: Link, cache: FeatureCache, prefetcher: Prefetcher, patch_set: PatchSet | None
+    ) -> Outcome:
+        """Runs this rank's part of a model call. Only the last stage's first rank returns the model's output."""
+        inputs, options = request.inputs, request.inputs["transformer_options"]
+        move = self.adapter.move_keys
+        rank = Rank(request.model_call, link, cache, lambda keys, shift: move(self.network, keys, shift, options))
+        run, steering = _StageForward(self, rank, inputs, prefetcher, patch_set), {}
+        if patch_set or not rank.stock or run.forward.attends:
+            user = patch_set.options.get(OVERRIDE) if patch_set else None
+            self._override = Override(self.watch, rank, run.forward, lambda: run.layer, user)
+            steering[OVERRIDE] = self._attend_outside_graph if patch_set and patch_set.compiling else self._attend
+        try:
+            output = self.call(inputs, run.hook, patch_set, bool(request.patching and request.patching.inner), steering)
+        except Finished:
+            output = None
+        finally:
+            self._override = None
+        if run.layer != self.own[-1] or not (patch_set or rank.stock or self.watch.overridden):
+            raise RuntimeError(comfy_compat.lacking("a layer hook or the attention override for this model"))
+        return Outcome(output, rank.demand)
+
+
+class _StageForward:
+    def __init__(
+        self, stage: Stage, rank: Rank, inputs: Args, prefetcher: Prefetcher, patch_set: PatchSet | None
+    ) -> None:
+        self.stage, self.rank, self.prefetcher, self.patch_set = stage, rank, prefetcher, patch_set
+        self.forward = stage.adapter.forward(stage.network, rank, inputs)
+        self.hidden: list[Tensor] = []
+        self.layer = -1
+        self.controlnets = [
+            registry.controlnet_kind(name).forward(self.forward, stage.network.sides[name], values)
+            for name, values in inputs["transformer_options"].get(registry.CONTROLNET_VALUES, {}).items()
+        ]
+
+    def _take_over(self) -> None:
+        """Receives the previous stage's state. Each ControlNet's stream comes last, and is empty where it has ended."""
+        self.hidden = self.rank.take_over()
+        for controlnet in reversed(self.controlnets):
+            stream = self.hidden.pop()
+            controlnet.stream = stream if stream.numel() else None
+
+    def hook(self, index: int, args: Args, extra: Args) -> Args:
+        """Runs a layer if it is this stage's. The model sees its tokens unchanged until the last gives the result."""
+        own, rank, watch = self.stage.own, self.rank, self.stage.watch
+        if index == 0:
+            self.hidden = self.forward.enter(args)
+            for controlnet in self.controlnets:
+                controlnet.enter(args)
+        if index == own.start > 0:
+            self._take_over()
+        if index in own:
+            rank.link.check()
+            self.layer, watch.entered, watch.overridden = index, False, False
+            with self.prefetcher.layer(index):
+                block = composed(self.patch_set, self.stage.layers[index].hook, extra)
+                for controlnet in self.controlnets:
+                    block = functools.partial(controlnet.layer, index, block)
+                self.hidden = self.forward.layer(index, self.hidden, args, block)
+            if self.patch_set and watch.entered and not (watch.overridden or rank.stock):
+                raise AroundError
+        if index + 1 < own.stop:
+            return args
+        hidden, self.hidden = self.hidden, []
+        if own.stop < len(self.stage.layers):
+            rank.hand_over([*hidden, *(torch.empty(0) if s.stream is None else s.stream for s in self.controlnets)])
+        elif (whole := self.forward.leave(hidden)) is not None:
+            return {**args, self.forward.state: whole}
+        raise Finished
+
+
+class WholeStage(Stage):
+    """The only stage of a network that has no adapter, and so cannot be divided."""
+
+    def run(
+        self, request: RunModelCall, link: Link, cache: FeatureCache, prefetcher: Prefetcher, patch_set: PatchSet | None
+    ) -> Outcome:
+        """Run the whole network. A failure is a `Problem` in the output's place, since no peer waits for it."""
+        options = request.inputs["transformer_options"] | (patch_set.options if patch_set else {})
+        forward = self.network._forward if request.patching and request.patching.inner else self.network
+        with prefetcher.layer(0):
+            try:
+                return Outcome(forward(**request.inputs | {"transformer_options": options}), None)
+            except Exception as error:
+                return Outcome(validate.failure("unfit", error), None)
