@@ -24,9 +24,10 @@ import torch
 from benchmarks.common import Results, interleaved, speed_up, timed
 from benchmarks.jobs import WINDOW, Job, free, serve
 from sparsp_core.bootstrap import import_comfy
-from sparsp_core.cli.plan import MODELS, describe, parse_machines
+from sparsp_core.cli.plan import describe, parse_machines
 from sparsp_core.planner import planner
 from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.profiles import MODELS
 from sparsp_core.planner.work import Work
 from sparsp_core.transport.crossing import PIECE_BYTES
 from sparsp_core.transport.sealing import Sealer

@@ -1,12 +1,13 @@
-"""The simulator's predictions for RTX 4090s: Wan 14B at 480p. Nothing here is measured."""
+"""The simulator's predictions for RTX 4090s: Wan 14B at 480p, and MiniMax H3. Nothing here is measured."""
 
 import dataclasses
 from unittest import mock
 
 from benchmarks.common import IMAGES, Results
-from sparsp_core.cli.plan import MODELS, describe
+from sparsp_core.cli.plan import describe
 from sparsp_core.planner import cost, planner, profiles
 from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.profiles import MODELS
 
 CARD = profiles.CARDS["4090"]
 COUNTS = (2, 4, 8)
@@ -37,14 +38,27 @@ def seconds(
 
 def blocking_ulysses(cards: int, frames: int, steps: int) -> float:
     with mock.patch.object(cost, "QUERIES_PER_GROUP", 1 << 40):
-        return seconds(cards, frames, steps, stages=1, exchange="ulysses")
+        return seconds(cards, frames, steps, stages=1, exchange="ulysses", micro_batches=False)
+
+
+def with_sage(model: str, size: tuple[int, int], frames: int) -> dict[str, list[float]]:
+    """One clip with no guidance, over one card that also has Sage, by slot."""
+    work, found = describe(MODELS[model], size, frames, 4, 1, BlockSettings()), {}
+    card = dataclasses.replace(profiles.with_sage(CARD), memory=1 << 40)
+    alone = planner.choose(work, [card], planner.Constraints()).seconds
+    for generation, lanes in (3, 4), (4, 4), (4, 8):
+        cards = [profiles.in_slot(card, generation, lanes)]
+        times = (planner.choose(work, cards * count, planner.Constraints(by_heads=True)).seconds for count in COUNTS)
+        found[f"PCIe {generation} x{lanes}"] = [round(alone / each, 2) for each in times]
+    return found
 
 
 def main() -> None:
     from matplotlib.figure import Figure
 
     results, figure = Results("predictions"), Figure(figsize=(10, 3.3), layout="constrained")
-    results.add("calibration", one_card=seconds(1, 81, 50) / 50, eight_cards=blocking_ulysses(8, 81, 50) / 50)
+    for model, size, frames in ("wan-14b", (832, 480), 81), ("h3", (832, 480), 124), ("h3", (1344, 768), 243):
+        results.add(f"Sage, {model}, {size}, {frames} frames", **with_sage(model, size, frames))
     for axes, (frames, steps) in zip(
         figure.subplots(1, 4, sharey=True), [(81, 4), (81, 50), (1025, 4), (1025, 50)], strict=True
     ):

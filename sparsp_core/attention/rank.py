@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,13 +10,17 @@ from torch import Tensor
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.exchanges.call import Call, Dense
 from sparsp_core.attention.exchanges.routed import routed
-from sparsp_core.attention.exchanges.ulysses import ulysses, whole
+from sparsp_core.attention.exchanges.ulysses import ulysses
+from sparsp_core.attention.exchanges.whole import WholeExchange
 from sparsp_core.attention.kernels.choice import KernelChoice, choose
 from sparsp_core.attention.mask import Shared
 from sparsp_core.attention.patterns import Sol
 from sparsp_core.attention.routing import Routing, Spread
+from sparsp_core.planner.micro_batches import MicroBatching
 from sparsp_core.transport.link import Link, Ranks
 from sparsp_core.transport.values import record
+
+record(MicroBatching)
 
 
 @record
@@ -36,6 +40,7 @@ class ModelCall:
     first_sparse: int | None
     exchange: str
     dense_exchange: str
+    micro_batching: MicroBatching = field(default_factory=MicroBatching)
     keep: tuple[str, int, int] | None = None
     use: tuple[str, bool] | None = None
     drop: tuple[str, ...] = ()
@@ -154,11 +159,18 @@ class Rank:
         self, qkv: Sequence[Tensor], attend: Callable[..., Tensor], before: int, shared_queries: bool
     ) -> Tensor:
         """Attention on [batch, heads, tokens, width] by a function that must see whole sequences in their own order."""
-        spread = self.model_call.spread
-        tokens = [_routing(spread, rank, self.link.device).tokens for rank in range(spread.ranks)]
-        self.link.meter.counts["ring_bytes"] += (spread.ranks - 1) * (qkv[1].nbytes + qkv[2].nbytes)
+        exchange = self.whole_exchange(MicroBatching(), qkv[0].shape[1], before, shared_queries)
+        self.send_for_whole(exchange, qkv)
+        exchange.attend(attend)
+        return exchange.result(0)
+
+    def whole_exchange(self, batching: MicroBatching, heads: int, before: int, shared_queries: bool) -> WholeExchange:
+        return WholeExchange(self.routing, self._peers, batching, heads, before, shared_queries)
+
+    def send_for_whole(self, exchange: WholeExchange, qkv: Sequence[Tensor]) -> None:
+        self.link.meter.counts["ring_bytes"] += len(self.routing.others) * (qkv[1].nbytes + qkv[2].nbytes)
         self.link.meter.sample_memory()
-        return whole(qkv, tokens, self.index, before, self._peers, attend, shared_queries)
+        exchange.add(qkv)
 
     def attend(
         self,

@@ -108,6 +108,12 @@ class Routing:
         return self._latent_rows[first, count]
 
     @cached_property
+    def packed_order(self) -> tuple[Tensor, Tensor] | None:
+        """All ranks' tokens one rank after another, and the order that undoes that. None if it is raster order."""
+        tokens = self.queries.tokens[positions_of(self.queries.sizes, torch.cat(self.query_tiles))]
+        return None if bool((tokens.diff() == 1).all()) else (tokens.to(self.device), tokens.argsort().to(self.device))
+
+    @cached_property
     def density(self) -> float:
         return self.spread.pattern.density(self.spread.grid)
 

@@ -17,7 +17,7 @@ import torch
 
 from sparsp_core import bootstrap, comfy_compat, files, toy
 from sparsp_core.attention.settings import AttentionSettings
-from sparsp_core.diagnostics import doctor_full
+from sparsp_core.diagnostics import doctor_full, slots
 from sparsp_core.diagnostics.figures import compared
 from sparsp_core.engine import pools
 from sparsp_core.engine.engine import Engine
@@ -76,12 +76,12 @@ def _other_machines() -> Iterator[str]:
 
 
 def _describe(handle: PoolHandle) -> Iterator[str]:
-    pool = handle.started.pool
+    pool, cards = handle.pool, handle.started.cards()
     yield f"transport: {handle.started.transport}; every link's content was checked"
     yield from (*handle.started.notes, *handle.notes)
     for ends, route in handle.started.routes.items():
         yield f"network between {' and '.join(name or 'this machine' for name in sorted(ends))}: {route}"
-    for worker, (device, card) in enumerate(zip(pool.devices, handle.started.cards(), strict=True)):
+    for worker, (device, card) in enumerate(zip(pool.devices, cards, strict=True)):
         link = f", link {card.link_bytes / 1e9:.1f} GB/s" if len(pool.machines[device.place]) > 1 else ""
         yield (
             f"{device.name} {device.model}: {card.memory / 1e9:.1f} GB usable, "
@@ -93,6 +93,8 @@ def _describe(handle: PoolHandle) -> Iterator[str]:
         for dtype in (torch.float32, *halves):
             ((name, reason),) = pool.call([worker], ChooseKernel(dtype, 128))
             yield f"  {dtype} kernel: {name} ({reason})"
+    if len(own := [cards[worker] for worker in pool.near if pool.devices[worker].index is not None]) > 1:
+        yield from slots.advice(own)
 
 
 def _workers(settings: PoolSettings) -> Iterator[str]:

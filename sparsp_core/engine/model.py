@@ -17,6 +17,7 @@ from sparsp_core.models.loading import controlnets, files, state
 from sparsp_core.models.long_video import LongVideo
 from sparsp_core.models.mismatch import UnfitError
 from sparsp_core.patches import rules
+from sparsp_core.patches.find import Found
 from sparsp_core.patches.model_patches import ModelPatches
 from sparsp_core.planner.work import Network
 from sparsp_core.pool.model_requests import Problem
@@ -119,6 +120,12 @@ class Model:
     @property
     def dense(self) -> bool:
         return self.adapter.dense_only or self.asked_attention.pattern == "dense"
+
+    @property
+    def allows_micro_batches(self) -> bool:
+        """Whether several parts of a rank's tokens can be in a layer at once. Workers decide for each model call."""
+        patch_set = rules.divide(self.patcher, self.patcher.model_options.get("transformer_options", {}), Found())[1]
+        return patch_set.only_attention and not self.adapter.forward.attends and not self.controlnets.patchers
 
     def attention(self, experts: int) -> Attention:
         """The attention settings, with this model's published values in the place of the automatic ones."""

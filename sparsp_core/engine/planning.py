@@ -90,7 +90,13 @@ def plan(request: SampleRequest, work: Work, facts: PoolFacts) -> ExecutionPlan:
         work, sparsity=sparsity, link_precision=request.pool.link_precision, model_calls=model_calls
     )
     by_heads = any(model.patches.attention_override for model in models)
-    constraints = dataclasses.replace(request.pool.constraints, whole=whole, by_heads=by_heads, barred=facts.barred)
+    constraints = dataclasses.replace(
+        request.pool.constraints,
+        whole=whole,
+        by_heads=by_heads,
+        micro_batches=all(model.allows_micro_batches for model in models),
+        barred=facts.barred,
+    )
     work, estimate = _fastest(work, facts, constraints)
     members = estimate.layout.members
     next_layout, added = _layout_once_uploaded(work, facts.cards, constraints, estimate.layout)

@@ -57,5 +57,10 @@ def recognises(patch: Any) -> bool:
     return isinstance(patch, types.MethodType) and patch.__name__.endswith("_sageattn_forward")
 
 
+def stands_for_one(patch: Any) -> bool:
+    """Whether an object patch only chooses a kernel, before or after it is `replaced`."""
+    return recognises(patch) or getattr(patch, "func", None) is _forward
+
+
 def replaced(patch: Any) -> Any:
     return functools.partial(_forward, patch.__self__) if recognises(patch) else patch

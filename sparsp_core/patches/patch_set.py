@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparsp_core.models.adapter import OVERRIDE
+from sparsp_core.patches import kernels
 from sparsp_core.transport.values import is_plain, leaves
 
 
@@ -39,6 +41,14 @@ class PatchSet:
     def patches(self) -> list[Any]:
         parts = self._parts | {"variables": [value for *_, value in self.variables]}
         return [leaf for leaf in leaves(parts) if not is_plain(leaf)]
+
+    @property
+    def only_attention(self) -> bool:
+        """Whether it does nothing but choose attention's kernel, and so holds nothing while a layer is under way."""
+        options = [key for key in self.options if key not in (OVERRIDE, "context_window")]
+        objects = [patch for patch in self.objects.values() if not kernels.stands_for_one(patch)]
+        code = [value for *_, value in self.variables if callable(value)]
+        return not (options or objects or code or self.hooks or self.injections or self.compiling)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparsp_core.planner.layout import Layout
+from sparsp_core.planner.micro_batches import LayerTimes, MicroBatching, simulate_layer
 from sparsp_core.planner.work import INT8_GROUP, Card, Work
 
 # A group should have this many queries in all, or a kernel call leaves much of a card idle.
@@ -27,6 +28,9 @@ _ELEMENTWISE_PASSES = 60  # reads and writes of the hidden state in a layer: nor
 _MESSAGE_SECONDS = 3e-4
 _KERNEL_SECONDS = 2e-6  # assumed: the least that a queued kernel takes of a card's time
 _CALL_BYTES, _PROMPT_BYTES = 600, 16384  # for each token: a model call's input with its output, and its prompt
+_MICRO_BATCHES = (2, 4, 8)
+_LEAST_TOKENS = 64  # in a micro-batch
+_WORTHWHILE = 1.02  # how much faster more micro-batches, or smaller groups, must make a layer
 _CPU_JITTER = 0.08  # ranks wait for each other in every layer, and a core's speed wavers
 
 
@@ -145,6 +149,55 @@ def layer_seconds(
     return slowest
 
 
+def _times(work: Work, card: Card, share: float, head_share: float, tokens: int, shared: int, count: int) -> LayerTimes:
+    """A rank's times in a dense layer that is exchanged by heads, in `count` micro-batches."""
+    net = work.network
+    rest, attention = _compute(work, card, tokens * share + shared * count, head_share * (tokens + shared) ** 2)
+    # Each micro-batch has the weights read and cast, the prompt projected, and every kernel launched once more.
+    again = 3 * max(net.layer_bytes) / card.elementwise_bytes + net.prompt_flops / card.matmul_flops + _MESSAGE_SECONDS
+    values = max((1 - share) * head_share, share * (1 - head_share)) * tokens * net.width
+    moving, coding = values * _link_bytes_per_value(work) / card.link_bytes, sum(_coding(work, card, values, count))
+    rest += (count - 1) * again + 3 * coding
+    return LayerTimes(rest=rest, attention=attention + coding, inputs=3 * moving, outputs=moving or 1e-12)
+
+
+def micro_batched_seconds(
+    work: Work, cards: Sequence[Card], speeds: Sequence[float], batching: MicroBatching, tokens: int, shared: int
+) -> float:
+    """Seconds for one dense layer on one stage's ranks, in several micro-batches."""
+    net, slowest = work.network, 0.0
+    size = batching.heads or heads_per_group(tokens, tokens)
+    for card, weight, heads in zip(cards, speeds, share_heads(net.heads, speeds), strict=True):
+        times = _times(work, card, weight / sum(speeds), len(heads) / net.heads, tokens, shared, batching.count)
+        groups = tuple(_groups(len(heads), size))
+        idle = max(1.0, QUERIES_PER_GROUP / 2 / (size * tokens)) if card.upload_bytes else 1.0  # of a card's cores
+        times = replace(times, attention=idle * times.attention + len(groups) * _MESSAGE_SECONDS / 3)
+        jitter = 0.0 if card.upload_bytes else _CPU_JITTER / 2 * (times.rest + times.attention)
+        slowest = max(slowest, simulate_layer(times, batching, groups, _MESSAGE_SECONDS) + jitter)
+    return slowest
+
+
+def best_micro_batching(
+    work: Work, cards: Sequence[Card], speeds: Sequence[float], to_beat: float
+) -> MicroBatching | None:
+    """The fewest micro-batches that make a dense layer about as fast as any number does, if they beat that time."""
+    (tokens, shared), ranks, best = work.most_tokens, len(cards), None
+    if ranks == 1 or all(card.copies_compete for card in cards):
+        return None
+    narrowest, heads = min(cards, key=lambda card: card.link_bytes), work.network.heads // ranks
+    usual = heads_per_group(tokens, tokens)
+    sizes = dict.fromkeys(size if size < usual else 0 for size in (usual, -(-heads // 4) or 1, -(-heads // 8) or 1))
+    for count in (count for count in _MICRO_BATCHES if tokens >= count * ranks * _LEAST_TOKENS):
+        times = _times(work, narrowest, 1 / ranks, 1 / ranks, tokens, shared, count)
+        for batching in (times.order(count, size) for size in sizes):
+            if (
+                _WORTHWHILE * (seconds := micro_batched_seconds(work, cards, speeds, batching, tokens, shared))
+                < to_beat
+            ):
+                best, to_beat = batching, seconds
+    return best
+
+
 def _entry_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     """Seconds for what each worker does once in a model call: embeddings, and for the last stage the head."""
     net = work.network
@@ -160,14 +213,17 @@ def _hop_seconds(work: Work, cards: Sequence[Card], tokens: int) -> float:
     return _MESSAGE_SECONDS + max(moved / card.link_bytes + sum(_coding(work, card, values, 1)) for card in cards)
 
 
-def _as_ranks(cards: Sequence[Card]) -> tuple[list[Card], float]:
+def as_ranks(cards: Sequence[Card]) -> tuple[list[Card], float]:
     """Returns a stage's cards, slowed to their share of each machine's network link, and the latency between them."""
     counts = Counter(card.machine for card in cards)
     if len(counts) == 1:
         return list(cards), 0.0
     routes = [[card.routes[other] for other in counts if other != card.machine] for card in cards]
     rates = [min(route.bytes for route in own) / counts[card.machine] for card, own in zip(cards, routes, strict=True)]
-    slowed = [replace(card, link_bytes=min(card.link_bytes, rate)) for card, rate in zip(cards, rates, strict=True)]
+    slowed = [
+        replace(card, link_bytes=rate, copies_compete=False) if rate < card.link_bytes else card
+        for card, rate in zip(cards, rates, strict=True)
+    ]
     return slowed, max(route.latency for own in routes for route in own)
 
 
@@ -196,11 +252,19 @@ def stage_seconds(
     """For each stage, the seconds of one model call and of the hop that follows it."""
     times = []
     for stage, workers in enumerate(layout.workers):
-        (own, latency), layers = _as_ranks([cards[worker] for worker in workers]), layout.layers(stage)
+        (own, latency), layers = as_ranks([cards[worker] for worker in workers]), layout.layers(stage)
         thin = sum(layer >= work.sparsity.dense_layers for layer in layers) if sparse and work.sparsity else 0
         seconds = _entry_seconds(work, own, tokens + shared) + 4 * latency * len(layers)
-        for count, way, masked in ((thin, layout.exchange, True), (len(layers) - thin, layout.dense_exchange, False)):
-            seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked, shared)
+        if layout.micro_batching.count > 1 and len(own) > 1 and not sparse:
+            seconds += len(layers) * micro_batched_seconds(
+                work, own, layout.speeds, layout.micro_batching, tokens, shared
+            )
+        else:
+            for count, way, masked in (
+                (thin, layout.exchange, True),
+                (len(layers) - thin, layout.dense_exchange, False),
+            ):
+                seconds += count * layer_seconds(work, own, layout.speeds, way, tokens, keys, masked, shared)
         times.append((seconds, _hop_seconds(work, own, tokens + shared * len(own)) * (stage + 1 < layout.stages)))
     return times
 

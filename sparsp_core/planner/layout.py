@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+from sparsp_core.planner.micro_batches import MicroBatching
 from sparsp_core.planner.work import Card
 
 
@@ -16,7 +17,7 @@ class Layout:
     `workers[stage][rank]` holds the layers cuts[stage] to cuts[stage + 1], and a share of the tokens by `speeds`. The
     ranks can part into `lanes` that each take whole model calls, such as one branch of guidance, and so exchange less.
     With `whole`, a model call's tokens are never split: each lane is one rank, and the ranks beyond the lanes rest.
-    Lanes that are `apart`, as on different machines, never join.
+    Lanes that are `apart`, as on different machines, never join. `micro_batching` applies to dense attention.
     """
 
     workers: tuple[tuple[int, ...], ...]
@@ -28,6 +29,7 @@ class Layout:
     lanes: int = 1
     whole: bool = False
     apart: bool = False
+    micro_batching: MicroBatching = field(default_factory=MicroBatching)
 
     @property
     def stages(self) -> int:
@@ -66,6 +68,7 @@ class Layout:
             "token_shares": [round(speed / sum(self.speeds), 3) for speed in self.speeds],
             "exchange": self.exchange,
             "dense_exchange": self.dense_exchange,
+            "micro_batches": self.micro_batching.count,
             "decoder": self.decoder,
             "swap_group": 0,  # experts never swap, but programs may read this key
         }

@@ -29,6 +29,7 @@ class Constraints:
     may_drop_cards: bool = False
     whole: bool = False  # a patch needs all of a model call's tokens on one card
     by_heads: bool = False  # an attention override needs whole sequences, so dense attention is shared by heads
+    micro_batches: bool = True  # the model and its patches let a layer run on a part of a rank's tokens at a time
     barred: Mapping[int, str] = field(default_factory=dict, hash=False)  # workers that cannot run this job, and why
 
 
@@ -141,23 +142,25 @@ def _shortened(work: Work) -> Work:
     return dataclasses.replace(work, plan=plan, extra=tuple(spread))
 
 
-def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, wish: str, by_heads: bool) -> Layout:
-    lane = layout.lanes_for(min(work.model_calls))[0]
-    tokens, stage = work.most_tokens[0], [cards[worker] for worker in lane.workers[0]]
+def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, constraints: Constraints) -> Layout:
+    lane, (tokens, shared) = layout.lanes_for(min(work.model_calls))[0], work.most_tokens
+    stage = cost.as_ranks([cards[worker] for worker in lane.workers[0]])[0]
 
-    def best(sparse: bool) -> str:
-        options = ("routed", "ulysses") if wish == "auto" else (wish,)
-        return min(options, key=lambda x: cost.layer_seconds(work, stage, lane.speeds, x, tokens, tokens, sparse))
+    def seconds(exchange: str, sparse: bool = False) -> float:
+        return cost.layer_seconds(work, stage, lane.speeds, exchange, tokens, tokens, sparse, shared)
 
-    dense = "ulysses" if by_heads else best(False)
-    return dataclasses.replace(layout, exchange=best(True) if work.sparsity else dense, dense_exchange=dense)
+    options = ("routed", "ulysses") if constraints.exchange == "auto" else (constraints.exchange,)
+    dense = "ulysses" if constraints.by_heads else min(options, key=seconds)
+    sparse = min(options, key=lambda exchange: seconds(exchange, True))
+    may = constraints.micro_batches and "ulysses" in (dense, *options) and not work.plan.lookahead(0)
+    if may and (batching := cost.best_micro_batching(work, stage, lane.speeds, seconds(dense))):
+        layout, dense = dataclasses.replace(layout, micro_batching=batching), "ulysses"
+    return dataclasses.replace(layout, exchange=sparse if work.sparsity else dense, dense_exchange=dense)
 
 
-def estimate(
-    work: Work, cards: Sequence[Card], layout: Layout, exchange: str = "auto", by_heads: bool = False
-) -> Estimate:
+def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Constraints) -> Estimate:
     net, sparsity, short = work.network, work.sparsity, _shortened(work)
-    layout = _with_exchanges(work, cards, layout, exchange, by_heads)
+    layout = _with_exchanges(work, cards, layout, constraints)
     room: dict[int, int] = {}
     held: dict[int, int] = {}
     fetching = []
@@ -256,7 +259,7 @@ def choose(work: Work, cards: Sequence[Card], constraints: Constraints, loaded: 
     estimates, refusals = [], []
     for layout in [laned for whole in layouts for laned in _with_lanes(work, cards, whole, constraints)]:
         try:
-            estimates.append(estimate(work, cards, layout, constraints.exchange, constraints.by_heads))
+            estimates.append(estimate(work, cards, layout, constraints))
         except NoRoomError as refusal:
             refusals.append(refusal)
     if not estimates:

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
@@ -56,6 +57,12 @@ class Prefetcher:
         self._closed.set()
         concurrent.futures.wait(self._fetches.values())
         self._targets.clear()
+
+    @property
+    def holds_two_layers(self) -> bool:
+        """Whether a layer can be brought while the one before it is still in use."""
+        slots = [id(self._targets[layer]) for layer in self._layers if layer in self._targets]
+        return all(a != b for a, b in itertools.pairwise(slots))
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[None]:

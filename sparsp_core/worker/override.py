@@ -67,6 +67,15 @@ class AttentionWatch:
         finally:
             self._default = earlier
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Forget which modules are running while another micro-batch has its turn."""
+        inside, kernels, self.inside, self.kernels = self.inside, self.kernels, None, []
+        try:
+            yield
+        finally:
+            self.inside, self.kernels = inside, kernels
+
     @property
     def kernel(self) -> Any:
         return self.kernels[-1] if self.kernels else self._default
@@ -128,6 +137,7 @@ class Override:
     forward: Forward
     layer: Callable[[], int]
     user: Any = None
+    whole: bool = False  # whether every dense call takes whole sequences, also with no override
 
     def _shared_bias(self, mask: Tensor | None, k: Tensor, before: int) -> Tensor | None:
         """Returns the shared keys' bias from a mask of one value per key. No supported model masks the video's keys."""
@@ -182,7 +192,7 @@ class Override:
             return asked.as_it_came()
         self.watch.overridden = True
         ours = self.watch.inside == "self" and (self.rank.is_sparse(self.layer()) or call.keep or call.use)
-        if asked.patched and not ours:
+        if (asked.patched or self.whole) and not ours:
             return asked.result(self._whole(asked))
         qkv, mask = asked.qkv, asked.mask
         masks = mask.split(1) if mask is not None and len(mask) == len(q) else [mask] * len(q)

@@ -18,6 +18,7 @@ from sparsp_core.patches.patch_set import PatchSet
 from sparsp_core.pool.model_requests import Outcome, RunModelCall
 from sparsp_core.transport.link import Link
 from sparsp_core.weights.prefetch import Prefetcher
+from sparsp_core.worker.micro_batches import MicroBatches
 from sparsp_core.worker.override import AttentionWatch, Override
 
 
@@ -44,7 +45,7 @@ class Stage:
         self.watch = AttentionWatch()
         self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
         self.absent = torch.nn.Identity()  # in their place
-        self._override: Override | None = None
+        self._override: Callable[..., Tensor] | None = None
         for index, layer in enumerate(self.layers):
             if index not in own:
                 for name in layer.modules:
@@ -93,8 +94,7 @@ class Stage:
         rank = Rank(request.model_call, link, cache, lambda keys, shift: move(self.network, keys, shift, options))
         run, steering = _StageForward(self, rank, inputs, prefetcher, patch_set), {}
         if patch_set or not rank.stock or run.forward.attends:
-            user = patch_set.options.get(OVERRIDE) if patch_set else None
-            self._override = Override(self.watch, rank, run.forward, lambda: run.layer, user)
+            self._override = run.override
             steering[OVERRIDE] = self._attend_outside_graph if patch_set and patch_set.compiling else self._attend
         try:
             output = self.call(inputs, run.hook, patch_set, bool(request.patching and request.patching.inner), steering)
@@ -102,6 +102,7 @@ class Stage:
             output = None
         finally:
             self._override = None
+            run.close()
         if run.layer != self.own[-1] or not (patch_set or rank.stock or self.watch.overridden):
             raise RuntimeError(comfy_compat.lacking("a layer hook or the attention override for this model"))
         return Outcome(output, rank.demand)
@@ -115,10 +116,43 @@ class _StageForward:
         self.forward = stage.adapter.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
         self.layer = -1
+        self._user = patch_set.options.get(OVERRIDE) if patch_set else None
+        self._batches: MicroBatches | None = None
         self.controlnets = [
             registry.controlnet_kind(name).forward(self.forward, stage.network.sides[name], values)
             for name, values in inputs["transformer_options"].get(registry.CONTROLNET_VALUES, {}).items()
         ]
+
+    def override(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self._batches:
+            return self._batches.override(*args, **kwargs)
+        return Override(self.stage.watch, self.rank, self.forward, lambda: self.layer, self._user)(*args, **kwargs)
+
+    def close(self) -> None:
+        if self._batches:
+            self._batches.close()
+
+    @property
+    def _takes_micro_batches(self) -> bool:
+        """Whether this call runs in micro-batches. Every rank finds the same."""
+        call, forward, counts = self.rank.model_call, self.forward, self.rank.routing.query_counts
+        plain = call.first_sparse is None and not (call.keep or call.use or self.controlnets or forward.attends)
+        allowed = plain and forward.guide_bias is None and (not self.patch_set or self.patch_set.only_attention)
+        return allowed and len(counts) > 1 and 1 < call.micro_batching.count <= min(counts)
+
+    def _layer(self, index: int, args: Args, extra: Args) -> None:
+        watch, block = self.stage.watch, composed(self.patch_set, self.stage.layers[index].hook, extra)
+        self.rank.link.check()
+        self.layer, watch.entered, watch.overridden = index, False, False
+        if self._batches:
+            self._batches.layer(index, args, block)
+        else:
+            for controlnet in self.controlnets:
+                block = functools.partial(controlnet.layer, index, block)
+            with self.prefetcher.layer(index):
+                self.hidden = self.forward.layer(index, self.hidden, args, block)
+        if self.patch_set and watch.entered and not (watch.overridden or self.rank.stock):
+            raise AroundError
 
     def _take_over(self) -> None:
         """Receives the previous stage's state. Each ControlNet's stream comes last, and is empty where it has ended."""
@@ -129,26 +163,24 @@ class _StageForward:
 
     def hook(self, index: int, args: Args, extra: Args) -> Args:
         """Runs a layer if it is this stage's. The model sees its tokens unchanged until the last gives the result."""
-        own, rank, watch = self.stage.own, self.rank, self.stage.watch
+        own, rank = self.stage.own, self.rank
         if index == 0:
             self.hidden = self.forward.enter(args)
             for controlnet in self.controlnets:
                 controlnet.enter(args)
+            if self._takes_micro_batches:
+                self._batches = MicroBatches(self.forward, args, self.stage.watch, self.prefetcher, self._user)
+            rank.link.meter.counts["micro_batches"] = rank.model_call.micro_batching.count if self._batches else 1
         if index == own.start > 0:
             self._take_over()
+        if index == own.start and self._batches:
+            self._batches.divide(self.hidden)
+            self.hidden = []
         if index in own:
-            rank.link.check()
-            self.layer, watch.entered, watch.overridden = index, False, False
-            with self.prefetcher.layer(index):
-                block = composed(self.patch_set, self.stage.layers[index].hook, extra)
-                for controlnet in self.controlnets:
-                    block = functools.partial(controlnet.layer, index, block)
-                self.hidden = self.forward.layer(index, self.hidden, args, block)
-            if self.patch_set and watch.entered and not (watch.overridden or rank.stock):
-                raise AroundError
+            self._layer(index, args, extra)
         if index + 1 < own.stop:
             return args
-        hidden, self.hidden = self.hidden, []
+        hidden, self.hidden = self._batches.joined() if self._batches else self.hidden, []
         if own.stop < len(self.stage.layers):
             rank.hand_over([*hidden, *(torch.empty(0) if s.stream is None else s.stream for s in self.controlnets)])
         elif (whole := self.forward.leave(hidden)) is not None:

@@ -15,9 +15,10 @@ from PIL import Image, PngImagePlugin
 
 from sparsp_core.cli import workflow
 from sparsp_core.cli.main import main
-from sparsp_core.cli.plan import MODELS, describe
+from sparsp_core.cli.plan import describe
 from sparsp_core.errors import InputError
 from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.profiles import MODELS
 from sparsp_core.video import mp4
 from testkit.comfyui import ROOT
 

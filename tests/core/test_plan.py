@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from sparsp_core.blocks.noise import coordinated_order
 from sparsp_core.cli.main import main
-from sparsp_core.cli.plan import MODELS, describe, parse_cards
+from sparsp_core.cli.plan import describe, parse_cards
 from sparsp_core.errors import InputError
 from sparsp_core.planner import planner
 from sparsp_core.planner.blocks import MODES, BlockSettings
+from sparsp_core.planner.profiles import MODELS
 from sparsp_core.planner.simulate import SimulatedPool, simulate
 from sparsp_core.planner.windows import plan_windows
 from sparsp_core.planner.work import RATES, Decoding, ExtraTokens

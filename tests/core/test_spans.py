@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsp_core.cli.main import main
-from sparsp_core.cli.plan import MODELS, describe, parse_machines
+from sparsp_core.cli.plan import describe, parse_machines
 from sparsp_core.planner import planner, spans
 from sparsp_core.planner.blocks import BlockSettings
+from sparsp_core.planner.profiles import MODELS
 
 AUTO = planner.Constraints(may_drop_cards=True)
 

@@ -129,7 +129,7 @@ class SoundForward(InjectedForward):
         try:
             return super().layer(index, hidden, args, block)
         finally:
-            del self.network.options
+            vars(self.network).pop("options", None)  # a layer reads it only as it begins
 
 
 class SoundToVideo(Dancer):
