@@ -41,15 +41,18 @@ MEMORY_CASES: dict[str, Case] = {
 }
 
 
-def _case(kind: str, cases: dict[str, Case] = CASES) -> tuple[Any, torch.Tensor]:
+SMALL: dict[str, Case] = {"wan21": (32, {}, (5, 32, 32))}  # on a CPU, a band of it takes a slower convolution
+
+
+def _case(kind: str, cases: dict[str, Case]) -> tuple[Any, torch.Tensor]:
     width, more, shape = cases[kind]
     latents = torch.randn(1, random_vaes.CHANNELS[kind], *shape, generator=torch.manual_seed(0))
     return random_vaes.make(kind, width, **more), latents
 
 
-def speed(kind: str, repeats: int, ceiling: bool) -> dict[str, Any]:
+def speed(kind: str, cases: dict[str, Case], repeats: int, ceiling: bool) -> dict[str, Any]:
     """The ceiling is two stock decodes at once."""
-    vae, latents = _case(kind)
+    vae, latents = _case(kind, cases)
     stock = functools.partial(node, "VAEDecode", samples={"samples": latents})
     pool = node("SparSPPool", devices="cpu,cpu")
     ours = functools.partial(node, "SparSPVAEDecode", samples={"samples": latents}, vae=vae, pool=pool)
@@ -57,7 +60,7 @@ def speed(kind: str, repeats: int, ceiling: bool) -> dict[str, Any]:
     with ThreadPoolExecutor(2) as threads:
         runs = {"stock": lambda: timed(lambda: stock(vae=vae)), "pool": lambda: timed(ours)}
         if ceiling:
-            twins = (vae, _case(kind)[0])
+            twins = (vae, _case(kind, cases)[0])
             runs["ceiling"] = lambda: timed(lambda: list(threads.map(lambda each: stock(vae=each), twins))) / 2
         seconds = interleaved(runs, repeats)
     figures = {name: speed_up(seconds["stock"], seconds[name]) for name in runs if name != "stock"}
@@ -71,7 +74,11 @@ def peak_bytes(vae: Any, latents: torch.Tensor, workers: int) -> int:
     from sparsp_core.ui.progress import Progress
 
     speeds = [1.0] * workers + [0.001] * (4 - workers)
-    with Progress(lambda: None) as live, mock.patch.object(layout, "relative", return_value=speeds):
+    with (
+        Progress(lambda: None) as live,
+        mock.patch.object(whole, "_gains", return_value=True),
+        mock.patch.object(layout, "relative", return_value=speeds),
+    ):
         whole.on_pool(vae, latents, PoolSettings(devices="0,1,2,3"), live)
     assert len(live.state["workers"]) == workers
     return max(worker["peak_bytes"] for worker in live.state["workers"])
@@ -88,7 +95,7 @@ def memory(kinds: list[str], cards: Path, results: Results) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vaes", nargs="+", choices=CASES, help="default: all that this ComfyUI has")
-    parser.add_argument("--rows", nargs="+", choices=("speed", "memory"), default=["speed", "memory"])
+    parser.add_argument("--rows", nargs="+", choices=(rows := ["speed", "small", "memory"]), default=rows)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--ceiling", action="store_true", help="also time two stock decodes at once")
     args, results = parser.parse_args(), Results("decoding")
@@ -97,7 +104,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         in_process.start(Path(folder))
         for kind in kinds if "speed" in args.rows else ():
-            results.add(kind, **speed(kind, args.repeats, args.ceiling))
+            results.add(kind, **speed(kind, CASES, args.repeats, args.ceiling))
+        if "small" in args.rows:
+            results.add("wan21, 256x256", **speed("wan21", SMALL, args.repeats, args.ceiling))
         if "memory" in args.rows:
             memory(kinds, Path(folder, "cards"), results)
 

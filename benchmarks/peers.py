@@ -14,6 +14,7 @@ from sparsp_core.planner.profiles import CARDS, MODELS
 from sparsp_core.planner.windows import whole_clip
 from sparsp_core.planner.work import Card, Network, Sparsity, Work
 
+_H3_EXACT = 0.053  # of 75,794 tokens, 3,218 are not video and are exact keys, and 810 are sound and exact queries
 _H3_HIDDEN = 5376  # narrower than its attention
 
 
@@ -25,7 +26,8 @@ class Rig:
 
     def compute(self, tokens: int, ranks: int = 1, sol: bool = False) -> float:
         """Seconds for a model call on a free link."""
-        sparsity = Sparsity(density=Sol(1.3).density(Grid(1, 1, 1)), traffic=lambda _: 1, dense_calls=0, dense_layers=0)
+        density = Sol(1.3).density(Grid(1, 1, 1)) + _H3_EXACT
+        sparsity = Sparsity(density=density, traffic=lambda _: 1, dense_calls=0, dense_layers=0)
         work = Work(network=self.network, plan=whole_clip(1), area=tokens, model_calls=(1,), sparsity=sparsity)
         cards = [dataclasses.replace(self.card, link_bytes=1e18)] * ranks
         return len(self.network.layer_bytes) * cost.layer_seconds(

@@ -24,6 +24,8 @@ NAMES = (
     "families",
     "patches",
     "predictions",
+    "peers",
+    "hiding",
     "machines",
 )
 

@@ -40,6 +40,7 @@ class ModelCall:
     first_sparse: int | None
     exchange: str
     dense_exchange: str
+    window: int = 0
     micro_batching: MicroBatching = field(default_factory=MicroBatching)
     keep: tuple[str, int, int] | None = None
     use: tuple[str, bool] | None = None

@@ -25,11 +25,12 @@ def advice(cards: Sequence[Card]) -> list[str]:
     now, at_best = _seconds(cards), _seconds(widened)
     if now < _WORTH_TELLING * at_best:
         return []
+    in_int8 = _seconds(cards, "int8")
     alone, narrowest = min(_seconds([card]) for card in cards), min(cards, key=lambda card: card.link_bytes)
     return [
         f"The link limits short clips: {narrowest.name} moves {narrowest.link_bytes / 1e9:.1f} GB/s. Predicted for 5 s "
         f"of MiniMax H3 at 480p with Sage, these cards are {alone / now:.1f} times as fast as the best of them alone.",
-        f"They would be {alone / at_best:.1f} times as fast in PCIe 4 x16 slots, and {alone / _seconds(cards, 'int8'):.1f} "
+        f"They would be {alone / at_best:.1f} times as fast in PCIe 4 x16 slots, and {alone / in_int8:.1f} "
         "times with link_precision int8 on SparSP Pool. A riser or a chipset slot is often x4 or less. Guidance on "
         "two cards, and long videos in blend mode, hardly use the link.",
     ]

@@ -132,6 +132,7 @@ class Dispatcher:
                 first_sparse=attention.dense_layers if sparse else None,
                 exchange=layout.exchange,
                 dense_exchange=layout.dense_exchange,
+                window=caching.window,
                 micro_batching=layout.micro_batching,
                 keep=keep,
                 use=use,

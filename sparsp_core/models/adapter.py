@@ -66,6 +66,10 @@ class Forward:
     def layer(self, index: int, hidden: list[Tensor], args: Args, block: Callable[[Args], Args]) -> list[Tensor]:
         return [block({**args, **self.own, self.state: hidden[0]})[self.state]]
 
+    def patched(self, patch: Any, extra: Args) -> Callable[[Args], Args]:
+        """Returns the layer under a patch that a node has put in its place."""
+        return lambda args: patch(args, extra)
+
     def leave(self, hidden: list[Tensor]) -> Any:
         """Gathers the last layer's tokens for the whole sequence. Returns None on the ranks that do not get them."""
         return self.rank.gather(hidden[0], 1, self.before)

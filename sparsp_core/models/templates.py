@@ -72,8 +72,6 @@ def _for_model(name: str, nodes: list[dict[str, Any]]) -> Support:
     kinds = {node["type"] for node in nodes}
     if "SamplerARVideo" in kinds:
         return Support(name, "one card", why="its sampler keeps state inside the network")
-    if name == "MiniMaxH3" and "BlockSparseAttention" in kinds:
-        return Support(name, "one card", why="Block Sparse Attention keeps state inside this network")
     if name not in ADAPTERS:
         if _guided(nodes):
             return Support(name, "lanes", why="no adapter, so only its two branches of guidance run side by side")

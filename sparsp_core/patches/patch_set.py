@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparsp_core.models.adapter import OVERRIDE
+from sparsp_core.models.minimax import block_sparse
 from sparsp_core.patches import kernels
 from sparsp_core.transport.values import is_plain, leaves
 
@@ -45,7 +46,10 @@ class PatchSet:
     @property
     def only_attention(self) -> bool:
         """Whether it does nothing but choose attention's kernel, and so holds nothing while a layer is under way."""
-        options = [key for key in self.options if key not in (OVERRIDE, "context_window")]
+        options = [key for key in self.options if key not in (OVERRIDE, "context_window", "patches_replace")]
+        options += [
+            patch for patch in leaves(self.options.get("patches_replace", [])) if not block_sparse.recognises(patch)
+        ]
         objects = [patch for patch in self.objects.values() if not kernels.stands_for_one(patch)]
         code = [value for *_, value in self.variables if callable(value)]
         return not (options or objects or code or self.hooks or self.injections or self.compiling)

@@ -151,8 +151,8 @@ class ValidateDecoder(Request[Problem | None]):
 
 
 @dataclass(frozen=True)
-class TimeDecoder(Request[tuple[float, float]]):
-    """Times a worker's part of decoding a latent of this shape: with the others, and undisturbed by them."""
+class TimeDecoder(Request[float]):
+    """Time a worker's part in decoding one latent of this shape, together with the others in the split."""
 
     split: VaeSplit
     shape: tuple[int, ...]

@@ -30,7 +30,7 @@ class DecodeService(Service):
         return self._decoder.validate(request.split, request.shape)
 
     @serves(TimeDecoder)
-    def time_decoder(self, request: TimeDecoder) -> tuple[float, float]:
+    def time_decoder(self, request: TimeDecoder) -> float:
         assert self._decoder
         return self._decoder.seconds(request.split, request.shape)
 

@@ -39,7 +39,6 @@ class Decoder:
         self._adapter, self._noisy = adapter, adapter.adds_noise(network)
         self._by_layers = adapter.layers(network) is not None
         self._in_place: dict[tuple[str, torch.dtype], dict[str, Any]] = {}
-        self._timed: dict[tuple[VaeSplit, tuple[int, ...]], tuple[float, float]] = {}
         self.leave()
 
     def leave(self) -> None:
@@ -77,11 +76,11 @@ class Decoder:
         for tensors in (module._parameters, module._buffers):
             tensors.update({key: state[key] for key in tensors if key in state})
 
-    def _network(self, split: VaeSplit, together: bool) -> Any:
+    def _network(self, split: VaeSplit) -> Any:
         """Builds a decoder network. Each video needs its own, for its cache, but they all share the weights."""
         paths: dict[Any, str] = {}
         network = vae_config.build(self._build_config, split.dtype, paths)
-        workers = split.workers if together else (self._link.mesh.me,)
+        workers = split.workers
         if self._by_layers:
             vae_parallel.install(self._adapter.layers(network), self._own(split), self._link, workers)
         for module in network.modules():
@@ -93,9 +92,9 @@ class Decoder:
             Band(self._link, workers).install(network)
         return network
 
-    def _steps(self, split: VaeSplit, together: bool = True) -> Steps:
+    def _steps(self, split: VaeSplit) -> Steps:
         share = (len(self._own(split)), split.cuts[-1])
-        return self._adapter.steps(self._network(split, together), share, self._shows(split))
+        return self._adapter.steps(self._network(split), share, self._shows(split))
 
     def _feed(
         self, steps: Steps, split: VaeSplit, latents: Tensor, last: bool, noise: torch.Generator
@@ -114,7 +113,7 @@ class Decoder:
         """Compare a divided decode with a whole one, since a newer ComfyUI's decoder may look beyond its band."""
         alone = dataclasses.replace(split, workers=(self._link.mesh.me,), cuts=(0, split.cuts[-1]))
         try:
-            whole = torch.cat([*self._sample(AllAtOnce(self._network(alone, False)), alone, shape)], 2).float().cpu()
+            whole = torch.cat([*self._sample(AllAtOnce(self._network(alone)), alone, shape)], 2).float().cpu()
             part = torch.cat([*self._sample(self._steps(split), split, shape)], 2).float().cpu()
             if not self._by_layers:
                 own, scale = self._own(split), whole.shape[3] // shape[3]
@@ -127,20 +126,17 @@ class Decoder:
             self.leave()
         return None
 
-    def seconds(self, split: VaeSplit, shape: tuple[int, ...]) -> tuple[float, float]:
-        """Times a latent's decode with the others and alone, once for each size. That also shows early that it fits."""
+    def seconds(self, split: VaeSplit, shape: tuple[int, ...]) -> float:
+        """Times one latent of this size, at its best of two. The first try may still be choosing its kernels."""
 
-        def timed(together: bool) -> float:
-            steps = self._steps(split, together)
+        def timed() -> float:
+            steps = self._steps(split)
             start = clock(self._hardware.device)
             for _ in self._sample(steps, split, shape):
                 pass
             return (clock(self._hardware.device) - start) / (shape[2] - 0.75)  # the first latent is a single frame
 
-        if (split, shape) not in self._timed:
-            together = min(timed(True), timed(True))  # the first may still be choosing its kernels
-            self._timed[split, shape] = together, timed(False) if len(split.workers) > 1 else together
-        return self._timed[split, shape]
+        return min(timed(), timed())
 
     def _frames(self, pixels: Tensor, raw: bool) -> Tensor:
         frames = pixels[0].movedim(0, -1)

@@ -22,6 +22,8 @@ from sparsp_core.out_of_memory import reraising_memory_errors
 from sparsp_core.weights.prefetch import Prefetcher
 from sparsp_core.worker.override import AttentionWatch, Override
 
+BlockFor = Callable[[Forward], Callable[[Args], Args]]  # gives a layer for one micro-batch
+
 
 class _Cancelled(BaseException):
     """Unwinds a paused micro-batch."""
@@ -157,11 +159,11 @@ class MicroBatches:
             self._finish(coroutine)
         self._weights.close()
 
-    def _run(self, number: int, index: int, args: Args, block: Callable[[Args], Args]) -> None:
+    def _run(self, number: int, index: int, args: Args, block: BlockFor) -> None:
         self._running, forward = number, self._overrides[number].forward
-        self._hidden[number] = forward.layer(index, self._hidden[number], args, block)
+        self._hidden[number] = forward.layer(index, self._hidden[number], args, block(forward))
 
-    def layer(self, index: int, args: Args, block: Callable[[Args], Args]) -> None:
+    def layer(self, index: int, args: Args, block: BlockFor) -> None:
         """Take the first micro-batch through a layer, and the others as far as its last attention."""
         if not self._prefetcher.holds_two_layers:
             self._finish_layer()

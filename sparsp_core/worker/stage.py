@@ -11,8 +11,9 @@ from sparsp_core import comfy_compat
 from sparsp_core.attention.cache import FeatureCache
 from sparsp_core.attention.rank import Rank
 from sparsp_core.models import registry
-from sparsp_core.models.adapter import OVERRIDE, Args, ModelAdapter
+from sparsp_core.models.adapter import OVERRIDE, Args, Forward, ModelAdapter
 from sparsp_core.models.argument_capture import CAPTURED
+from sparsp_core.models.minimax import block_sparse
 from sparsp_core.patches import validate
 from sparsp_core.patches.patch_set import PatchSet
 from sparsp_core.pool.model_requests import Outcome, RunModelCall
@@ -30,10 +31,14 @@ class AroundError(Exception):
     """A patch computed a self-attention without the exchange, so on this rank's tokens only."""
 
 
-def composed(patch_set: PatchSet | None, hook: tuple[str, int], extra: Args) -> Callable[[Args], Args]:
-    """Returns a layer's function, or the patch that the workflow has put in its place."""
-    patch = patch_set.options.get("patches_replace", {}).get("dit", {}).get(hook) if patch_set else None
-    return (lambda args: patch(args, extra)) if patch else extra["original_block"]
+def patch_of(patch_set: PatchSet | None, hook: tuple[str, int]) -> Any:
+    """Returns the patch that the workflow has put in a layer's place, or None."""
+    return patch_set.options.get("patches_replace", {}).get("dit", {}).get(hook) if patch_set else None
+
+
+def composed(patch: Any, extra: Args, forward: Forward) -> Callable[[Args], Args]:
+    """Returns a layer for this forward's tokens, with its patch if it has one."""
+    return forward.patched(patch, extra) if patch else extra["original_block"]
 
 
 class Stage:
@@ -141,17 +146,22 @@ class _StageForward:
         return allowed and len(counts) > 1 and 1 < call.micro_batching.count <= min(counts)
 
     def _layer(self, index: int, args: Args, extra: Args) -> None:
-        watch, block = self.stage.watch, composed(self.patch_set, self.stage.layers[index].hook, extra)
+        watch, patch = self.stage.watch, patch_of(self.patch_set, self.stage.layers[index].hook)
         self.rank.link.check()
         self.layer, watch.entered, watch.overridden = index, False, False
         if self._batches:
-            self._batches.layer(index, args, block)
+            self._batches.layer(index, args, functools.partial(composed, patch, extra))
         else:
+            block = composed(patch, extra, self.forward)
             for controlnet in self.controlnets:
                 block = functools.partial(controlnet.layer, index, block)
             with self.prefetcher.layer(index):
                 self.hidden = self.forward.layer(index, self.hidden, args, block)
-        if self.patch_set and watch.entered and not (watch.overridden or self.rank.stock):
+        if (
+            self.patch_set
+            and watch.entered
+            and not (watch.overridden or self.rank.stock or block_sparse.recognises(patch))
+        ):
             raise AroundError
 
     def _take_over(self) -> None:

@@ -11,7 +11,11 @@ from tests.host.faults import journals  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def _in_comfy(comfy_base, pytestconfig, monkeypatch):
+def _in_comfy(comfy_base, pytestconfig, monkeypatch, request):
+    from sparsp_core.engine.decoding import whole
+
+    if "timed_decodes" not in request.fixturenames:  # these tests' VAEs are too small to gain from being divided
+        monkeypatch.setattr(whole, "_gains", lambda *_: True)
     if pytestconfig.getoption("cards"):  # a simulated card's timing would turn every pattern dense
         monkeypatch.setattr(fallback, "CLEAR_LOSS", math.inf)
 

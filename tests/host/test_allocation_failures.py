@@ -66,7 +66,7 @@ def test_a_job_with_a_lora_and_a_streamed_decode(fail_each, encoded, monkeypatch
     from sparsp_core.engine.decoding.parallel_vae import ParallelVae
 
     monkeypatch.setattr(
-        ParallelVae, "seconds", lambda *given, timed=ParallelVae.seconds: (0, max(timed(*given)))
+        ParallelVae, "seconds", lambda *given, timed=ParallelVae.seconds: (0, timed(*given)[0])
     )  # both decode
     weights = random_models.wan(heads=1, layers=1)
     cases = with_two_strengths(load("one_layer", weights), weights)

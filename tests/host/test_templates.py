@@ -23,7 +23,7 @@ def workflow(file, *more, cfg=1):
         (workflow("wan2.2_ti2v_5B_fp16.safetensors"), ("WAN22", "split", True)),
         (workflow("wan2.2_bernini.safetensors", "BerniniConditioning"), ("WAN21", "split", False)),
         (workflow("humo_17B.safetensors"), ("WAN21_HuMo", "split", False)),
-        (workflow("fasth3.safetensors", "BlockSparseAttention"), ("MiniMaxH3", "one card", False)),
+        (workflow("fasth3.safetensors", "BlockSparseAttention"), ("MiniMaxH3", "split", True)),
         (workflow("minimax_h3.safetensors", "MiniMaxH3FunControlNetApply"), ("MiniMaxH3", "split", False)),
         (workflow("mochi_preview.safetensors", cfg=4.5), ("GenmoMochi", "lanes", False)),
         (workflow("mochi_preview.safetensors"), ("GenmoMochi", "one card", False)),

@@ -229,3 +229,38 @@ def test_after_a_death_it_begins_again_on_new_workers():
     with before("Decode", 2, lambda workers, _: psutil.Process(workers.processes[1].pid).kill()):
         assert miss(tiny("wan21"), latents("wan21", 9, 6), workers=2) < 1e-4
     assert used() == 2
+
+
+@pytest.fixture
+def timed_decodes(monkeypatch, tmp_path):
+    """The splits that workers are asked to time. Each takes the `seconds` for its number of workers."""
+    from sparsp_core import disk_cache
+    from sparsp_core.pool.model_requests import TimeDecoder
+    from sparsp_core.pool.pool import Pool
+
+    found, call = SimpleNamespace(asked=[], seconds={}), Pool.call
+
+    def timed(self, workers, request):
+        replies = call(self, workers, request)
+        if isinstance(request, TimeDecoder):
+            assert min(replies) > 0
+            found.asked.append((len(replies), request.shape[3:]))
+            return [found.seconds[len(replies)]]
+        return replies
+
+    monkeypatch.setattr(Pool, "call", timed)
+    monkeypatch.setattr(disk_cache, "_path", lambda key: tmp_path / f"{hash(key)}.json")
+    return found
+
+
+def test_it_divides_only_the_sizes_that_gain_and_times_each_once(timed_decodes):
+    timed_decodes.seconds = {3: 1.0, 1: 0.9}
+    assert miss(tiny("wan21"), latents("wan21", 2, 6)) == 0
+    assert "no faster on several devices" in state()["text"]
+    with before("Reset", 1, lambda *_: pytest.fail("it woke the workers")):
+        assert miss(tiny("wan21"), latents("wan21", 5, 6)) == 0
+    timed_decodes.seconds = {3: 1.0, 1: 2.0}
+    for length in 2, 3:
+        assert miss(tiny("wan21"), latents("wan21", length, 8)) < 1e-4
+        assert used() == 3
+    assert timed_decodes.asked == [(3, (6, 2)), (1, (6, 2)), (3, (8, 2)), (1, (8, 2))]

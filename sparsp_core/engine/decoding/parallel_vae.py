@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsp_core import comfy_compat, disk_cache
 from sparsp_core.engine.handle import PoolHandle
-from sparsp_core.errors import RequestError
+from sparsp_core.errors import RequestError, WorkerMemoryError
 from sparsp_core.models import mismatch, registry
 from sparsp_core.models.loading import files, vae_config
 from sparsp_core.models.mismatch import UnfitVaeError
@@ -19,6 +21,7 @@ from sparsp_core.models.vae import LEAST_ROWS
 from sparsp_core.planner import layout
 from sparsp_core.planner.memory import NoRoomError
 from sparsp_core.planner.work import Card, Decoding
+from sparsp_core.pool.devices import Device
 from sparsp_core.pool.model_requests import Decode, Problem, TimeDecoder, VaeSplit, ValidateDecoder
 from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.weights.requests import Arrange, LoadDecoder
@@ -108,15 +111,33 @@ class ParallelVae:
         if problem := stored.problems[len(trying)]:
             raise UnfitVaeError(problem.cause)
 
+    def timing_key(self, devices: Sequence[Device]) -> str:
+        """All that a decode's speed on these devices depends on."""
+        where = [(device.place, device.uuid or "cpu") for device in devices]
+        versions = f"torch {torch.__version__}, ComfyUI {comfy_compat.version()}"
+        return f"decode {self._build_config} {self._vae.vae_dtype} {self._shape[3:]} on {where}, {versions}"
+
+    def _seconds(self, handle: PoolHandle, parts: Mapping[int, range]) -> float:
+        key = f"{self.timing_key([handle.pool.devices[worker] for worker in parts])} {[*parts.values()]}"
+        if (seconds := disk_cache.load(key)) is None:
+            shape = (1, self._shape[1], self.adapter.shortest, *self._shape[3:])
+            seconds = max(handle.pool.call(parts, TimeDecoder(self.split(parts, handle), shape)))
+            disk_cache.store(key, seconds)
+        return self._shape[0] * seconds
+
     def seconds(
-        self, handle: PoolHandle, parts: Mapping[int, range], cards: Sequence[Card], alone: int
+        self, handle: PoolHandle, parts: Mapping[int, range], alone: Mapping[int, range] | None
     ) -> tuple[float, float]:
-        """Returns the seconds to decode one latent of each video: on these workers together, and on worker `alone`."""
-        shape = (1, self._shape[1], self.adapter.shortest, *self._shape[3:])
-        times = dict(zip(parts, handle.pool.call(parts, TimeDecoder(self.split(parts, handle), shape)), strict=True))
-        speeds = layout.relative(cards, [card.matmul_flops for card in cards])
-        apart = sum(seconds * speeds[worker] for worker, (_, seconds) in times.items()) / speeds[alone]
-        return self._shape[0] * max(together for together, _ in times.values()), self._shape[0] * apart
+        """Seconds for one latent of each video at the real size: in these `parts`, and on one worker `alone`.
+
+        A band can take another kernel than the whole picture, so neither follows from the other. Times stay on disk.
+        """
+        divided = self._seconds(handle, parts)
+        try:
+            return divided, self._seconds(handle, alone) if alone else math.inf
+        except WorkerMemoryError:
+            handle.pool.void(spare=Arrange)
+            return divided, math.inf
 
 
 class DecodeRequests:

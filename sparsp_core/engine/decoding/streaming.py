@@ -151,11 +151,11 @@ class StreamingVae:
         except UnfitVaeError as error:
             return [self._on_host(handle, error, self.shape[3:])]
         repeats = 1 if parallel.carries or self._tile else self._piece / min(self.block, self.shape[2])
-        times = parallel.seconds(handle, parts, cards, layout.decoder)
+        times = parallel.seconds(handle, parts, alone if len(parts) > 1 else None)
         ways = [
             dataclasses.replace(needs, parts=p, seconds=t * repeats) for p, t in zip((parts, alone), times, strict=True)
         ]
-        return ways if len(parts) > 1 else ways[:1]
+        return ways if len(parts) > 1 and math.isfinite(times[1]) else ways[:1]
 
     def _pieces(self) -> Pieces:
         return (

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import comfy.model_management as memory
@@ -9,7 +10,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from sparsp_core import comfy_compat
+from sparsp_core import comfy_compat, disk_cache
 from sparsp_core.engine import pools
 from sparsp_core.engine.decoding.parallel_vae import DecodeRequests, ParallelVae, left_to_host
 from sparsp_core.engine.engine import Engine
@@ -17,10 +18,13 @@ from sparsp_core.engine.handle import PoolHandle
 from sparsp_core.errors import InputError, RequestError, WorkerError, WorkerMemoryError
 from sparsp_core.models import mismatch
 from sparsp_core.models.mismatch import UnfitVaeError
+from sparsp_core.planner.work import Card, Decoding
 from sparsp_core.pool.requests import Begin
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.ui.progress import Progress
 
+_LEAST_GAIN = 1.1  # since the frames must also travel back
+_NO_GAIN = "was timed, and is no faster on several devices at this size"
 _IN_HAND = 3  # pieces that the workers have at one time
 
 
@@ -59,6 +63,17 @@ class _DecodeEngine(Engine):
         return "" if already else "the models now leave the cards to the VAE."
 
 
+def _gains(
+    handle: PoolHandle, parallel: ParallelVae, needs: Decoding, cards: Sequence[Card], parts: Mapping[int, range]
+) -> bool:
+    """Whether the divided decode is faster than a whole one on ComfyUI's card, or is the only one that fits."""
+    own = next(iter(handle.beside_host or handle.like_host), None)
+    if own is None or needs.whole + needs.memory + needs.passing > cards[own].memory - cards[own].overhead:
+        return True
+    divided, whole = parallel.seconds(handle, parts, parallel.divide(needs, cards, [own]))
+    return _LEAST_GAIN * divided < whole
+
+
 def _attempt(
     vae: Any, parallel: ParallelVae, latents: Tensor, handle: PoolHandle, progress: Progress, cramped: bool
 ) -> Tensor:
@@ -68,6 +83,9 @@ def _attempt(
         taken = needs.whole + (needs.memory + needs.passing) * len(part) // sum(map(len, parts.values()))
         handle.arrange([], {worker: 0 if cramped else max(0, cards[worker].memory - cards[worker].overhead - taken)})
     parallel.load(handle, list(parts))
+    if not _gains(handle, parallel, needs, cards, parts):
+        disk_cache.store(parallel.timing_key([pool.devices[worker] for worker in pool.near]), "whole")
+        raise UnfitVaeError(_NO_GAIN)
     pool.call(pool.everyone, Begin(trace=False, link_precision="exact"))
     progress.update(text=f"Decoding on {len(parts)} of {len(pool.near)} workers", decoders=list(parts))
     requests, picture = DecodeRequests(pool, parallel.split(parts, handle), raw=True), _Picture(vae, latents.shape)
@@ -95,10 +113,12 @@ def _check(vae: Any, latents: Tensor, settings: PoolSettings) -> None:
         raise InputError(
             f"samples has {latents.shape[1]} channels, but vae decodes {vae.latent_channels}. Load the model's own VAE."
         )
-    if len(pools.find_devices(settings)) < 2:
+    if len(devices := pools.find_devices(settings)) < 2:
         raise UnfitVaeError("has only one device to run on")
     if parallel.most < 2:
         raise UnfitVaeError("cannot divide so small a picture")
+    if disk_cache.load(parallel.timing_key(devices)):
+        raise UnfitVaeError(_NO_GAIN)
 
 
 def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, progress: Progress) -> Tensor:

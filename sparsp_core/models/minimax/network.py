@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import _pytree
 
 from sparsp_core.models.adapter import Args, Forward, Layer, ModelAdapter
 from sparsp_core.models.long_video import LongVideo, SoundStream
+from sparsp_core.models.minimax import block_sparse
 
 
 def _layout_class() -> Any:
@@ -34,10 +36,27 @@ class MiniMaxForward(Forward):
     def enter(self, args: Args) -> list[Tensor]:
         rank, x = self.rank, args["img"]
         self.before = len(x) - rank.grid.tokens
+        self._rope_freqs = args["rope_freqs"]
         self.own["rope_freqs"] = rank.cut(args["rope_freqs"], 1, self.before)
         if not rank.uncut:
             self.own["mod_segments"] = self._segments(args["mod_segments"], len(x))
         return [rank.cut(x, 0, self.before)]
+
+    def patched(self, patch: Any, extra: Args) -> Callable[[Args], Args]:
+        if not block_sparse.recognises(patch):
+            return super().patched(patch, extra)
+        if self.rank.memos is None:  # layers are validated with dense attention, and this patch apart from them
+            return extra["original_block"]
+        layer = block_sparse.SplitLayer(
+            patch, self.rank.memos.setdefault(block_sparse, {}), self.rank.model_call.window
+        )
+
+        def block(args: Args) -> Args:
+            if attention := layer.attention_for(args, self._rope_freqs):
+                args = args | {"attention": layer.split(attention, self._rope_freqs, self.in_order)}
+            return extra["original_block"](args)
+
+        return block
 
     def leave(self, hidden: list[Tensor]) -> Any:
         return self.rank.gather(hidden[0], 0, self.before)

@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsp_core.attention.rank import Rank
 from sparsp_core.attention.tiles import Grid
 from sparsp_core.models.adapter import OVERRIDE, Args, Forward
+from sparsp_core.models.minimax import block_sparse
 from sparsp_core.out_of_memory import is_out_of_memory
 from sparsp_core.patches import validate
 from sparsp_core.patches.validate import BRANCHES, TOKENS
@@ -26,11 +27,12 @@ from sparsp_core.transport.link import Link
 from sparsp_core.weights.prefetch import Prefetcher
 from sparsp_core.worker.applied_patches import AppliedPatches
 from sparsp_core.worker.override import AttentionArgs
-from sparsp_core.worker.stage import Finished, Stage, composed
+from sparsp_core.worker.stage import Finished, Stage, composed, patch_of
 from sparsp_core.worker.validation import override
 from sparsp_core.worker.validation.trace import Trace
 
 _MANY, _FEW = 97, 41  # tokens; primes, so that no patch can fold both into frames
+_BY_HEADS = "Block Sparse Attention"  # among what is proven
 _MARGIN = 4  # a patch may magnify the rounding that the unpatched layer has
 AROUND = Problem("whole", "goes around the attention function")
 _NOT_FINITE = Problem("unfit", "gave NaN when it was tried, so it could not be checked")
@@ -128,6 +130,11 @@ class LayerValidation:
             self.problems.append(_NOT_FINITE)
         elif not output.calls and not self._patches:
             self.problems.append(AROUND)
+        patch = patch_of(self._patch_set, self._stage.layers[self._index].hook)
+        if block_sparse.recognises(patch) and self._request.sparse:
+            self.problems.append(override.SPARSE)
+        elif block_sparse.recognises(patch) and _BY_HEADS not in self.proven | self._request.proven:
+            self.proven |= {_BY_HEADS} if override.splits_by_heads(patch, self._args[None][self._index]) else set()
         self._known = way in self._request.proven
         self._try_size(self._many)
         if not self.problems and every > self._many and not (self._known or way in self.proven | self._skipped):
@@ -216,7 +223,7 @@ class LayerValidation:
             options = {name: value for name, value in args["transformer_options"].items() if name not in left_out}
             options[OVERRIDE] = functools.partial(self._attention, case, patched, forward, len(hidden[0]), calls)
             self._stage.watch.inside = None
-            block = composed(patch_set, self._stage.layers[self._index].hook, self._extra)
+            block = composed(patch_of(patch_set, self._stage.layers[self._index].hook), self._extra, forward)
             out = forward.layer(
                 self._index, [x.clone() for x in hidden], args | {"transformer_options": options}, block
             )

@@ -1,12 +1,15 @@
 """Validates a workflow's attention override, apart from the layer: its kernel may quantise many tokens together."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
-from sparsp_core.models.adapter import Args
+from sparsp_core.models.adapter import Args, Attend
+from sparsp_core.models.minimax.block_sparse import SplitLayer
 from sparsp_core.patches.validate import BRANCHES, TOKENS, across_sizes, alike, distance, is_exact
 from sparsp_core.pool.model_requests import Problem
+from sparsp_core.worker.applied_patches import StateError
 from sparsp_core.worker.override import AttentionArgs
 
 _HEADS = Problem("whole", "treats attention's heads differently")
@@ -61,3 +64,22 @@ def sparsity(asked: AttentionArgs, tokens: int) -> Iterator[Problem]:
         if distance([second[:, :, ::2], second[:, :, 1::2]], [first[:, :, ::2], first[:, :, 1::2]]) > _REORDERED:
             yield SPARSE
             return
+
+
+def splits_by_heads(patch: Any, args: Args) -> bool:
+    """Checks that Block Sparse Attention on H3 gives the same for a few heads at a time. False if it is dense here."""
+    x, given = args["img"], {name: args[name] for name in ("rope_freqs", "transformer_options")}
+    if not (attention := (layer := SplitLayer(patch, {})).attention_for(args, given["rope_freqs"])):
+        return False
+
+    def in_parts(tensors: list[torch.Tensor], attend: Attend) -> torch.Tensor:
+        return torch.cat([attend(*part) for part in zip(*(each.chunk(4, 1) for each in tensors), strict=True)], 1)
+
+    h = torch.nn.functional.rms_norm(x, x.shape[-1:])
+    with layer.remembering():
+        expected = attention(h, **given)
+    if distance([layer.split(attention, given["rope_freqs"], in_parts)(h, **given)], [expected]) > (
+        across_sizes(x) if is_exact(x) else _QUANTISED
+    ):
+        raise StateError("cannot be divided by heads")
+    return True

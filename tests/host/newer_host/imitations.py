@@ -161,3 +161,35 @@ def wan_vae_late(patch, worker):
 
     if worker is not None:
         patch.setattr(Decoder3d, "forward", counting)
+
+
+def h3_takes_an_attention(patch, _):
+    """A layer's patch may hand it a function to use in its attention module's place."""
+    from comfy.ldm.minimax.model import Attention, MiniMaxH3Model
+
+    attend, forward = Attention.forward, MiniMaxH3Model._forward
+
+    def passing_it_on(replace):
+        def hook(args, extra):
+            def block(args):
+                options = args["transformer_options"] | {"attention": args.get("attention")}
+                return extra["original_block"](args | {"transformer_options": options})
+
+            return replace(args, {"original_block": block})
+
+        return hook
+
+    def with_hooks(self, x, timestep, context, transformer_options, **kwargs):
+        hooks = transformer_options.get("patches_replace", {}).get("dit", {})
+        replaced = {"patches_replace": {"dit": {key: passing_it_on(each) for key, each in hooks.items()}}}
+        return forward(self, x, timestep, context, transformer_options | replaced, **kwargs)
+
+    def given_or_own(self, x, rope_freqs=None, transformer_options=None):
+        if given := transformer_options.get("attention"):
+            return given(x, rope_freqs=rope_freqs, transformer_options=transformer_options)
+        return attend(self, x, rope_freqs, transformer_options)
+
+    patch.setattr(MiniMaxH3Model, "_forward", with_hooks)
+    patch.setattr(Attention, "forward", given_or_own)
+    # A quarter of the values serve as the gate, for which these files have no weights.
+    patch.setattr(Attention, "to_gate_compress", lambda self, x: self.qkv_proj(x).chunk(3, 1)[2] / 4, raising=False)

@@ -9,6 +9,8 @@ import comfy.patcher_extension
 import torch
 from comfy.ldm.flux.math import apply_rope1
 
+from . import block_sparse
+
 NODE_CLASS_MAPPINGS = {}
 
 
@@ -299,3 +301,13 @@ def injected(model):
     model.set_injections(
         "test", [comfy.patcher_extension.PatcherInjection(inject, lambda _: vars(linear).pop("forward", 0))]
     )
+
+
+@patch_node
+def h3_block_sparse(model, **settings):
+    patch = block_sparse.Settings(**settings)
+    model.add_callback_with_key("on_cleanup", "block_sparse_attention", lambda _: patch.reset())
+    for index, block in enumerate(model.get_model_object("diffusion_model").blocks):
+        model.set_model_patch_replace(
+            block_sparse.make_h3_block_patch(block, index, patch), "dit", "double_block", index
+        )

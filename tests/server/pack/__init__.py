@@ -211,6 +211,16 @@ class TestMixTokens:
         return (patched,)
 
 
+def _always_divide_decodes(request):
+    """The tests' VAEs are too small to gain from it."""
+    if any(node["class_type"] == "SparSPVAEDecode" for node in request["prompt"].values()):
+        importlib.import_module("sparsp_core.engine.decoding.whole")._gains = lambda *_: True
+    return request
+
+
+if "server" in sys.modules and hasattr(sys.modules["server"].PromptServer, "instance"):
+    sys.modules["server"].PromptServer.instance.add_on_prompt_handler(_always_divide_decodes)
+
 NODE_CLASS_MAPPINGS = {
     "TestAwaitWorkers": _node(("MODEL",), _await_workers, model="MODEL", seconds="FLOAT"),
     "TestClog": _node(("MODEL",), _clogged, model="MODEL"),
