@@ -3,8 +3,10 @@
 import argparse
 import functools
 import json
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from benchmarks.common import Results, interleaved, speed_up, spread, timed, tim
 from testkit import in_process, random_models
 from testkit.in_process import node
 
-LAYERS = 10
+LAYERS, STEPS = 10, 4
 
 
 def _with_audio(video: torch.Tensor, audio: torch.Tensor) -> Any:
@@ -93,25 +95,52 @@ def ltx_stream(base: Path, results: Results) -> None:
     results.add("LTX stream", relative_error=round(float(miss.norm() / whole.norm()), 4), psnr=round(decibels, 1))
 
 
-def speed(base: Path, results: Results, names: Sequence[str], repeats: int) -> None:
+@functools.cache
+def _inputs(name: str) -> dict[str, Any]:
+    case, model = cases()[name], node("UNETLoader", unet_name=f"{name}.safetensors")
+    pooled = None if name == "HunyuanVideo 1.5" else torch.randn(1, 768)
+    values = {"pooled_output": pooled, "attention_mask": torch.ones(1, 24).long(), **case.values}
+    prompts = {key: [[torch.randn(1, 24, case.width), values]] for key in ("positive", "negative")}
+    return {"model": model, **prompts, "latent_image": {"samples": case.latent}, "steps": STEPS, "cfg": 1.0}
+
+
+def _sample(name: str, **changes: Any) -> None:
+    node("KSampler", **_inputs(name) | changes)
+
+
+def compare(name: str, twin: Executor, repeats: int) -> dict[str, Any]:
+    """The ceiling is this process and its `twin` running stock at once."""
     from sparsp_core.ui import progress
 
-    for name, case in cases().items():
-        if names and name not in names:
-            continue
-        weights, config = case.make()
-        random_models.save(weights, base / "models" / "diffusion_models" / f"{name}.safetensors", config)
-        model = node("UNETLoader", unet_name=f"{name}.safetensors")
-        pooled = None if name == "HunyuanVideo 1.5" else torch.randn(1, 768)
-        values = {"pooled_output": pooled, "attention_mask": torch.ones(1, 24).long(), **case.values}
-        prompt, latent = [[torch.randn(1, 24, case.width), values]], {"samples": case.latent}
-        inputs = {"positive": prompt, "negative": prompt, "latent_image": latent, "steps": 2, "cfg": 1.0}
-        models = {"stock": model, "pool": node("SparSPModel", model=model, pool=node("SparSPPool", devices="cpu,cpu"))}
-        node("KSampler", **inputs | {"steps": 1}, model=models["pool"])
-        work = {key: functools.partial(node, "KSampler", **inputs, model=each) for key, each in models.items()}
-        seconds = interleaved({key: functools.partial(timed, each) for key, each in work.items()}, repeats)
-        figures = {"pool": speed_up(seconds["stock"], seconds["pool"]), "stock_seconds": spread(seconds["stock"])}
-        results.add(name, **figures, workers=times_of_workers(progress.runs[""].state["report"]))
+    def both(**changes: Any) -> None:
+        other = twin.submit(_sample, name, **changes)
+        _sample(name, **changes)
+        other.result()
+
+    pooled = node("SparSPModel", model=_inputs(name)["model"], pool=node("SparSPPool", devices="cpu,cpu"))
+    both(steps=1)
+    _sample(name, steps=1, model=pooled)
+    runs = {
+        "stock": lambda: timed(lambda: _sample(name)),
+        "pool": lambda: timed(lambda: _sample(name, model=pooled)),
+        "ceiling": lambda: timed(both) / 2,
+    }
+    seconds = interleaved(runs, repeats)
+    return {
+        **{key: speed_up(seconds["stock"], seconds[key]) for key in ("pool", "ceiling")},
+        "of_ceiling": speed_up(seconds["ceiling"], seconds["pool"]),
+        "pool_seconds": spread(seconds["pool"]),
+        "workers": times_of_workers(progress.runs[""].state["report"]),
+    }
+
+
+def speed(base: Path, results: Results, names: Sequence[str], repeats: int) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), in_process.start, (base,)) as twin:
+        for name, case in cases().items():
+            if not names or name in names:
+                weights, config = case.make()
+                random_models.save(weights, base / "models" / "diffusion_models" / f"{name}.safetensors", config)
+                results.add(name, **compare(name, twin, repeats))
 
 
 if __name__ == "__main__":

@@ -94,6 +94,12 @@ class Model:
                 f"SparSP Attention is set aside, because its patterns do not fit {self.name}'s attention."
             )
 
+    def runs_apart(self, name: str) -> bool:
+        """Whether any worker can run this method or module of the network by itself."""
+        in_layer = any(f"{name}.".startswith(f"{path}.") for layer in self.layers for path in layer.modules)
+        outer = bool(self.adapter_name) and name in self.patches.modules and not in_layer
+        return outer or name in self.adapter.weighted_calls
+
     def no_adapter(self, cause: str) -> UnfitError:
         return UnfitError(f"SparSP has no adapter for {self.name}, and {cause}", "")
 

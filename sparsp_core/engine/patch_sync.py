@@ -1,5 +1,6 @@
 """Sends a model call's patches to the workers, and validates them before the call is sent."""
 
+import collections
 import dataclasses
 import hashlib
 import uuid
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from sparsp_core import backend_flags
 from sparsp_core.engine import model as adapters
@@ -15,14 +17,17 @@ from sparsp_core.engine.dispatch import Grain, Item, split_call
 from sparsp_core.engine.engine import ReplanError
 from sparsp_core.engine.model import Model
 from sparsp_core.engine.pools import own_versions
+from sparsp_core.engine.state_sync import StateSync
+from sparsp_core.errors import InputError
 from sparsp_core.models.adapter import Args
 from sparsp_core.models.mismatch import NEWER, UnfitError
 from sparsp_core.models.wan.pose_cache import SESSION
-from sparsp_core.patches import packing, rules
+from sparsp_core.patches import network_state, packing, rules, titles
+from sparsp_core.patches.observer import Observer
 from sparsp_core.patches.patch_set import PatchSet
 from sparsp_core.planner.layout import Layout
-from sparsp_core.pool.model_requests import Patching, Problem, SendPatches, Validate
-from sparsp_core.pool.pool import Pool
+from sparsp_core.pool.model_requests import CallMethod, Outcome, Patching, Problem, SendPatches, Validate
+from sparsp_core.pool.pool import Pending, Pool
 from sparsp_core.transport.values import is_plain
 
 _ADAPTER_LAYERS = 2  # of each stage are validated; the second has the first side layer
@@ -49,6 +54,9 @@ class PatchSync:
         self._tensors: dict[int, tuple[Tensor, int]] = {}  # those that the workers have, with their checksums
         self._digests: list[bytes] = []  # of each version
         self._sent: dict[int, tuple[Model, PatchSet]] = {}
+        self._states: dict[str, StateSync] = collections.defaultdict(lambda: StateSync(pool, layout))  # by model
+        self._state_names: tuple[str, ...] = ()  # these two are of the latest call
+        self._observer: Observer | None = None
 
     def _send(self, model: Model, patch_set: PatchSet) -> int:
         model.findings.pickled = True
@@ -76,7 +84,7 @@ class PatchSync:
             model.findings,
         )
         alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
-        rows = {} if findings.together else {apart.index(item): item.inputs for item in alone}
+        rows = {} if findings.together or findings.serial else {apart.index(item): item.inputs for item in alone}
         assert patching.version is not None
         case = (self._digests[patching.version], joint.grid, len(rows), findings.whole)
         proven, pending = findings.proven.setdefault(case, set()), []
@@ -90,7 +98,7 @@ class PatchSync:
                     alone=rows,
                     layers=list(self._layout.layers(stage)[rank :: len(workers)]) if rows or not findings.whole else [],
                     split=not findings.whole,
-                    outside=worker == self._layout.workers[-1][-1],
+                    outside=worker == self._layout.workers[-1][0 if self._state_names else -1],
                     sparse=self._sparse,
                     proven=proven,
                 )
@@ -133,6 +141,23 @@ class PatchSync:
         self, model: Model, inputs: Args, inner: bool = False, objects: Args | None = None, grain: Grain = "item"
     ) -> list[Item]:
         """Syncs a call's patches and cuts it into items. Raises if they need another layout, or cannot use the pool."""
+        findings, options = model.findings, inputs["transformer_options"]
+        observer = Observer(model.patches, model.layers[-1].hook, options)
+        self._observer = observer if observer.exists and findings.observed else None
+        if self._observer:
+            inputs = inputs | {"transformer_options": observer.taken_from(options)}
+        may_observe = observer.exists and findings.observed is None
+        try:
+            return self._items(model, inputs, inner, objects, grain, may_observe)
+        except UnfitError:
+            if not may_observe:
+                raise
+        findings.observed = True
+        raise ReplanError
+
+    def _items(
+        self, model: Model, inputs: Args, inner: bool, objects: Args | None, grain: Grain, may_observe: bool
+    ) -> list[Item]:
         options, patch_set = rules.divide(
             model.patcher, inputs["transformer_options"], model.patches.finder.find(), objects
         )
@@ -148,18 +173,31 @@ class PatchSync:
                 raise UnfitError(f"This ComfyUI's {model.name} is given objects that no worker can have", "")
             if model.adapter_name:
                 self._validate_adapter(model, inputs, inner)
+        self._state_names = network_state.names_in(patch_set.objects, model.patches.names) if model.adapter_name else ()
+        if self._state_names and not model.findings.stateful:  # it decides for all the branches at once
+            model.findings.stateful = True
+            raise ReplanError
         version = self._send(model, patch_set) if patch_set else None
-        patching = Patching(backend_flags.read() | model.flags, version, inner)
-        items = split_call(model, inputs, patching, "call" if model.findings.together else grain)
+        patching = Patching(backend_flags.read() | model.flags, version, inner, bool(self._observer))
+        items = split_call(
+            model, inputs, patching, "call" if model.findings.together or model.findings.serial else grain
+        )
         if not model.adapter_name:  # it has no layers to validate
             return items
         if version is None or not patch_set.patches:
             return items
+        runs_layers = self._states[model.key].send(model, self._state_names, items[0]) if self._state_names else True
+        if isinstance(runs_layers, Problem):
+            model.findings.learn(runs_layers, patch_set.patches)
+        if not runs_layers:
+            return items
         call = (items[0].grid, len(items), float(options["sigmas"][0]), tuple(options["cond_or_uncond"]), inner)
-        if (case := (self._digests[version], call, self._sparse)) in model.findings.tried:
+        if (case := (self._digests[version], call, self._sparse)) in model.findings.tried and not self._state_names:
             return items
         if problems := self._validate(model, inputs, patching):
             worst = next((problem for problem in problems if problem.kind in ("unfit", "sparse")), problems[0])
+            if may_observe:
+                raise rules.unfit(patch_set.patches, worst.cause)
 
             def fails(part: PatchSet) -> bool:
                 alone = dataclasses.replace(patching, version=self._send(model, part))
@@ -171,6 +209,30 @@ class PatchSync:
             raise ReplanError
         model.findings.tried.add(case)
         return items
+
+    def after_call(self, model: Model, request: Pending[Outcome]) -> None:
+        """Give the patches in ComfyUI's process what the latest call has left for them."""
+        findings, name, observer = model.findings, model.adapter.forward.state, self._observer
+        for reply in request.replies.values():
+            if reply.state is not None:
+                self._states[model.key].take(model, reply.state)
+            if observer and reply.last_layer is not None:
+                result = reply.last_layer.to(model.patcher.load_device)
+                if not (findings.observer_tried or observer.only_looks(name, result)):
+                    findings.observed = False
+                    raise ReplanError
+                findings.observer_tried = True
+                if not observer.show(name, result):  # it has state by now, so the call cannot be made again
+                    findings.observed = False
+                    who = titles.titled([observer.patch])
+                    raise InputError(f"{who} began to change the last layer's result. Queue again to run on one card.")
+
+    def call(self, model: Model, name: str, args: Any, kwargs: Args, objects: Args | None = None) -> Any:
+        """Runs a method of the network, or a module outside its layers, on one worker."""
+        patch_set = rules.divide(model.patcher, {}, model.patches.finder.find(), objects)[1]
+        version = self._send(model, patch_set) if name in model.patches.modules and patch_set.patches else None
+        (result,) = self._pool.call(self._layout.members[:1], CallMethod(model.key, name, args, kwargs, version))
+        return _pytree.tree_map_only(Tensor, lambda x: x.to(args[0].device if args else "cpu"), result)
 
     def learn(self, version: int, problem: Problem) -> None:
         """Records the problem of a model call that went wrong although its patches had passed validation."""

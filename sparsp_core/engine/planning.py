@@ -85,13 +85,16 @@ def plan(request: SampleRequest, work: Work, facts: PoolFacts) -> ExecutionPlan:
     sparsity = work.sparsity if sparse else None
     if sparsity and timed.timings:
         sparsity = dataclasses.replace(sparsity, time_share=max(timing.ratio for timing in timed.timings.values()))
-    model_calls = (1,) * len(work.model_calls) if any(model.findings.together for model in models) else work.model_calls
+    serial = any(model.findings.serial for model in models)
+    together = serial or any(model.findings.together for model in models)
+    model_calls = (1,) * len(work.model_calls) if together else work.model_calls
     work = dataclasses.replace(
         work, sparsity=sparsity, link_precision=request.pool.link_precision, model_calls=model_calls
     )
     by_heads = any(model.patches.attention_override for model in models)
     constraints = dataclasses.replace(
         request.pool.constraints,
+        stages=request.pool.constraints.stages or int(not whole and serial),
         whole=whole,
         by_heads=by_heads,
         micro_batches=all(model.allows_micro_batches for model in models),

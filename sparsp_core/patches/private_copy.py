@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import copyreg
 import enum
 import functools
 import random
@@ -17,12 +18,17 @@ LARGEST_COPIED = 1 << 20  # elements; a larger tensor was handed in to be read, 
 _SHARED_MODULES = {*sys.stdlib_module_names, "torch", "numpy"}
 
 
+def _slots(thing: Any) -> list[str]:
+    names: list[str] = copyreg._slotnames(type(thing))  # type: ignore[attr-defined]
+    return [name for name in names if hasattr(thing, name)]
+
+
 def _is_copied(thing: Any, shared: tuple[type, ...]) -> bool:
     """Whether this is a plain object of someone's own class. One with a finalizer owns something outside Python."""
     if isinstance(thing, (type, enum.Enum, torch.nn.Module, *shared)) or hasattr(type(thing), "__del__"):
         return False
     foreign = type(thing).__module__.partition(".")[0] not in _SHARED_MODULES
-    return hasattr(thing, "__dict__") and (foreign or isinstance(thing, types.SimpleNamespace))
+    return (hasattr(thing, "__dict__") or bool(_slots(thing))) and (foreign or isinstance(thing, types.SimpleNamespace))
 
 
 def _is_global(function: types.FunctionType) -> bool:
@@ -33,8 +39,8 @@ def _is_global(function: types.FunctionType) -> bool:
 
 
 class _Copier:
-    def __init__(self, shared: tuple[type, ...]) -> None:
-        self._shared = shared
+    def __init__(self, shared: tuple[type, ...], largest: float) -> None:
+        self._shared, self._largest = shared, largest
         self._copies: dict[int, Any] = {}
 
     def _begin(self, thing: Any, replica: Any) -> Any:
@@ -72,7 +78,7 @@ class _Copier:
             replica = self._begin(thing, copy.copy(thing))
             for key, value in thing.items() if isinstance(thing, dict) else enumerate(thing):
                 replica[key] = self.of(value)
-        elif isinstance(thing, torch.Tensor) and thing.numel() <= LARGEST_COPIED:
+        elif isinstance(thing, torch.Tensor) and thing.numel() <= self._largest:
             replica = self._begin(thing, thing.clone())
         elif isinstance(thing, torch.Generator):
             replica = self._begin(thing, torch.Generator(thing.device).set_state(thing.get_state()))
@@ -83,10 +89,13 @@ class _Copier:
             replica = self._begin(thing, copy.copy(thing))
         elif _is_copied(thing, self._shared):
             replica = self._begin(thing, copy.copy(thing))
-            vars(replica).update({name: self.of(value) for name, value in vars(thing).items()})
+            own = getattr(thing, "__dict__", {})
+            getattr(replica, "__dict__", {}).update({name: self.of(value) for name, value in own.items()})
+            for name in _slots(thing):
+                object.__setattr__(replica, name, self.of(getattr(thing, name)))
         return replica
 
 
-def private_copy(thing: Any, shared: tuple[type, ...] = ()) -> Any:
+def private_copy(thing: Any, shared: tuple[type, ...] = (), largest: float = LARGEST_COPIED) -> Any:
     """Returns a deep copy that includes closures. Networks, `shared` types, classes and globals are not copied."""
-    return _Copier(shared).of(thing)
+    return _Copier(shared, largest).of(thing)

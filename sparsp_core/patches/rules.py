@@ -54,6 +54,9 @@ class Findings:
 
     whole: bool = False
     together: bool = False
+    stateful: bool = False  # a step cache keeps state in the network
+    observed: bool | None = None  # whether a patch on the last layer stays on the host, once one has failed on a worker
+    observer_tried: bool = False
     pickled: bool = False  # some travel as code, which only the same Python can run
     unfit: tuple[str, str] | None = None
     guidance_calls_model: bool = False
@@ -61,6 +64,11 @@ class Findings:
     proven: dict[Hashable, set[str]] = field(default_factory=dict)  # the traces that hold, by the real size
     notes: list[str] = field(default_factory=list)
     grains: dict[tuple[bool, int], Any] = field(default_factory=dict)  # how finely calls are cut, with no adapter
+
+    @property
+    def serial(self) -> bool:
+        """Whether calls must be whole, and each end before the next, since a patch takes something from each."""
+        return self.stateful or bool(self.observed)
 
     def note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]

@@ -17,12 +17,14 @@ from sparsp_core.transport.values import record
 class Patching:
     """The back-end `flags` for a model call, and the `version` of the patch set that the workers were sent, if any.
 
-    With `inner`, the host has run the network's forward as far as its wrappers, and the model call is the rest.
+    With `inner`, the host has run the network's forward as far as its wrappers, and the model call is the rest. If
+    it is `observed`, the last layer's result comes back too.
     """
 
     flags: dict[str, Any]
     version: int | None = None
     inner: bool = False
+    observed: bool = False
 
 
 @record
@@ -38,6 +40,10 @@ class Problem:
     cause: str
 
 
+class StateError(Exception):
+    """A patch keeps state that the pool cannot carry, or cannot be set up on a worker."""
+
+
 class PatchError(Exception):
     """A model call's output cannot be trusted, because of its patches."""
 
@@ -49,7 +55,7 @@ class PatchError(Exception):
 @record
 @dataclass(frozen=True)
 class Outcome:
-    """A worker's reply to a model call. Only the last stage's first rank has the `output`.
+    """A worker's reply to a model call. Only the last stage's first rank has the `output`, and what patches need.
 
     A worker that reports a `problem` with a version of the patch set has left the call, so its peers may never answer.
     """
@@ -57,6 +63,8 @@ class Outcome:
     output: Any
     demand: Tensor | None
     problem: tuple[int, Problem] | None = None
+    state: dict[str, Any] | None = None  # of the network
+    last_layer: Any = None  # its result
 
 
 @dataclass(frozen=True)
@@ -74,13 +82,14 @@ class LackingFormats(Request[list[str]]):
 
 
 @dataclass(frozen=True)
-class CallMethod(Request[Tensor]):
-    """Calls a method of the network, other than its forward, that needs its weights."""
+class CallMethod(Request[Any]):
+    """Calls a method of the network other than its forward, or a module outside its layers, under these patches."""
 
     model: str
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    version: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +104,38 @@ class SendPatches(Request[None]):
     version: int
     data: Tensor
     tensors: dict[int, tuple[Tensor, bool]]
+
+
+@record
+@dataclass(frozen=True)
+class StateTensor:
+    """A tensor in a network's state. A large one has a `number`, and no `data` if the receiver has it or needs none."""
+
+    number: int | None
+    data: Tensor | None
+    shape: torch.Size
+    dtype: torch.dtype
+    on_card: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SendState(Request[None]):
+    """Sends the `state` of the network's attributes with these `names`, for the next model call."""
+
+    on_cpu: ClassVar[bool] = True
+    model: str
+    names: tuple[str, ...]
+    state: dict[str, Any]
+    in_use: list[int]  # the numbers of the large tensors that are still needed
+
+
+@dataclass(frozen=True)
+class RunsLayers(Request[bool | Problem]):
+    """Asks whether the patched forward would run the layers for these inputs, or answer from its state."""
+
+    model: str
+    inputs: dict[str, Any]
+    patching: Patching
 
 
 @dataclass(frozen=True, kw_only=True)

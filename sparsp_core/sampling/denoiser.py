@@ -23,6 +23,7 @@ from sparsp_core.engine.dispatch import Caching, Dispatcher, Item, joined
 from sparsp_core.engine.model import Model
 from sparsp_core.engine.session import Session
 from sparsp_core.models.adapter import Args
+from sparsp_core.patches import rules
 from sparsp_core.patches.windows import WindowStates
 from sparsp_core.planner.schedule import Pass
 from sparsp_core.pool.model_requests import CallMethod, Outcome
@@ -126,6 +127,7 @@ class PoolDenoiser:
         self._job, self._request, self._plan = job, job.request, job.plan
         self._cutter = Cutter(job.request, job.plan, job.fps, job.streams, latents, job.guides)
         self._dispatcher, self._patch_sync, self._stepped = session.dispatcher, session.patch_sync, stepped
+        self._pool = session.pool
         self._sparse_from = job.sparse_from if session.plan.sparse else -1.0
         self._network: Callable[[Args], Tensor] | None = None
         self._latest_conds: dict[tuple[int, int], dict[str, Any]] = {}  # one entry: they are as large as the window
@@ -223,6 +225,17 @@ class PoolDenoiser:
         options = self._cutter.options(inputs["transformer_options"], self._plan.windows[of.window])
         return self._patch_sync.items(model, inputs | {"transformer_options": options}, *rest)
 
+    def _with_state(self, of: Pass, query: ModelQuery, items: list[Item]) -> _Flight:
+        """Runs a call to its end, since the network holds one window's state at a time.
+
+        Its output is not logged, because a replay from the journal would not rebuild that state.
+        """
+        (request,) = self._submit(of, query, items)
+        while not self._dispatcher.done([request]):
+            self._pool.pump()
+        self._patch_sync.after_call(self._request.experts[query.expert].model, request)
+        return _Flight([], lambda: joined([self._dispatcher.output(request)], _CPU))
+
     def _through_guider(self, of: Pass, framing: Framing, query: ModelQuery) -> Flight:
         expert, key = query.expert, (of.window, query.expert)
         model = self._request.experts[expert].model
@@ -232,7 +245,7 @@ class PoolDenoiser:
         if not (guider := self._guiders.pop(key, None)):
             self._states.enter(of.window, expert)
             with self._states.of(of.window):
-                guider = WindowGuider(self._held[expert], of.window, framing.shapes)
+                guider = WindowGuider(self._held[expert], of.window, framing.shapes, self._patch_sync)
         state: Callable[[], AbstractContextManager[None]] = functools.partial(self._states.of, of.window)
         calls = itertools.count()
         if self._plan.whole or of.call + 1 < self._job.calls:
@@ -244,8 +257,11 @@ class PoolDenoiser:
             place = (of.window, of.call, next(calls))
             if (logged := self._journal.output(*place)) is not None:
                 return _Flight([], lambda: logged)
+            items = self._items(of, model, call.inputs, call.inner, call.objects)
+            if model.findings.serial:
+                return self._with_state(of, query, items)
             self._states.check(model.patches)
-            requests = self._submit(of, query, self._items(of, model, call.inputs, call.inner, call.objects))
+            requests = self._submit(of, query, items)
 
             def output() -> Any:
                 found = joined(list(map(self._dispatcher.output, requests)), _CPU)
@@ -260,7 +276,10 @@ class PoolDenoiser:
         chance = torch.Generator().manual_seed(block_seed(block_seed(self._request.sampling.seed, of.window), of.call))
         self._at_work[of.window] = Coroutine(predict, chance.get_state())
         flight = _GuidedFlight(self._at_work[of.window], submit, state)
-        self.replayed += self._journal.has_pass(of.window, of.call) and flight.done
+        if not model.findings.serial:
+            self.replayed += self._journal.has_pass(of.window, of.call) and flight.done
+        elif flight.done:  # by now its wrapper has put the network's own forward back
+            self._states.check(model.patches)
         return flight
 
     def _directly(self, of: Pass, framing: Framing, query: ModelQuery) -> Flight:
@@ -288,6 +307,10 @@ class PoolDenoiser:
 
         evaluate(record)
         groups = [self._items(of, model, call) for call in calls]
+        if model.findings.serial:
+            raise rules.unfit(
+                model.patches.listed, "keeps state inside the network, with no wrapper that could reset it"
+            )
         requests = self._submit(of, query, [item for group in groups for item in group])
         counts = [len(group) for group in groups]
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sparsp_core import comfy_compat
 from sparsp_core.blocks.sampler import Coroutine, ModelQuery, Returned
+from sparsp_core.engine.patch_sync import PatchSync
 from sparsp_core.models.adapter import Args
 from sparsp_core.patches import rules
 from sparsp_core.sampling import latents as forms
@@ -112,10 +113,13 @@ class PausedSampling:
 class WindowGuider:
     """A stock guider for one window, with that window's own copy of the patches."""
 
-    def __init__(self, sampling: PausedSampling, window: int, shapes: Sequence[torch.Size]) -> None:
+    def __init__(
+        self, sampling: PausedSampling, window: int, shapes: Sequence[torch.Size], patch_sync: PatchSync
+    ) -> None:
+        self._patch_sync = patch_sync
         self._sampling, self._shown = sampling, window == 0 and list(shapes) == list(sampling.shapes)
         self._options, self._objects = sampling.patches_for(window)
-        patcher = samplers.light_patcher(sampling.expert, _CPU, self._forward)
+        patcher = samplers.light_patcher(sampling.expert, _CPU, self._forward, self._call)
         patcher.callbacks = self._options["transformer_options"]["callbacks"]
         patcher.model.latent_shapes = shapes
         patcher.pre_run()
@@ -130,6 +134,12 @@ class WindowGuider:
 
     def _forward(self, inputs: Args, inner: bool = False) -> Any:
         return self._ask(NetworkCall(inputs, inner, self._objects))
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        model = self._sampling.expert.model
+        if not model.runs_apart(name):
+            raise rules.unfit(rules.around_calls(model.patcher), f"runs the network's {name} by itself")
+        return self._patch_sync.call(model, name, args, kwargs, self._objects)
 
     def predict(self, ask: Callable[[NetworkCall], Any], x: Tensor, query: ModelQuery, conds: dict[str, Any]) -> Tensor:
         """Returns the guided prediction, stacked with the negative branch's if the query has two branches."""

@@ -15,15 +15,11 @@ from sparsp_core.out_of_memory import is_out_of_memory
 from sparsp_core.patches import kernels, origin, variables
 from sparsp_core.patches.patch_set import PatchSet
 from sparsp_core.patches.reach import Reach, Variable
-from sparsp_core.pool.model_requests import SendPatches
+from sparsp_core.pool.model_requests import SendPatches, StateError
 from sparsp_core.worker.stage import Stage
 
 _BOUND = ("_parameters", "_buffers")  # they change as weights come and go
 _STATE = "keeps state inside the network from one call to the next"
-
-
-class StateError(Exception):
-    """A patch keeps state, or cannot be set up. Each worker's state would differ from that in ComfyUI's process."""
 
 
 def _pickles() -> Any:

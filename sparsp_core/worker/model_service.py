@@ -1,6 +1,8 @@
 """A pool's worker. It serves the requests that run a model and its patches, and those for weights and decoding."""
 
+import contextlib
 import gc
+import operator
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -17,6 +19,7 @@ from sparsp_core.transport.link import Link
 from sparsp_core.worker.applied_patches import AppliedPatches
 from sparsp_core.worker.decode_service import DecodeService
 from sparsp_core.worker.dense_attention import DenseAttention, time_override
+from sparsp_core.worker.network_state import NetworkState
 from sparsp_core.worker.validation import validator
 from sparsp_core.worker.weight_service import WeightService
 
@@ -35,6 +38,8 @@ class ModelService(WeightService, DecodeService):
 
     def reset(self, request: Reset) -> None:
         self._cache.clear()
+        for share in self.shares.values():
+            share.stage.state = NetworkState()
         self._dense, self._versions, self._patch_tensors = DenseAttention(), {}, {}
         super().reset(request)
 
@@ -62,6 +67,18 @@ class ModelService(WeightService, DecodeService):
         stage = self.shares[request.model].stage
         self._versions[request.version] = AppliedPatches(request, stage, self._patch_tensors, self.device)
 
+    @serves(requests.SendState)
+    def take_state(self, request: requests.SendState) -> None:
+        self.shares[request.model].stage.state.take(request, self.device)
+
+    @serves(requests.RunsLayers)
+    def runs_layers(self, request: requests.RunsLayers) -> bool | Problem:
+        assert request.patching.version is not None
+        backend_flags.apply(request.patching.flags)
+        with self.prefetching(request.model, ()):
+            stage, patches = self.shares[request.model].stage, self._versions[request.patching.version]
+            return validator.runs_layers(stage, patches, request)
+
     @serves(requests.Validate)
     def validate(self, request: requests.Validate) -> tuple[list[Problem], set[str]]:
         backend_flags.apply(request.patching.flags)
@@ -84,8 +101,12 @@ class ModelService(WeightService, DecodeService):
                     return stage.run(request, self.link, self._cache, prefetcher, patch_set)
             except Exception as error:
                 return Outcome(None, None, (version, validator.patch_problem(error)))
+            finally:
+                stage.state.forget()
 
     @serves(requests.CallMethod)
     def call_method(self, request: requests.CallMethod) -> Any:
-        with self.prefetching(request.model, ()):
-            return getattr(self.shares[request.model].stage.network, request.method)(*request.args, **request.kwargs)
+        network, version = self.shares[request.model].stage.network, request.version
+        patches = contextlib.nullcontext() if version is None else self._versions[version].applied(compiled=False)
+        with self.prefetching(request.model, ()), patches:
+            return operator.attrgetter(request.method)(network)(*request.args, **request.kwargs)

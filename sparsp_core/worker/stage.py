@@ -15,11 +15,13 @@ from sparsp_core.models.adapter import OVERRIDE, Args, Forward, ModelAdapter
 from sparsp_core.models.argument_capture import CAPTURED
 from sparsp_core.models.minimax import block_sparse
 from sparsp_core.patches import validate
+from sparsp_core.patches.kernels import KERNEL
 from sparsp_core.patches.patch_set import PatchSet
 from sparsp_core.pool.model_requests import Outcome, RunModelCall
 from sparsp_core.transport.link import Link
 from sparsp_core.weights.prefetch import Prefetcher
 from sparsp_core.worker.micro_batches import MicroBatches
+from sparsp_core.worker.network_state import NetworkState
 from sparsp_core.worker.override import AttentionWatch, Override
 
 
@@ -47,7 +49,7 @@ class Stage:
     def __init__(self, network: Any, adapter: ModelAdapter, own: range) -> None:
         self.network, self.adapter, self.own = network, adapter, own
         self.layers = registry.layers_of(adapter, network)
-        self.watch = AttentionWatch()
+        self.watch, self.state = AttentionWatch(), NetworkState()
         self.modules = dict(network.named_modules(remove_duplicate=False))  # those that are removed too
         self.absent = torch.nn.Identity()  # in their place
         self._override: Callable[..., Tensor] | None = None
@@ -70,6 +72,20 @@ class Stage:
         """The override for compiled layers. It is the same function in every call, or they would be compiled again."""
         return torch.compiler.disable(self._attend)
 
+    def _with_options(self, index: int, block: Callable[[Args], Args], args: Args) -> Args:
+        """Runs a layer for a pack's own forward, which may give it no options.
+
+        It then gets those that lead to the exchange. As in stock, the user's attention override does not reach it.
+        """
+        steering = {name: each for name, each in args["transformer_options"].items() if name == OVERRIDE}
+
+        def given(_: Any, positional: tuple[Any, ...], named: Args) -> tuple[tuple[Any, ...], Args]:
+            has_options = any(isinstance(each, dict) for each in positional)
+            return positional, named if has_options else {"transformer_options": steering | {KERNEL: None}} | named
+
+        with self.modules[self.layers[index].modules[0]].register_forward_pre_hook(given, with_kwargs=True):
+            return block(args)
+
     def call(self, inputs: Args, hook: Callable[..., Args], patch_set: PatchSet | None, inner: bool, more: Args) -> Any:
         """Runs the network's forward, with `hook` in the place of every layer."""
         options = inputs["transformer_options"] | (patch_set.options if patch_set else {}) | more
@@ -77,15 +93,19 @@ class Stage:
 
         def informed(index: int, args: Args, extra: Args) -> Args:
             args = {"transformer_options": options} | args
+            if self.state.names:
+                extra = extra | {
+                    "original_block": functools.partial(self._with_options, index, extra["original_block"])
+                }
             return hook(index, args | {CAPTURED: dict(captured)} if captured else args, extra)
 
         hooks = {layer.hook: functools.partial(informed, index) for index, layer in enumerate(self.layers)}
         options["patches_replace"] = options.get("patches_replace", {}) | {"dit": hooks}
         self.watch.inside = None
         try:
-            return (self.network._forward if inner else self.network)(
-                **self.adapter.received(inputs) | {"transformer_options": options}
-            )
+            with self.state.in_place(self.network):
+                forward = self.network._forward if inner else self.network
+                return forward(**self.adapter.received(inputs) | {"transformer_options": options})
         finally:
             captured.clear()
             hooks.clear()  # they and the options refer to each other, which would keep the call's tensors on the card
@@ -98,6 +118,7 @@ class Stage:
         move = self.adapter.move_keys
         rank = Rank(request.model_call, link, cache, lambda keys, shift: move(self.network, keys, shift, options))
         run, steering = _StageForward(self, rank, inputs, prefetcher, patch_set), {}
+        run.observed = bool(request.patching and request.patching.observed)
         if patch_set or not rank.stock or run.forward.attends:
             self._override = run.override
             steering[OVERRIDE] = self._attend_outside_graph if patch_set and patch_set.compiling else self._attend
@@ -108,9 +129,12 @@ class Stage:
         finally:
             self._override = None
             run.close()
+        if self.state.names and run.layer in (-1, self.own[-1]):  # a step cache may skip them all
+            finishes = link.mesh.me == request.model_call.workers[-1][0]
+            return Outcome(output, rank.demand, state=self.state.outgoing()) if finishes else Outcome(None, rank.demand)
         if run.layer != self.own[-1] or not (patch_set or rank.stock or self.watch.overridden):
             raise RuntimeError(comfy_compat.lacking("a layer hook or the attention override for this model"))
-        return Outcome(output, rank.demand)
+        return Outcome(output, rank.demand, last_layer=run.result)
 
 
 class _StageForward:
@@ -121,6 +145,7 @@ class _StageForward:
         self.forward = stage.adapter.forward(stage.network, rank, inputs)
         self.hidden: list[Tensor] = []
         self.layer = -1
+        self.observed, self.result = False, None  # whether to keep the last layer's result, and that result
         self._user = patch_set.options.get(OVERRIDE) if patch_set else None
         self._batches: MicroBatches | None = None
         self.controlnets = [
@@ -194,6 +219,7 @@ class _StageForward:
         if own.stop < len(self.stage.layers):
             rank.hand_over([*hidden, *(torch.empty(0) if s.stream is None else s.stream for s in self.controlnets)])
         elif (whole := self.forward.leave(hidden)) is not None:
+            self.result = whole.clone() if self.observed else None  # the head may work in place
             return {**args, self.forward.state: whole}
         raise Finished
 

@@ -5,6 +5,7 @@ import pytest
 from sparsp_core.planner import cost
 from sparsp_core.planner.micro_batches import MicroBatching
 from tests.host import test_families, variants
+from tests.host.cards import usage
 from tests.host.faults import cancelled
 from tests.host.kit import blocks, empty, error, job, load_wan, node, ours, pool, pooled, stock
 from tests.host.test_carrying import pack, patched  # noqa: F401
@@ -63,3 +64,22 @@ def test_a_cancel_unwinds_them_and_the_job_resumes(model):
     expected = ours(inputs, pool=pool(2)).samples
     cancelled(inputs, "RunModelCall", 9)
     assert error(ours(inputs).samples, expected) < 1e-4
+
+
+@pytest.mark.simulated
+def test_each_costs_about_one_layers_launches_and_waits(monkeypatch):
+    def counted(layers, batching):
+        monkeypatch.setattr(cost, "best_micro_batching", lambda *_: batching)
+        inputs = job(patched("kernel", load_wan(f"counted_{layers}", heads=4, layers=layers)), empty(3), steps=1, cfg=1)
+        inputs["model"] = node("SparSPModel", model=inputs["model"], pool=pool(1, 2))
+        stock(inputs)
+        earlier = [usage(name)[1] for name in ("launches", "waits")]
+        stock(inputs)
+        return [usage(name)[1] - then for name, then in zip(("launches", "waits"), earlier, strict=True)]
+
+    def for_each_layer(batching):
+        return [(more - fewer) / 2 for more, fewer in zip(counted(4, batching), counted(2, batching), strict=True)]
+
+    (launches, waits), (in_three, waits_in_three) = map(for_each_layer, (None, MicroBatching(3, heads=1)))
+    assert launches < in_three < 3.5 * launches
+    assert 0 < waits_in_three <= 3 * waits  # of the copying threads, one for each piece in each direction

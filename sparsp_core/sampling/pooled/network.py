@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import Any
 
 import comfy.model_management as memory
@@ -22,11 +23,10 @@ from sparsp_core.errors import InputError, WorkerError
 from sparsp_core.models import mismatch
 from sparsp_core.models.adapter import Args
 from sparsp_core.models.mismatch import UnfitError
-from sparsp_core.patches import rules
+from sparsp_core.patches import network_state, rules
 from sparsp_core.planner.memory import NoRoomError
 from sparsp_core.planner.windows import whole_clip
 from sparsp_core.planner.work import Work
-from sparsp_core.pool.model_requests import CallMethod
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.sampling.pooled import without_adapter
 from sparsp_core.sampling.pooled.hooks import Hooks
@@ -40,7 +40,7 @@ def note(error: Exception) -> str:
 
 
 class OnHost:
-    """The real network on ComfyUI's card, which can take over in mid-sampling, as earlier calls left no state."""
+    """The real network on ComfyUI's card, which can take over in mid-sampling, as the workers keep no state."""
 
     def __init__(self, model: Model, shape: torch.Size, conds: dict[str, Any]) -> None:
         self._model, self._shape, self._conds = model, shape, conds
@@ -51,9 +51,10 @@ class OnHost:
         if not self._loaded or not any(loaded is patcher for loaded in memory.loaded_models(only_currently_used=True)):
             needed, least = comfy.sampler_helpers.estimate_memory(patcher, self._shape, self._conds)
             memory.load_models_gpu([patcher], memory_required=needed, minimum_memory_required=least)
+            network_state.return_to_card(self._model.network, patcher.load_device)
             self._loaded = True
         patcher.apply_hooks(hooks)
-        return getattr(patcher.model.diffusion_model, method)(*args, **kwargs)
+        return operator.attrgetter(method)(patcher.model.diffusion_model)(*args, **kwargs)
 
 
 def _sparse_from(attention: Attention, sigmas: torch.Tensor, sampling: Any) -> float:
@@ -112,25 +113,21 @@ class PooledNetwork:
         return self._proxy, conds, []
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Runs a method of the network that needs its weights, or that may, on a worker or else on the host."""
-        if not self._sampling.left and method not in self._model.adapter.weighted_calls:
+        """Runs a method or a module of the network that needs weights, or may, on a worker or else on the host."""
+        if not self._sampling.left and not self._model.runs_apart(method):
             part = f"the part of {self._model.name} that ComfyUI runs by itself ({method})"
             self._sampling.left = error = UnfitError(f"SparSP has no adapter for {part}", "")
             rules.remember(self._model.patcher, error)
             self._engine.give_back()
         if not self._sampling.left:
-            request = CallMethod(self._model.key, method, args, kwargs)
             try:
                 with mismatch.of_model(self._model.name):
-                    replies = self._engine.sample(
-                        lambda session: session.pool.call(session.layout.members[:1], request)
-                    )
-                    assert replies
-                    return replies[0].to(args[0].device)
+                    model = self._hooks.model()
+                    return self._engine.sample(lambda session: session.patch_sync.call(model, method, args, kwargs))
             except UnfitError as unfit:
                 self._sampling.left = unfit
             self._engine.give_back()
-        return self._on_host.call(None, method, *args, **kwargs)
+        return self._on_host.call(self._hooks.current, method, *args, **kwargs)
 
     def _forward(self, inputs: Args, inner: bool = False) -> Any:
         if not self._sampling.left:
@@ -184,6 +181,7 @@ class PooledNetwork:
             requests = session.dispatcher.submit(model.key, items, sparse, f"sigma {sigma:.3f}")
             while not session.dispatcher.done(requests):
                 session.pool.pump()
+            session.patch_sync.after_call(model, requests[0])
             return list(map(session.dispatcher.output, requests))
 
         if not model.adapter_name:

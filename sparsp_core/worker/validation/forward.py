@@ -22,7 +22,7 @@ from sparsp_core.worker.validation.trace import Trace
 
 Layer = Callable[[Tensor, bool], Tensor]
 
-_BETWEEN = Problem("unfit", "does work between its layers")
+BETWEEN = Problem("unfit", "does work between its layers")
 _NO_HOOKS = Problem("unfit", "does not offer all its layers to a patch")
 
 
@@ -45,15 +45,18 @@ class DryForward:
         self.problem: Problem | None = None
         self.entered: list[Tensor] = []
         self.output: list[Tensor] = []
+        self.state: list[Tensor] = []
         roots = [stage.modules[name] for layer in stage.layers for name in layer.modules]
         with contextlib.ExitStack() as hooks, contextlib.suppress(Finished):
             for module in {module for root in (*roots, stage.absent) for module in root.modules()}:
                 hooks.enter_context(module.register_forward_pre_hook(self._between))
             self.output = _tensors(stage.call(inputs, self._hook, patch_set, inner, {}))
+            left = _pytree.tree_leaves(stage.state.after)
+            self.state = [torch.as_tensor(each) for each in left if isinstance(each, Tensor | int | float)]
             self.problem = _NO_HOOKS if self._hooks < len(stage.layers) else None
 
     def _between(self, *_: Any) -> None:
-        self.problem = _BETWEEN
+        self.problem = BETWEEN
         raise Finished
 
     def _hook(self, index: int, args: Args, extra: Args) -> Args:
@@ -72,12 +75,13 @@ class DryForward:
 
 
 def way_through_layers(stage: Stage, inputs: Args, patch_set: PatchSet | None, inner: bool) -> Problem | None:
-    """Returns a problem unless the network's output rests on the last layer's result alone."""
+    """Returns a problem unless the network's output and state rest on the last layer's result alone."""
     still = DryForward(stage, inputs, patch_set, inner, lambda x, last: _noise_like(x) if last else x)
     moving = DryForward(stage, inputs, patch_set, inner, lambda x, last: _noise_like(x) if last else x.roll(1, -1))
     if problem := still.problem or moving.problem:
         return problem
-    return None if distance(moving.output, still.output) <= at_one_size(still.output[0]) else _BETWEEN
+    moved = distance(moving.output + moving.state, still.output + still.state)
+    return None if moved <= at_one_size(still.output[0]) else BETWEEN
 
 
 def _branches(stage: Stage, joint: Args, alone: Mapping[int, Args], patch_set: PatchSet, inner: bool) -> Problem | None:

@@ -8,8 +8,7 @@ import torch
 from sparsp_core.models.adapter import Args, Attend
 from sparsp_core.models.minimax.block_sparse import SplitLayer
 from sparsp_core.patches.validate import BRANCHES, TOKENS, across_sizes, alike, distance, is_exact
-from sparsp_core.pool.model_requests import Problem
-from sparsp_core.worker.applied_patches import StateError
+from sparsp_core.pool.model_requests import Problem, StateError
 from sparsp_core.worker.override import AttentionArgs
 
 _HEADS = Problem("whole", "treats attention's heads differently")

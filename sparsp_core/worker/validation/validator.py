@@ -3,10 +3,10 @@
 import dataclasses
 
 from sparsp_core.patches import validate
-from sparsp_core.pool.model_requests import Problem, Validate
+from sparsp_core.pool.model_requests import Problem, RunsLayers, StateError, Validate
 from sparsp_core.transport.link import Link
 from sparsp_core.weights.prefetch import Prefetcher
-from sparsp_core.worker.applied_patches import AppliedPatches, StateError
+from sparsp_core.worker.applied_patches import AppliedPatches
 from sparsp_core.worker.stage import AroundError, Stage
 from sparsp_core.worker.validation import forward
 from sparsp_core.worker.validation.layers import AROUND, LayerValidation
@@ -46,3 +46,12 @@ def of_patches(
             return layers.run(), layers.proven
     except Exception as error:
         return [patch_problem(error)], set()
+
+
+def runs_layers(stage: Stage, patches: AppliedPatches, request: RunsLayers) -> bool | Problem:
+    try:
+        with patches.applied(compiled=False) as patch_set:
+            dry = forward.DryForward(stage, request.inputs, patch_set, request.patching.inner)
+    except Exception as error:
+        return patch_problem(error)
+    return bool(dry.entered) or (dry.problem if dry.problem == forward.BETWEEN else False)

@@ -1,10 +1,12 @@
 """A pack with a patch of each kind. It is loaded as ComfyUI loads packs, so no worker can import it."""
 
+import dataclasses
 import threading
 import types
 from unittest import mock
 
 import comfy.ldm.modules.attention
+import comfy.ldm.wan.model
 import comfy.patcher_extension
 import torch
 from comfy.ldm.flux.math import apply_rope1
@@ -311,3 +313,90 @@ def h3_block_sparse(model, **settings):
         model.set_model_patch_replace(
             block_sparse.make_h3_block_patch(block, index, patch), "dit", "double_block", index
         )
+
+
+@patch_node
+def step_cache(model, threshold=0.25, keeps=lambda first, last: last, wrapped=True):
+    """Wan's forward, which reuses the layers' effect while the time moves little. Its layers get no options."""
+    network = model.get_model_object("diffusion_model")
+
+    def forward(self, x, t, context, freqs=None, transformer_options=None, **_):
+        x = self.patch_embedding(x.float()).to(x.dtype)
+        shape, x = x.shape[2:], x.flatten(2).transpose(1, 2)
+        e = self.time_embedding(comfy.ldm.wan.model.sinusoidal_embedding_1d(self.freq_dim, t).to(x.dtype))
+        given = {"txt": self.text_embedding(context), "vec": self.time_projection(e).unflatten(1, (6, -1)), "pe": freqs}
+        if not hasattr(self, "cached"):
+            self.cached = {"time": None, "effect": None, "skips": []}
+        cached, hooks = self.cached, transformer_options.get("patches_replace", {}).get("dit", {})
+        cached["skips"].append(cached["time"] is not None and bool((cached["time"] - t)[0] < 1000 * threshold))
+        if cached["skips"][-1]:
+            return self.unpatchify(self.head(x + cached["effect"], e), shape)
+        results = [x]
+        for index, block in enumerate(self.blocks):
+
+            def layer(args, block=block):
+                return {"img": block(args["img"], e=args["vec"], freqs=args["pe"], context=args["txt"])}
+
+            hook = hooks.get(("double_block", index), lambda args, extra: extra["original_block"](args))
+            results.append(hook(given | {"img": results[-1].clone()}, {"original_block": layer})["img"])
+        cached |= {"time": t, "effect": keeps(results[1], results[-1]) - x}
+        return self.unpatchify(self.head(results[-1], e), shape)
+
+    replaced = mock.patch.object(network, "forward_orig", types.MethodType(forward, network))
+
+    def wrapper(apply, call):
+        if call["timestep"][0] == call["c"]["transformer_options"]["sample_sigmas"][0] and hasattr(network, "cached"):
+            del network.cached
+        with replaced:
+            return apply(call["input"], call["timestep"], **call["c"])
+
+    if wrapped:
+        model.set_model_unet_function_wrapper(wrapper)
+    else:
+        model.add_object_patch("diffusion_model.forward_orig", replaced.new)
+
+
+@patch_node
+def uses_the_network(model, part):
+    """A wrapper that sets an attribute on the network that it is handed, and runs this part of that network."""
+
+    def wrapper(executor, x, timestep, context, *args, **kwargs):
+        network = executor.class_obj
+        module = network.get_submodule(part)
+        gain = module(context if part[0] == "t" else x.new_ones(module.in_features)).std() if part else 0
+        negated = types.MethodType(lambda self, *given: -type(self).unpatchify(self, *given), network)
+        with mock.patch.object(network, "unpatchify", negated):
+            return executor(x, timestep, context, *args, **kwargs) * (1 + gain)
+
+    model.add_wrapper("diffusion_model", wrapper)
+
+
+@dataclasses.dataclass(slots=True)
+class Memory:
+    results: list
+    calls: int
+
+
+@patch_node
+def forecast(model, changes_from=99):
+    """After two calls, every other one runs only the head, on a line through the last layer's earlier results."""
+    memory = Memory([], 0)
+
+    def wrapper(executor, x, t, context, clip_fea, time_dim_concat, options, **kwargs):
+        network, memory = executor.class_obj, options["forecast memory"]
+        memory.calls += 1
+        if memory.calls > 2 and memory.calls % 2:
+            e = network.time_embedding(comfy.ldm.wan.model.sinusoidal_embedding_1d(network.freq_dim, t))
+            tokens = network.head((1.5 * memory.results[-1] - 0.5 * memory.results[-2]).to(x.device), e[:, None])
+            return network.unpatchify(tokens, [x.shape[2], x.shape[3] // 2, x.shape[4] // 2])
+
+        def last(args, extra):
+            out = extra["original_block"](args)
+            memory.results.append(out["img"].clone())
+            return {"img": 2 * out["img"]} if len(memory.results) > changes_from else out
+
+        options = options | {"patches_replace": {"dit": {("double_block", len(network.blocks) - 1): last}}}
+        return executor(x, t, context, clip_fea, time_dim_concat, options, **kwargs)
+
+    model.model_options["transformer_options"]["forecast memory"] = memory
+    model.add_wrapper("diffusion_model", wrapper)
