@@ -58,8 +58,8 @@ class SparSPBlocks(io.ComfyNode):
                     list(ANCHORS),
                     default="auto",
                     tooltip=(
-                        "Show every window the video's first latent, so that it keeps the subject. auto: when "
-                        "starting from an image, but not in chain."
+                        "Show every window the video's first latent, so that it keeps the subject. auto: for a "
+                        "VACE reference and, except in chain, for a start image or trim_latents. Not for MiniMax H3."
                     ),
                 ),
             ],
