@@ -17,6 +17,7 @@ import torch
 from benchmarks.common import Results, interleaved, speed_up
 from sparsp_core.planner import cost
 from testkit import in_process, random_models
+from testkit.comfyui import ROOT
 from testkit.in_process import node
 from testkit.machines import Served, listing
 from testkit.slow_link import Throttle
@@ -79,7 +80,7 @@ def main() -> None:
     args, results = parser.parse_args(), Results("hiding")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         in_process.start(base := Path(folder))
-        in_process.load(Path(__file__).with_name("pack"))  # which also gives the workers a link that can be slowed
+        in_process.load(ROOT / "testkit" / "pack")  # which also gives the workers a link that can be slowed
         weights = random_models.wan(HEADS, LAYERS, ffn_dim=1024)
         random_models.save(weights, base / "models" / "diffusion_models" / "wide.safetensors")
         model = node("BenchAttention", model=node("UNETLoader", unet_name="wide.safetensors"))

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from testkit.comfyui import ComfyUI
+from testkit.comfyui import ROOT, ComfyUI
 from testkit.graph import Graph, Output
 from testkit.server import Server, link
 from testkit.submit import Outcome, submit
@@ -20,7 +20,7 @@ _seeds = itertools.count()  # a new one for every run, so nothing comes from Com
 
 
 def serve(base: Path, models: Path, flags: Sequence[str] = ("--cpu",), **environment: str) -> Server:
-    link(base / "custom_nodes" / "benchmarks", Path(__file__).with_name("pack"))
+    link(base / "custom_nodes" / "benchmarks", ROOT / "testkit" / "pack")
     link(base / "models", models)
     host = ComfyUI(Path(os.environ["COMFYUI_DIR"]), Path(sys.executable))
     return Server(host, base, flags=flags, environment=environment)

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.simulated
 # The sizes for real cards would take a CPU hours. One check fails, with words that must not reach the file.
 START = """
 import getpass, runpy, socket, sys
-from sparsp_core.host import bootstrap
+from sparsp_core import bootstrap
 
 def import_comfy(*given, original=bootstrap.import_comfy):
     original(*given)
-    from sparsp_core.host import doctor_full
+    from sparsp_core.diagnostics import doctor_full
 
     def fail():
         raise OSError(f"{getpass.getuser()} on {socket.gethostname()} cannot read {doctor_full.__file__}")

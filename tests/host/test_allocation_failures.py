@@ -81,9 +81,9 @@ def test_a_job_with_a_lora_and_a_streamed_decode(fail_each, encoded, monkeypatch
 
     run(1)
     places = fail_each(run)
-    for place in ("weight_adapter", "bands.py", "stage.py", "sparsp-merge", "sparsp-receive", "sparsp-sampler"):
+    for place in ("weight_adapter", "vae_parallel.py", "stage.py", "sparsp-merge", "sparsp-receive", "sparsp-sampler"):
         assert place in places
-    assert "base_vae.py" in fail_each(lambda turn: run(turn, vaes[1 - turn % 2]))  # a new decoder's trial and timing
+    assert "models/vae.py" in fail_each(lambda turn: run(turn, vaes[1 - turn % 2]))  # a new decoder's trial and timing
 
 
 @pytest.mark.parametrize(

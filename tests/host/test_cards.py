@@ -237,7 +237,7 @@ def test_a_decode_that_runs_out_drops_the_models_weights_and_then_goes_to_the_ho
     cards(24, 24)
     template.by_our_sampler(pool=pool(2))
     assert "on 2 workers" in decode(24, 24, unseen=9)["text"]
-    assert caplog.text.count("ran out of memory") == 1
+    assert sum("ran out of memory" in message for message in caplog.messages) == 1
     assert "ran out of memory on the workers" in decode(24, 24, unseen=22.3)["text"]
     assert "on 2 workers" in decode(24, 24)["text"]
 

@@ -77,9 +77,10 @@ def test_each_costs_about_one_layers_launches_and_waits(monkeypatch):
         stock(inputs)
         return [usage(name)[1] - then for name, then in zip(("launches", "waits"), earlier, strict=True)]
 
-    def for_each_layer(batching):
-        return [(more - fewer) / 2 for more, fewer in zip(counted(4, batching), counted(2, batching), strict=True)]
+    def measured(batching):
+        (launches, waits), (fewer, _) = counted(4, batching), counted(2, batching)
+        return (launches - fewer) / 2, waits  # a race between threads can save one wait, so those are not subtracted
 
-    (launches, waits), (in_three, waits_in_three) = map(for_each_layer, (None, MicroBatching(3, heads=1)))
+    (launches, waits), (in_three, waits_in_three) = map(measured, (None, MicroBatching(3, heads=1)))
     assert launches < in_three < 3.5 * launches
-    assert 0 < waits_in_three <= 3 * waits  # of the copying threads, one for each piece in each direction
+    assert waits < waits_in_three <= 3 * waits  # of the copying threads, one for each piece in each direction

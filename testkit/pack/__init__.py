@@ -1,4 +1,4 @@
-"""Nodes for the benchmarks."""
+"""Nodes for the benchmarks and the template job."""
 
 import gc
 import importlib
@@ -11,7 +11,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parents[2]))  # ComfyUI may load this before the pack itself
 pools: Any = importlib.import_module("sparsp_core.engine.pools")
 startup: Any = importlib.import_module("sparsp_core.pool.startup")
-startup.start = importlib.import_module("testkit.services").start_with("benchmarks.slow_service:start")
+startup.start = importlib.import_module("testkit.services").start_with("testkit.slow_service:start")
 
 # ComfyUI collects garbage after a prompt, for half a second. That would land in whichever run came next.
 gc.freeze()
