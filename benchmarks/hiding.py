@@ -27,8 +27,8 @@ SHARE = 0.8
 POOLS = {
     "shared": ("cpu,cpu", "shared"),
     "distributed": ("cpu,cpu", "distributed"),
-    "another machine": ("cpu,attic:cpu", "distributed"),
-    "another machine, TLS": ("cpu,attic:cpu", "shared"),
+    "another machine": ("cpu,attic:0", "distributed"),
+    "another machine, TLS": ("cpu,attic:0", "shared"),
 }
 
 
