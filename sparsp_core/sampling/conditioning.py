@@ -217,7 +217,8 @@ class Cutter:
         if self._request.video.infinity and self._plan.settings.context_mode == "chain" and self._plan.settings.anchor:
             # Stable Video Infinity 2 Pro: the start image, the last latents unmarked, then zeros in place of grey.
             settled = settled & (torch.tensor(window.latents) > 0)[:, None, None]
-            blank = self._request.experts[0].model.patcher.get_model_object("latent_format").process_out(0 * finished)
+            latent_format = self._request.experts[0].model.patcher.get_model_object("latent_format")
+            blank = latent_format.process_out(torch.zeros_like(finished))
             pictures = torch.where(unknown.amin((0, 1, 3, 4)).cpu()[:, None, None] > 0, blank, pictures)
         else:
             values[_UNKNOWN] = unknown.cpu() * ~settled
