@@ -84,7 +84,7 @@ class PatchSync:
             model.findings,
         )
         alone = list({item.branch[0]: item for item in reversed(apart)}.values()) if len(apart) > 1 else []
-        rows = {} if findings.together or findings.serial else {apart.index(item): item.inputs for item in alone}
+        rows = {} if findings.one_batch else {apart.index(item): item.inputs for item in alone}
         assert patching.version is not None
         case = (self._digests[patching.version], joint.grid, len(rows), findings.whole)
         proven, pending = findings.proven.setdefault(case, set()), []
@@ -179,9 +179,7 @@ class PatchSync:
             raise ReplanError
         version = self._send(model, patch_set) if patch_set else None
         patching = Patching(backend_flags.read() | model.flags, version, inner, bool(self._observer))
-        items = split_call(
-            model, inputs, patching, "call" if model.findings.together or model.findings.serial else grain
-        )
+        items = split_call(model, inputs, patching, "call" if model.findings.one_batch else grain)
         if not model.adapter_name:  # it has no layers to validate
             return items
         if version is None or not patch_set.patches:

@@ -86,8 +86,8 @@ def plan(request: SampleRequest, work: Work, facts: PoolFacts) -> ExecutionPlan:
     if sparsity and timed.timings:
         sparsity = dataclasses.replace(sparsity, time_share=max(timing.ratio for timing in timed.timings.values()))
     serial = any(model.findings.serial for model in models)
-    together = serial or any(model.findings.together for model in models)
-    model_calls = (1,) * len(work.model_calls) if together else work.model_calls
+    one_batch = any(model.findings.one_batch for model in models)
+    model_calls = (1,) * len(work.model_calls) if one_batch else work.model_calls
     work = dataclasses.replace(
         work, sparsity=sparsity, link_precision=request.pool.link_precision, model_calls=model_calls
     )

@@ -15,6 +15,7 @@ from sparsp_core.models.adapter import Args
 from sparsp_core.models.minimax import block_sparse
 from sparsp_core.patches import variables
 from sparsp_core.patches.model_patches import ModelPatches
+from sparsp_core.patches.patch_set import layer_patch
 from sparsp_core.patches.private_copy import private_copy
 from sparsp_core.patches.reach import MODELS, Reach
 from sparsp_core.transport.values import is_plain
@@ -23,10 +24,6 @@ from sparsp_core.weights.checksum import checksums
 
 class _Unseen:
     """Takes the place of the layer's arguments, which only the workers have."""
-
-
-def _in_place_of(hook: tuple[str, int], options: Args) -> Any:
-    return options.get("patches_replace", {}).get("dit", {}).get(hook)
 
 
 def _passes_on(args: Any, extra: Args) -> Any:
@@ -48,8 +45,8 @@ class Observer:
     """A patch that a wrapper has put around the last layer for one call. A patch that it wraps stays on the workers."""
 
     def __init__(self, model: ModelPatches, hook: tuple[str, int], options: Args) -> None:
-        self._model, self._hook, self.patch = model, hook, _in_place_of(hook, options)
-        listed = _in_place_of(hook, model.patcher.model_options.get("transformer_options", {}))
+        self._model, self._hook, self.patch = model, hook, layer_patch(options, hook)
+        listed = layer_patch(model.patcher.model_options.get("transformer_options", {}), hook)
         self.exists = isinstance(self.patch, types.FunctionType) and self.patch is not listed
         cells = [cell for cell in self.patch.__closure__ or () if cell != types.CellType()] if self.exists else []
         held = ((cell, cell.cell_contents) for cell in cells)

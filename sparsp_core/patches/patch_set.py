@@ -11,6 +11,11 @@ from sparsp_core.patches import kernels
 from sparsp_core.transport.values import is_plain, leaves
 
 
+def layer_patch(options: Mapping[str, Any], hook: tuple[str, int]) -> Any:
+    """Returns the patch that these transformer options put in a layer's place, or None."""
+    return options.get("patches_replace", {}).get("dit", {}).get(hook)
+
+
 def _only(nested: Any, wanted: Callable[[Any], bool]) -> Any:
     def kept(item: Any) -> bool:
         parts = item[2:] if isinstance(item, tuple) else [item]  # a hook or a variable

@@ -73,6 +73,11 @@ class Findings:
     def note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]
 
+    @property
+    def one_batch(self) -> bool:
+        """Whether the branches of guidance must share a model call."""
+        return self.together or self.serial
+
     def keep_tokens_together(self, who: str, cause: str) -> None:
         self.whole = True
         self.note(f"{who} {cause}, {_COSTS['whole']}. {NEWER}")

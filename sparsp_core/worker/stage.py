@@ -16,7 +16,7 @@ from sparsp_core.models.argument_capture import CAPTURED
 from sparsp_core.models.minimax import block_sparse
 from sparsp_core.patches import validate
 from sparsp_core.patches.kernels import KERNEL
-from sparsp_core.patches.patch_set import PatchSet
+from sparsp_core.patches.patch_set import PatchSet, layer_patch
 from sparsp_core.pool.model_requests import Outcome, RunModelCall
 from sparsp_core.transport.link import Link
 from sparsp_core.weights.prefetch import Prefetcher
@@ -35,7 +35,7 @@ class AroundError(Exception):
 
 def patch_of(patch_set: PatchSet | None, hook: tuple[str, int]) -> Any:
     """Returns the patch that the workflow has put in a layer's place, or None."""
-    return patch_set.options.get("patches_replace", {}).get("dit", {}).get(hook) if patch_set else None
+    return layer_patch(patch_set.options, hook) if patch_set else None
 
 
 def composed(patch: Any, extra: Args, forward: Forward) -> Callable[[Args], Args]:
