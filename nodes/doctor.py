@@ -15,7 +15,6 @@ class SparSPDoctor(io.ComfyNode):
             description="Checks this machine's devices, links and kernels, and a toy run on them, in about a minute.",
             inputs=[pool_input()],
             outputs=[io.String.Output(display_name="report", tooltip="Text to paste into a bug report.")],
-            hidden=[io.Hidden.extra_pnginfo],
             is_output_node=True,
         )
 
@@ -27,5 +26,5 @@ class SparSPDoctor(io.ComfyNode):
     def execute(cls, pool: Any = None) -> io.NodeOutput:
         from sparsp_core.diagnostics.doctor import examine_with_progress
 
-        report = examine_with_progress(pool, cls.hidden and cls.hidden.extra_pnginfo)
+        report = examine_with_progress(pool)
         return io.NodeOutput(report, ui={"text": [report]})

@@ -1,7 +1,6 @@
 """What ComfyUI loads: the nodes, the routes of the player and the folders of the toy model."""
 
 import logging
-import sys
 from typing import Any
 
 import folder_paths
@@ -10,6 +9,7 @@ from comfy_api.latest import ComfyExtension
 from sparsp_core import comfy_compat, toy
 
 from .attention import SparSPAttention
+from .auto import SparSPAuto
 from .blocks import SparSPBlocks
 from .doctor import SparSPDoctor
 from .model import SparSPModel
@@ -17,6 +17,7 @@ from .pool import SparSPPool
 from .prompt_timeline import SparSPPromptTimeline
 from .sampler import SparSPSampler
 from .sampler_custom import SparSPSamplerCustom
+from .sampler_custom_advanced import SparSPSamplerCustomAdvanced
 from .toy_prompt import SparSPToyPrompt
 from .vae_decode import SparSPVAEDecode
 from .wan_long_video import SparSPWanLongVideo
@@ -28,19 +29,22 @@ class SparSP(ComfyExtension):
             folder_paths.add_model_folder_path(file.parent.name, str(file.parent))
         if incompatibility := comfy_compat.incompatibility():
             logging.error(incompatibility)
-        elif server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
+        elif server := comfy_compat.running_server():
             from sparsp_core.engine.prewarm import Prewarmer
+            from sparsp_core.ui import switch
             from sparsp_core.ui.job_routes import JobRoutes
             from sparsp_core.ui.routes import add_routes
 
             add_routes(server)
             JobRoutes(server)
             Prewarmer(server)
+            switch.add_to(server)
 
     async def get_node_list(self) -> list[Any]:
         return [
             SparSPSampler,
             SparSPSamplerCustom,
+            SparSPSamplerCustomAdvanced,
             SparSPModel,
             SparSPVAEDecode,
             SparSPPool,
@@ -50,4 +54,5 @@ class SparSP(ComfyExtension):
             SparSPPromptTimeline,
             SparSPDoctor,
             SparSPToyPrompt,
+            SparSPAuto,
         ]

@@ -62,7 +62,7 @@ class SparSPPool(io.ComfyNode):
                     "idle_minutes",
                     default=10,
                     min=0,
-                    max=10080,
+                    max=limits.IDLE_MINUTES,
                     step=1,
                     tooltip="How long idle workers stay ready for the next run. 0 ends them after each run.",
                 ),

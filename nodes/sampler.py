@@ -17,6 +17,7 @@ class SparSPSampler(io.ComfyNode):
             "SparSP Sampler",
             "KSampler, VAE Decode and Save Video in one: on all your GPUs, at any length, shown as it is made.",
             [
+                *sampler_base.model_inputs(),
                 io.Int.Input(
                     "seed",
                     default=0,

@@ -1,6 +1,7 @@
-"""What the two samplers share: their sockets, their later widgets, their outputs and the call into the core."""
+"""What the samplers share: their sockets, their later widgets, their outputs and the call into the core."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from comfy.cli_args import args
@@ -27,17 +28,41 @@ def cfg_input() -> Any:
     )
 
 
-def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> io.Schema:
+def latent_input() -> Any:
+    return io.Latent.Input("latent_image", tooltip="An empty video latent of any length, or a video to change.")
+
+
+def model_inputs() -> list[Any]:
+    return [
+        io.Model.Input("model", tooltip="From a stock loader. With two experts, the high-noise one."),
+        io.Conditioning.Input("positive", tooltip="What the video should show."),
+        io.Conditioning.Input("negative", tooltip="What it should not."),
+        latent_input(),
+    ]
+
+
+def noise_input() -> Any:
+    return io.Noise.Input("noise", tooltip="From RandomNoise or DisableNoise.")
+
+
+def schedule_inputs() -> list[Any]:
+    return [
+        io.Sampler.Input(
+            "sampler", tooltip="From KSamplerSelect or any other sampler node. It is run once for each block."
+        ),
+        io.Sigmas.Input(
+            "sigmas", tooltip="Each step's noise level, for both experts. If the last is above zero, no video is made."
+        ),
+    ]
+
+
+def schema(node_id: str, name: str, description: str, own_inputs: list[Any], latents: Sequence[Any] = ()) -> io.Schema:
     return io.Schema(
         node_id=node_id,
         display_name=name,
         category=CATEGORY,
         description=description,
         inputs=[
-            io.Model.Input("model", tooltip="From a stock loader. With two experts, the high-noise one."),
-            io.Conditioning.Input("positive", tooltip="What the video should show."),
-            io.Conditioning.Input("negative", tooltip="What it should not."),
-            io.Latent.Input("latent_image", tooltip="An empty video latent of any length, or a video to change."),
             *own_inputs,
             io.Int.Input(
                 "switch_step",
@@ -106,7 +131,7 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any]) -> 
             io.Vae.Input("audio_vae", optional=True, tooltip="For LTX-2 and MiniMax H3. Unconnected: a silent video."),
         ],
         outputs=[
-            io.Latent.Output(tooltip="The whole video's latents."),
+            *(latents or [io.Latent.Output(tooltip="The whole video's latents.")]),
             io.Video.Output(tooltip="The saved video; of a batch, the first."),
             io.String.Output(
                 display_name="report", tooltip="JSON: the settings used, the layout, and where the time went."
@@ -127,19 +152,28 @@ def stops_so_far() -> int:
     return progress.stops[comfy_compat.current_node()]
 
 
-def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    from sparsp_core.sampling.request import make_request
-    from sparsp_core.sampling.run import run
+def output_settings(hidden: Any, inputs: dict[str, Any]) -> Any:
+    """Takes the widgets about the saved file out of `inputs`."""
     from sparsp_core.ui.output import OutputSettings
-    from sparsp_core.ui.progress import workflow_id
 
     metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
-    widgets = {name: inputs.pop(name) for name in _OUTPUT_WIDGETS if name in inputs}
-    output = OutputSettings(**widgets, metadata=metadata, workflow_id=workflow_id(hidden and hidden.extra_pnginfo))
-    result = run(make_request(sampling, output, **inputs))
+    return OutputSettings(**{name: inputs.pop(name) for name in _OUTPUT_WIDGETS if name in inputs}, metadata=metadata)
+
+
+def node_output(result: Any, *latents: Any) -> io.NodeOutput:
     # A blocker with no message skips the later nodes without an error, as a Stop with nothing final should.
     video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)
     report = json.dumps(result.report, indent=1)
     shown: dict[str, Any] = {"images": result.entries, "animated": (True,)} if result.videos else {}
     shown |= {"with_drafts": result.with_drafts} if result.with_drafts else {}
-    return io.NodeOutput(result.latent or ExecutionBlocker(None), video, report, ui={**shown, "report": [report]})
+    given = (latent or ExecutionBlocker(None) for latent in latents)
+    return io.NodeOutput(*given, video, report, ui={**shown, "report": [report]})
+
+
+def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
+    from sparsp_core.sampling.job import VideoJob
+    from sparsp_core.sampling.request import make_request
+    from sparsp_core.sampling.run import run
+
+    result = run(VideoJob(make_request(sampling, output_settings(hidden, inputs), **inputs)))
+    return node_output(result, result.latent)

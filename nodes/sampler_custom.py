@@ -15,14 +15,9 @@ class SparSPSamplerCustom(io.ComfyNode):
             "SparSP Sampler Custom",
             "SparSP Sampler with the noise, sampler and sigmas of ComfyUI's custom sampling nodes.",
             [
-                io.Noise.Input("noise", tooltip="From RandomNoise or DisableNoise."),
-                io.Sampler.Input(
-                    "sampler", tooltip="From KSamplerSelect or any other sampler node. It is run once for each block."
-                ),
-                io.Sigmas.Input(
-                    "sigmas",
-                    tooltip="Each step's noise level, for both experts. If the last is above zero, no video is made.",
-                ),
+                *sampler_base.model_inputs(),
+                sampler_base.noise_input(),
+                *sampler_base.schedule_inputs(),
                 sampler_base.cfg_input(),
             ],
         )

@@ -12,6 +12,8 @@ LATENT_BYTES = 32 << 30
 WINDOW_TOKENS = 1_000_000
 BATCH = 64
 STEPS = 1_000
+NODES = 1_000  # in a workflow that is converted
+IDLE_MINUTES = 7 * 24 * 60
 SIDE_PIXELS = 8_192
 
 

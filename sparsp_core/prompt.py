@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 Graph = dict[str, dict[str, Any]]
+SAMPLERS = ("SparSPSampler", "SparSPSamplerCustom", "SparSPSamplerCustomAdvanced")
 
 
 def title(node: Mapping[str, Any]) -> str:
@@ -12,12 +13,16 @@ def title(node: Mapping[str, Any]) -> str:
 
 def without_cache_keys(graph: Graph) -> Graph:
     """Strips the nodes' cache keys from a prompt that has run, since ComfyUI would take them for current ones."""
-    return {key: {name: value for name, value in node.items() if name != "is_changed"} for key, node in graph.items()}
+    return {key: {name: value for name, value in graph[key].items() if name != "is_changed"} for key in graph}
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def sources(node: Mapping[str, Any]) -> list[str]:
     """Returns the ids of the nodes that are linked to a node's inputs."""
-    return [str(value[0]) for value in node["inputs"].values() if isinstance(value, list) and len(value) == 2]
+    return [str(value[0]) for value in node["inputs"].values() if is_link(value)]
 
 
 def upstream(graph: Graph, ids: Iterable[str]) -> Graph:
@@ -35,5 +40,6 @@ def refusal(answer: Mapping[str, Any], graph: Graph) -> str:
     error = answer.get("error", {})
     lines = [f"{error['message']} {error.get('details', '')}".strip()] if isinstance(error, dict) and error else []
     for key, found in answer.get("node_errors", {}).items():
-        lines += [f"  {title(graph[key])} ({key}): {e['message']}: {e['details']}" for e in found["errors"]]
+        name = title(graph.get(key, found))
+        lines += [f"  {name} ({key}): {e['message']}: {e['details']}" for e in found["errors"]]
     return "\n".join(lines) or str(answer)

@@ -3,24 +3,11 @@ import { element } from "./dom.js";
 import { Player } from "./player.js";
 import { isRunning } from "./runs.js";
 import { Strip } from "./strip.js";
-
-const ROWS_OF_WORKERS = 3; // more go into two columns, without their figures
-const SHARES = ["compute", "transfer", "wait"];
+import { gain, showWorkers } from "./workers.js";
 
 function clock(seconds) {
   const whole = Math.max(1, Math.round(seconds));
   return `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
-}
-
-function workerRow(worker) {
-  const total = SHARES.reduce((sum, name) => sum + worker[`${name}_s`], 0) || 1;
-  const percent = (name) => Math.round((100 * worker[`${name}_s`]) / total);
-  const parts = SHARES.map((name) => element("i", { className: name, style: `width: ${percent(name)}%` }));
-  const label = `${worker.device}  ${(worker.peak_bytes / 1e9).toFixed(1)} GB`;
-  const shares = SHARES.map((name) => `${name} ${percent(name)}%`).join("  ");
-  const bar = element("span", { className: "bar" }, ...parts);
-  const figures = element("span", { className: "shares" }, shares);
-  return element("div", { title: shares }, element("span", {}, label), bar, figures);
 }
 
 function headline({ status, queued, offline }) {
@@ -97,10 +84,8 @@ export class Panel {
     this.mute.hidden = !status.sound;
     const left = !this.stop.hidden && `${clock(status.seconds_left)} left`;
     const rate = status.frames_per_second && `${status.frames_per_second.toFixed(1)} frames/s`;
-    this.numbers.textContent = running || status.phase === "done" ? [left, rate].filter(Boolean).join(", ") : "";
-    const workers = status.workers ?? [];
-    this.workers.replaceChildren(...workers.map(workerRow));
-    this.workers.classList.toggle("many", workers.length > ROWS_OF_WORKERS);
+    this.numbers.textContent = running || status.phase === "done" ? [left, rate, gain(status)].filter(Boolean).join(", ") : "";
+    showWorkers(this.workers, status);
     this.showText();
     this.showItems(status.batch_size ?? status.videos?.length ?? 0);
     this.showVideo();

@@ -61,6 +61,7 @@ class Run {
     if (!(await this.findItem())) throw new Error("ComfyUI has forgotten that run. Press Run with the same seed.");
     const [, , prompt, extra_data, partial_execution_targets] = this.item;
     for (const node of Object.values(prompt)) delete node.is_changed;
+    extra_data.sparsp ??= null; // so that the switch stays as it was for that run
     await ask("/prompt", { prompt, extra_data, partial_execution_targets, client_id: api.clientId });
   }
 }

@@ -2,26 +2,29 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { nodeAt, rootGraph } from "./graphs.js";
 import { Jobs } from "./jobs.js";
+import { menuItems } from "./lengthen.js";
 import { Panel } from "./panel.js";
 import { Report } from "./report.js";
 import { Runs } from "./runs.js";
+import { Summary } from "./summary.js";
+import { addSwitch, settings } from "./switch.js";
 
-const SAMPLERS = ["SparSPSampler", "SparSPSamplerCustom"];
+const SAMPLERS = ["SparSPSampler", "SparSPSamplerCustom", "SparSPSamplerCustomAdvanced"];
 const NAME_BASED_ID = /^[0-9a-f]{8}-[0-9a-f]{4}-5/; // the editor's own ids are random, which is version 4
 const panels = new WeakMap();
-const rootGraph = () => app.rootGraph ?? app.graph;
 
-// Inside a subgraph, a node's id is a path such as 12:7.
-function panelAt(id) {
-  let node = { subgraph: rootGraph() };
-  for (const part of String(id).split(":")) node = node?.subgraph?.getNodeById(part);
-  return node && panels.get(node);
+const summary = new Summary(fileUrl, (id) => panels.has(nodeAt(id)) && nodeAt(id).graph === app.canvas.graph);
+
+function showRuns(changed = runs.ours()) {
+  for (const run of changed) panels.get(nodeAt(run.status.node))?.show(run);
+  summary.show(runs.ours());
 }
 
 const runs = new Runs(
   () => rootGraph().id,
-  (run) => panelAt(run.status.node)?.show(run),
+  (run) => showRuns([run]),
 );
 
 function fileUrl({ filename, subfolder, type }) {
@@ -74,9 +77,14 @@ function showMistake({ detail: { exception_type, exception_message } }) {
 
 app.registerExtension({
   name: "SparSP",
+  settings,
+  getNodeMenuItems: menuItems,
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("sparsp.css", import.meta.url) }));
     api.addEventListener("execution_error", showMistake);
+    addSwitch(summary.button);
+    document.body.append(summary.root);
+    app.canvas.canvas.addEventListener("litegraph:set-graph", () => setTimeout(showRuns));
     runs.listen();
     jobs.listen();
   },
@@ -90,7 +98,7 @@ app.registerExtension({
     if (ours && NAME_BASED_ID.test(workflow.id)) delete workflow.id;
   },
   afterConfigureGraph() {
-    runs.ours().forEach(runs.changed);
+    showRuns();
     runs.refresh();
     jobs.refresh();
   },

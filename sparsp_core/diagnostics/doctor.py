@@ -27,11 +27,12 @@ from sparsp_core.planner.blocks import BlockSettings
 from sparsp_core.pool.requests import ChooseKernel
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.remote import machines
+from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.pooled import wrappers
 from sparsp_core.sampling.request import SamplerSettings, make_request
 from sparsp_core.sampling.run import run
 from sparsp_core.ui.output import OutputSettings
-from sparsp_core.ui.progress import Progress, workflow_id
+from sparsp_core.ui.progress import Progress
 from sparsp_core.video import mp4
 from sparsp_core.video.frames import bt709_planes
 
@@ -145,7 +146,7 @@ class _Toy:
             pool=self._settings,
             blocks=BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2),
         )
-        result = run(request)
+        result = run(VideoJob(request))
         planes = torch.stack([torch.from_numpy(frame) for frame in mp4.read_planes(result.videos[0])])
         files.discard(result.videos[0])
         assert result.latent
@@ -191,10 +192,10 @@ def examine(
     return "\n".join([lines.pop(), *lines]), not failed
 
 
-def examine_with_progress(settings: PoolSettings | None, extra_pnginfo: Any) -> str:
+def examine_with_progress(settings: PoolSettings | None) -> str:
     """Runs the checks and returns the report, which the node's panel shows as it grows."""
     lines: list[str] = []
-    progress = Progress(memory.throw_exception_if_processing_interrupted, workflow=workflow_id(extra_pnginfo))
+    progress = Progress(memory.throw_exception_if_processing_interrupted, has_panel=True)
 
     def show(line: str) -> None:
         lines.append(line)

@@ -1,5 +1,6 @@
 """Planning: a function from a request and a pool's facts to a plan. It asks no worker, and writes nothing."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from sparsp_core.attention.patterns import Pattern
 from sparsp_core.attention.settings import Attention
 from sparsp_core.engine.fallback import PatternTimings
 from sparsp_core.engine.request import SampleRequest
-from sparsp_core.planner import planner
-from sparsp_core.planner.layout import Layout
+from sparsp_core.planner import cost, planner
+from sparsp_core.planner.layout import Layout, relative
 from sparsp_core.planner.memory import NoRoomError
 from sparsp_core.planner.work import Card, Decoding, Work
 
@@ -34,6 +35,7 @@ class ExecutionPlan:
     """How a request runs on a pool: its windows and decoder (in `work`), its layout and its attention."""
 
     work: Work
+    cards: Sequence[Card]
     estimate: planner.Estimate
     attention: Attention
     timed_choice: str | None  # "dense" or "sparse", if timing the pattern decided between them
@@ -49,6 +51,23 @@ class ExecutionPlan:
     @property
     def sparse(self) -> bool:
         return self.attention.pattern.name != "dense"
+
+    def gain(self, compute_seconds: Sequence[float], seconds: float) -> float:
+        """Estimates how many times as fast as on its fastest card a run was, from the time that each worker computed.
+
+        That time has the work that every rank repeats, so the simulated gain bounds it.
+        """
+        work, cards = self.work, [self.cards[worker] for worker in self.layout.members]
+        if len(cards) == 1:
+            return 1.0
+        speeds = relative(cards, [cost.speed(work, card) for card in cards])
+        gain = sum(own * speed for own, speed in zip(compute_seconds, speeds, strict=True)) / seconds
+        decoding = work.decode_seconds * work.plan.blocks[-1].stop * len(work.decoding.parts if work.decoding else ())
+        with contextlib.suppress(NoRoomError):
+            fastest = dataclasses.replace(cards[speeds.index(max(speeds))], machine="", lacks=frozenset())
+            alone = planner.choose(dataclasses.replace(work, decoding=None), [fastest], planner.Constraints())
+            gain = min(gain, (alone.seconds + decoding) / self.estimate.seconds)
+        return round(gain, 2)
 
 
 def _fastest(work: Work, facts: PoolFacts, constraints: planner.Constraints) -> tuple[Work, planner.Estimate]:
@@ -113,6 +132,7 @@ def plan(request: SampleRequest, work: Work, facts: PoolFacts) -> ExecutionPlan:
     notes += [f"The machine {name} gets the weights meanwhile, so that later runs can use it." for name in added]
     return ExecutionPlan(
         work=work,
+        cards=facts.cards,
         estimate=estimate,
         attention=request.attention if sparse or not asked_sparse else Attention(pattern=Pattern()),
         timed_choice=choice,

@@ -8,9 +8,9 @@ from typing import Any
 
 from sparsp_core import prompt
 from sparsp_core.pool.settings import PoolSettings
-from sparsp_core.ui import delivery
+from sparsp_core.ui import delivery, switch
 
-_USERS = ("SparSPModel", "SparSPSampler", "SparSPSamplerCustom")
+_USERS = ("SparSPModel", *prompt.SAMPLERS)
 _POLL_SECONDS = 0.05
 _VALIDATION_SECONDS = 10  # between a prompt's arrival and its place in the queue
 
@@ -18,7 +18,10 @@ _VALIDATION_SECONDS = 10  # between a prompt's arrival and its place in the queu
 def wanted(graph: prompt.Graph, outputs: Iterable[str]) -> PoolSettings | None:
     """Returns a valid prompt's pool settings, if its outputs need a pool and these are typed in, not computed."""
     needed = prompt.upstream(graph, outputs)
-    if not any(node["class_type"] in _USERS for node in needed.values()):
+    kinds = {node["class_type"] for node in needed.values()}
+    # The switch is also on for pictures, whose latents have no length.
+    video = any("width" in node["inputs"] and node["inputs"].get("length", 1) != 1 for node in needed.values())
+    if not kinds.intersection(_USERS) and not (switch.NODE in kinds and video):
         return None
     pools = [node for node in needed.values() if node["class_type"] == "SparSPPool"]
     if len(pools) > 1 or any(map(prompt.sources, pools)):

@@ -113,6 +113,7 @@ class Session:
             "sampling_seconds": round(seconds, 3),
             "estimated_seconds": round(estimated, 3),
             "simulated_seconds": round(self.plan.estimate.seconds, 3),
+            "estimated_gain": self.plan.gain([worker["compute_s"] for worker in workers], max(seconds, 1e-3)),
             "layout": {**self.layout.to_json(), "decoders": decoders, "transport": self.handle.started.transport},
             "workers": workers,
             "traffic": {name: sum(worker[name] for worker in workers) for name in ("kv_bytes", "ring_bytes")},

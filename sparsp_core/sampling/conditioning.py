@@ -60,7 +60,7 @@ def check(request: VideoRequest, plan: Plan) -> None:
         for key, timed in request.video.timed_options.items():
             for tensor in _tensors(model.patcher.model_options["transformer_options"].get(key)):
                 _check_fit(model.socket, key, tensor, timed, wanted)
-    for socket, conditioning in (("positive", request.positive), ("negative", request.negative)):
+    for socket, conditioning in request.named_prompts.items():
         rules.check_conditioning([values for _, values in conditioning], socket)
         for _, values in conditioning:
             guides.check_keyframes(values.get(guides.KEYFRAMES) or (), request.samples, socket, request.video)

@@ -1,6 +1,7 @@
 """How a request's video is cut: its blocks and windows, its guides, and the borders of its sound."""
 
 import dataclasses
+from typing import Any
 
 from sparsp_core.blocks import streams
 from sparsp_core.errors import InputError
@@ -90,9 +91,12 @@ def without_guides(request: VideoRequest) -> tuple[VideoRequest, AppendedGuides]
     if request.beginning is not None and request.beginning.shape[2] >= length:
         raise InputError("continue_from is as long as the video. Make latent_image longer.")
     guides = AppendedGuides(request.positive, own, own_mask, length, request.video)
-    positive, negative = ([[text, guides.without(values)] for text, values in prompt] for prompt in request.prompts)
+    positive, negative, *further = (
+        [[text, guides.without(values)] for text, values in prompt] for prompt in request.prompts
+    )
     latent = request.latent | {"samples": samples, "noise_mask": mask}
-    return dataclasses.replace(request, latent=latent, positive=positive, negative=negative), guides
+    prompts: dict[str, Any] = {"positive": positive, "negative": negative, "further_prompts": tuple(further)}
+    return dataclasses.replace(request, latent=latent, **prompts), guides
 
 
 def streams_for(request: VideoRequest, plan: Plan) -> streams.Streams:

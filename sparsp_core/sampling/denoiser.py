@@ -173,6 +173,7 @@ class PoolDenoiser:
             random_state=self._job.random_state if whole else torch.Generator().manual_seed(seed).get_state(),
             device=self._request.experts[0].model.patcher.load_device if whole else _CPU,
             stepped=lambda steps, estimate: self._stepped(block, steps, estimate),
+            denoised=functools.partial(self._journal.attach_denoised, block) if self._request.denoised else None,
         )
         return samplers.block_sampler(self._request, work)
 
@@ -191,9 +192,9 @@ class PoolDenoiser:
 
     def _process_conds(self, framing: Framing, expert: int) -> dict[str, Any]:
         request, model = self._request, self._patchers[expert].model
-        prompts = zip(("positive", "negative"), request.prompts, strict=True)
+        prompts = request.named_prompts.items()
         conds = {name: comfy.sampler_helpers.convert_cond(framing.conditioning(prompt)) for name, prompt in prompts}
-        for number, entry in enumerate(conds["positive"] + conds["negative"]):
+        for number, entry in enumerate(itertools.chain(*conds.values())):
             entry["uuid"] = uuid.UUID(int=number)  # patches know a prompt by it from step to step
         model.latent_shapes, mask = framing.shapes, framing.denoise_mask()
         seed, shapes = request.sampling.seed, framing.shapes

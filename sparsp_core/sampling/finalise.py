@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,10 @@ class Result:
     """A run's outputs. `latent` and `videos` are only what is final, maybe nothing; `with_drafts` has the rest."""
 
     latent: Latent | None
-    videos: list[Path]
-    entries: list[dict[str, str]]
-    with_drafts: list[dict[str, str]]
+    denoised: Latent | None
+    videos: Sequence[Path] = ()
+    entries: Sequence[dict[str, str]] = ()
+    with_drafts: Sequence[dict[str, str]] = ()
     no_video: str
     report: dict[str, Any]
 
@@ -86,6 +87,7 @@ class Finaliser:
     def result(self, pool_report: Mapping[str, Any]) -> Result:
         job, buffer, whole = self._job, self._buffer, self._buffer.whole
         drafts = buffer.drafts.finish(buffer.final)
+        denoised = self._latent(self._denoised()) if job.request.denoised and buffer.done else None
         with_drafts = [] if whole else buffer.save_with_drafts(drafts, self._journal.note)
         videos = buffer.save(functools.partial(self._when_there_is_room, folder=job.output.folder))
         self._end_journal(decoded=whole and bool(videos) and not buffer.faults)
@@ -106,7 +108,8 @@ class Finaliser:
         self._progress.update(with_drafts=with_drafts)
         self._progress.report(report, "done" if whole else "stopped", self._advice(report))
         return Result(
-            latent=self._latent() if buffer.done else None,
+            latent=self._latent(buffer.latents) if buffer.done else None,
+            denoised=denoised,
             videos=videos,
             entries=self._progress.state["videos"],
             with_drafts=with_drafts,
@@ -126,10 +129,18 @@ class Finaliser:
         length = self._buffer.spans[-1].stop / self._job.fps
         return f"Of {length:.1f} s, {final:.1f} s are final and {draft:.1f} s are a draft. Resume goes on from here."
 
-    def _latent(self) -> Latent:
+    def _denoised(self) -> torch.Tensor:
+        """The model's last estimate of each finished block, as rows. Blocks that were not sampled are as they came."""
+        rows = self._buffer.latents.clone()
+        for block, span in enumerate(self._job.plan.blocks[: self._buffer.done]):
+            if found := self._journal.block(block, "denoised"):
+                rows[:, :, span.start : span.stop] = found[0]
+        return rows
+
+    def _latent(self, rows: torch.Tensor) -> Latent:
         """Returns the LATENT output, with the guides behind the video again, as LTXVCropGuides expects."""
         job, buffer, given = self._job, self._buffer, self._job.asked
-        parts = job.streams.result(buffer.latents[:, :, : job.plan.blocks[buffer.done - 1].stop])
+        parts = job.streams.result(rows[:, :, : job.plan.blocks[buffer.done - 1].stop])
         if job.guides:
             parts[0] = torch.cat([parts[0], job.guides.latents.to(parts[0])], 2)
         latent = {key: value for key, value in given.latent.items() if buffer.sampled or key != "noise_mask"}

@@ -114,12 +114,14 @@ class VideoJob:
         facts = [model.facts(request.positive[0][0].shape[1]) for model in request.models]
         sparsity = request.attention.sparsity(self.grid, request.steps)
         dense_calls = sum(float(query.sigma[0]) > self.sparse_from for query in queries)
+        guider = request.experts[0].guider
+        guided = len(request.named_prompts) if guider and (guider.cfg != 1 or request.further_prompts) else 0
         work = Work(
             network=max(facts, key=lambda network: sum(network.layer_bytes)),
             plan=plan_windows(self.plan.settings, self.length) if self.plan.whole else self.plan,
             extra=self.extra_tokens,
             area=self.grid.area,
-            model_calls=tuple(len(request.samples) * sum(query.branches) for query in queries) or (1,),
+            model_calls=tuple(len(request.samples) * max(guided, sum(query.branches)) for query in queries) or (1,),
             switch=next((call for call, query in enumerate(queries) if query.expert), None),
             sparsity=sparsity and dataclasses.replace(sparsity, dense_calls=dense_calls),
         )

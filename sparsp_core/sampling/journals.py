@@ -1,11 +1,14 @@
 """A job on disk: the identity that names its journal, opening that, room for it, and the prompt that resumes it."""
 
 import contextlib
+import inspect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.model_base
 import comfy.model_patcher
+import comfy.samplers
 
 from sparsp_core import backend_flags, prompt
 from sparsp_core.blocks import timeline
@@ -14,7 +17,7 @@ from sparsp_core.engine.model import Model
 from sparsp_core.errors import InputError
 from sparsp_core.patches import packing
 from sparsp_core.patches.identity import Identity
-from sparsp_core.sampling import conditioning, guides
+from sparsp_core.sampling import conditioning, from_guider, guides
 from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.output_buffer import OutputBuffer
 from sparsp_core.storage import migrations, room
@@ -31,6 +34,12 @@ _METHOD = 1
 Flags = Sequence[Mapping[str, Any]]  # the back-end flags that each expert's callbacks set
 
 
+def _code_of(kind: type) -> list[Any]:
+    """The methods that a guider's class adds to ComfyUI's."""
+    own = itertools.takewhile(lambda base: base is not comfy.samplers.CFGGuider, kind.__mro__)
+    return [method for base in own for method in vars(base).values() if inspect.isfunction(method)]
+
+
 def identity(job: VideoJob, flags: Flags) -> str:
     """A digest of everything that decides the latents, and of nothing else."""
     request, models = job.asked, job.asked.models
@@ -42,6 +51,9 @@ def identity(job: VideoJob, flags: Flags) -> str:
     timed = job.fps if any(timeline.KEY in values for _, values in request.positive + request.negative) else None
     content: tuple[Any, ...] = (request.positive, request.negative, request.latent, request.beginning, timed)
     content += (request.sound, job.sound_noise) if request.sound else ()
+    if request.denoised:
+        guider = request.experts[0].guider
+        content += (request.further_prompts, guider and (_code_of(type(guider)), from_guider.own_state(guider)))
     opaque, patches = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel), [m.patches for m in models]
     link = () if request.pool.link_precision == "exact" else (request.pool.link_precision,)  # older journals have none
     carried, files = zip(*map(packing.identity, patches), strict=True)
@@ -124,9 +136,7 @@ def check_room(job: VideoJob, buffer: OutputBuffer, stored: StoredJob) -> int:
 
 
 def store_prompt(job: VideoJob, stored: StoredJob, progress: Progress) -> None:
-    running = progress.queue.get_current_queue_volatile()[0] if progress.queue else ()
-    item: Any = next((item for item in running if item[1] == progress.prompt_id), (0, "", {}, {}, []))
-    _, _, graph, extra_data, outputs, *_ = item
+    _, _, graph, extra_data, outputs, *_ = progress.item
     record = Record(
         prompt_id=progress.prompt_id,
         prompt=prompt.without_cache_keys(graph),

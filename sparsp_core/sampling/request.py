@@ -62,6 +62,7 @@ class Expert:
     model: Model
     sigmas: Tensor
     cfg: float
+    guider: Any = None  # one that does more than CFG. Each window then has a copy of it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +101,10 @@ class SamplerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class VideoRequest(SampleRequest):
-    """All that a SparSP sampler was asked. `latent` and `beginning` are the picture's, without the sound."""
+    """All that a SparSP sampler was asked. `latent` and `beginning` are the picture's, without the sound.
+
+    `prompt_names` are a guider's names for `prompts`. With `denoised`, the model's last estimate is wanted too.
+    """
 
     experts: list[Expert]
     sampling: SamplerSettings
@@ -115,14 +119,21 @@ class VideoRequest(SampleRequest):
     audio_vae: Any = None
     sound: Sound | None = None
     notes: tuple[str, ...] = ()
+    further_prompts: tuple[Conditioning, ...] = ()
+    prompt_names: tuple[str, ...] = ("positive", "negative")
+    denoised: bool = False
 
     @property
     def samples(self) -> Tensor:
         return self.latent["samples"]
 
     @property
-    def prompts(self) -> tuple[Conditioning, Conditioning]:
-        return self.positive, self.negative
+    def prompts(self) -> tuple[Conditioning, ...]:
+        return self.positive, self.negative, *self.further_prompts
+
+    @property
+    def named_prompts(self) -> dict[str, Conditioning]:
+        return {name: prompt for name, prompt in zip(self.prompt_names, self.prompts, strict=True) if prompt}
 
     @property
     def parts(self) -> list[Tensor]:

@@ -22,7 +22,6 @@ from sparsp_core.sampling.denoiser import PoolDenoiser
 from sparsp_core.sampling.finalise import Finaliser, Result
 from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.output_buffer import OutputBuffer
-from sparsp_core.sampling.request import VideoRequest
 from sparsp_core.sampling.steps import StepProgress
 from sparsp_core.storage.jobs import StoredJob
 from sparsp_core.storage.journal import Journal
@@ -36,11 +35,10 @@ _ADVICE = (
 )
 
 
-def run(request: VideoRequest) -> Result:
-    """Check the request, and sample, decode and save its video."""
-    job = VideoJob(request)
+def run(job: VideoJob) -> Result:
+    """Samples, decodes and saves a job's video."""
     with (
-        StreamProgress(memory.throw_exception_if_processing_interrupted, request.output.workflow_id) as progress,
+        StreamProgress(memory.throw_exception_if_processing_interrupted) as progress,
         journals.opened(job, progress) as (job, journal),
     ):
         return _Run(job, journal, progress).finish()
@@ -60,7 +58,7 @@ class _Run:
         self.passes = self.resumed = 0
         self._answered = False  # whether a model call has come back from the workers
         seconds = request.video.last_frame(job.length - 1) / job.fps
-        unused = [note for prompt in (request.positive, request.negative) for note in timeline.unused(prompt, seconds)]
+        unused = [note for prompt in request.prompts for note in timeline.unused(prompt, seconds)]
         for note in dict.fromkeys(unused):
             journal.note(note)
         progress.update(notes=[*job.notes, *journal.notes])

@@ -1,7 +1,8 @@
 """Runs ComfyUI's own guider and sampler on one block, with each call of the model turned into a `ModelQuery`."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import comfy.model_base
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from sparsp_core.blocks.sampler import Ask, ModelQuery, Sampler, Stepped
+from sparsp_core.blocks.timeline import Conditioning
 from sparsp_core.engine.proxy import proxy_model
 from sparsp_core.errors import InputError
 from sparsp_core.patches import rules, titles
@@ -63,14 +65,16 @@ def light_patcher(
     return patcher
 
 
-def guider(patcher: Any, request: VideoRequest, cfg: float) -> Any:
-    """Returns a stock CFG guider whose conditioning is only the prompts, since each window brings its own."""
-    made = comfy.samplers.CFGGuider(patcher)
-    prompts = (request.positive, request.negative)
-    made.set_conds(
-        *([[text, {"pooled_output": values.get("pooled_output")}] for text, values in prompt] for prompt in prompts)
-    )
-    made.set_cfg(cfg)
+def guider(patcher: Any, prompts: Mapping[str, Conditioning], cfg: float, like: Any = None) -> Any:
+    """Returns a stock CFG guider, or a copy of `like`, with only the prompts' texts. Each window brings the rest."""
+    made = comfy.samplers.CFGGuider(patcher) if like is None else copy.copy(like)
+    made.model_patcher, made.model_options, made.original_conds = patcher, patcher.model_options, {}
+    for name, prompt in prompts.items():
+        made.inner_set_conds(
+            {name: [[text, {"pooled_output": values.get("pooled_output")}] for text, values in prompt]}
+        )
+    if like is None:
+        made.set_cfg(cfg)
     return made
 
 
@@ -79,7 +83,7 @@ class BlockInputs:
     """What a block's sampler starts from.
 
     `guidance` says whether it applies the experts' guidance functions. By default it does, unless the windows' guiders
-    have applied them.
+    have applied them. `denoised` is given the model's last estimate as rows, just before the sampler ends.
     """
 
     noise: Any  # these three are as in a LATENT
@@ -91,6 +95,7 @@ class BlockInputs:
     device: torch.device
     stepped: Stepped
     guidance: bool | None = None
+    denoised: Callable[[Tensor], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +117,7 @@ def _sample_with(request: VideoRequest, index: int, block: BlockInputs, own: _Ow
     step = first_step = request.first_step(index)
 
     guiding: list[Any] = []
+    latest: list[Any] = []  # not a copy, so that a checkpoint restores it with the sampler's other tensors
 
     def watched(function: Any) -> Any:
         def guide(args: dict[str, Any]) -> Any:
@@ -139,7 +145,7 @@ def _sample_with(request: VideoRequest, index: int, block: BlockInputs, own: _Ow
 
     def callback(done: int, estimate: Tensor, *_: Any) -> None:
         nonlocal step
-        step = first_step + done + 1
+        step, latest[:] = first_step + done + 1, [estimate] if block.denoised else []
         stepped(step, streams_of(estimate)[0])
 
     patcher = light_patcher(expert, block.device, called_directly)
@@ -151,8 +157,13 @@ def _sample_with(request: VideoRequest, index: int, block: BlockInputs, own: _Ow
     elif block.guidance is not False:
         options |= _pytree.tree_map_only(callable, watched, own.guidance[index])
     patcher.model_options = options | {"sampler_calc_cond_batch_function": predict}
-    sample, sigmas = guider(patcher, request, expert.cfg).sample, expert.sigmas.clone()
-    return sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()
+    prompts = {"positive": request.positive} | ({"negative": request.negative} if request.negative else {})
+    sample, sigmas = guider(patcher, prompts, expert.cfg).sample, expert.sigmas.clone()
+    latents = sample(block.noise, block.latents, own.sampler, sigmas, block.mask, callback, True, block.seed).cpu()
+    if block.denoised and index + 1 == len(request.experts):
+        clean = patcher.model.process_latent_out(latest[0].cpu()) if latest else latents
+        block.denoised(block.packing.streams.rows(streams_of(clean), block.packing.latents))
+    return latents
 
 
 def block_sampler(request: VideoRequest, block: BlockInputs) -> Sampler:

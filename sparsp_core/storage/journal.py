@@ -36,6 +36,7 @@ class Journal:
         self.complete = True  # nothing was left out
         self.spared_bytes = 0
         self._unwritten: dict[int, Entry] = {}
+        self._denoised: dict[int, Tensor] = {}
         self._passes: dict[tuple[int, int], int] = {}  # their sizes, by window and call
         self._outputs: dict[tuple[int, ...], int] = {}  # the same, and by the network's calls in that pass
         self.begun, self._generation = False, 0
@@ -116,17 +117,23 @@ class Journal:
         self._choices[name] = made
         return made
 
+    def attach_denoised(self, block: int, estimate: Tensor) -> None:
+        """Keeps the model's last estimate of a block, which is then saved in one file with it."""
+        self._denoised[block] = estimate
+
     def save_block(self, block: int, latents: Tensor, calls: int) -> None:
-        self._unwritten[block] = Entry({"latents": latents.cpu()}, {"calls": calls}, 1)
+        denoised = {"denoised": self._denoised.pop(block)} if block in self._denoised else {}
+        self._unwritten[block] = Entry({"latents": latents.cpu(), **denoised}, {"calls": calls}, 1 + len(denoised))
         try:
             self.write_blocks()
         except OSError as error:
             self._failed(error)
 
-    def block(self, block: int) -> tuple[Tensor, int] | None:
-        """Returns a finished block's latents and how often its sampler called the model, or None."""
-        entry = self._unwritten.get(block) or journal_files.read(self._path(f"block-{block}"), 1)
-        return (entry.tensors["latents"], entry.facts["calls"]) if entry else None
+    def block(self, block: int, name: str = "latents") -> tuple[Tensor, int] | None:
+        """Returns a finished block's latents or "denoised" ones, and how often its sampler called the model."""
+        path = self._path(f"block-{block}")
+        entry = self._unwritten.get(block) or journal_files.read(path, 1) or journal_files.read(path, 2)
+        return (entry.tensors[name], entry.facts["calls"]) if entry else None
 
     @property
     def pass_bytes(self) -> int:

@@ -38,7 +38,6 @@ class OutputSettings:
     save_output: bool = True
     crf: int = 19
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    workflow_id: str | None = None
 
     def __post_init__(self) -> None:
         if self.fps and not 1 <= self.fps <= 240:

@@ -38,20 +38,24 @@ class Progress:
 
     stoppable = False
 
-    def __init__(self, interrupt: Callable[[], None], workflow: str | None = None) -> None:
-        context = get_executing_context()
+    def __init__(self, interrupt: Callable[[], None], has_panel: bool = False) -> None:
+        context, self._has_panel = get_executing_context(), has_panel
         self._address = {"prompt_id": context.prompt_id if context else "", "node": current_node()}
         self._reports = not _muting
         self._server = running_server() if self._reports else None
         self.queue = self._server and self._server.prompt_queue  # None for a script's run, or the Doctor's
         self.check, self._said, self.began = interrupt, 0.0, time.time()
         self.prompt_id: str = self._address["prompt_id"]
+        running = self.queue.get_current_queue_volatile()[0] if self.queue else ()
+        # The running prompt's entry in ComfyUI's queue: its number, id, graph, extra_data and outputs.
+        self.item: Any = next((item for item in running if item[1] == self.prompt_id), (0, "", {}, {}, []))
         self.state: dict[str, Any] = {
             **self._address,
             "phase": "starting",
             "text": "",
             "stoppable": self.stoppable,
-            "workflow": workflow,
+            "began": self.began,
+            "workflow": workflow_id(self.item[3].get("extra_pnginfo")),
         }
 
     def __enter__(self: Self) -> Self:
@@ -91,8 +95,7 @@ class Progress:
     def update(self, **changes: Any) -> None:
         self.state = {**self.state, **changes}
         self._send("sparsp.status", self.state)
-        has_panel = self.state["stoppable"] or self.state["workflow"]  # a stock sampler has none of ours
-        if self._server is not None and not has_panel:
+        if self._server is not None and not self._has_panel:
             self._server.send_progress_text(self.state["text"], self._address["node"], self._server.client_id)
 
     def say(self, text: str) -> None:
@@ -106,7 +109,9 @@ class Progress:
         text = f"{phase.capitalize()} in {report['seconds']:.1f} s on {layout['stages']} x {layout['ranks']} workers"
         logging.info("SparSP: %s (stages x ranks). %s", text, " ".join([more, *report["notes"]]).strip())
         text = f"{text}. {more}" if more else text
-        self.update(phase=phase, text=text, workers=report["workers"], seconds_left=0, report=report)
+        self.update(
+            phase=phase, text=text, workers=report["workers"], seconds_left=0, notes=report["notes"], report=report
+        )
 
 
 class StreamProgress(Progress):
@@ -114,8 +119,8 @@ class StreamProgress(Progress):
 
     stoppable = True
 
-    def __init__(self, interrupt: Callable[[], None], workflow: str | None = None) -> None:
-        super().__init__(interrupt, workflow)
+    def __init__(self, interrupt: Callable[[], None]) -> None:
+        super().__init__(interrupt, has_panel=True)
         self.may_stop = self.stopping = self.stopping_decoder = False
         self.blocks: list[dict[str, Any]] = []
         self.drafts: dict[tuple[int, int], dict[str, Any]] = {}  # the latest, by batch item and index

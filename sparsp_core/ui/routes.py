@@ -1,14 +1,16 @@
-"""The routes that the player needs. None serves a file; segments go through ComfyUI's own /view."""
+"""The routes that the editor needs. None serves a file; segments go through ComfyUI's own /view."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aiohttp import web
 
+from sparsp_core.prompt import SAMPLERS
 from sparsp_core.ui import progress
+from sparsp_core.ui.lengthen import convert
 from sparsp_core.ui.progress import runs
 
-_WITH_PANELS = ("SparSPSampler", "SparSPSamplerCustom", "SparSPDoctor")
+_WITH_PANELS = (*SAMPLERS, "SparSPDoctor")
 _CACHED = "Nothing has changed, so ComfyUI kept the last result. Change the seed for a new video."
 
 
@@ -70,3 +72,4 @@ def add_routes(server: Any) -> None:
 
     server.routes.get("/sparsp/runs")(list_runs)
     server.routes.post("/sparsp/stop")(_stop)
+    server.routes.post("/sparsp/long")(convert.route)

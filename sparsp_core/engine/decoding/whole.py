@@ -1,8 +1,10 @@
-"""SparSP VAE Decode: the frames of ComfyUI's VAE Decode, made on the pool."""
+"""The frames of ComfyUI's VAE Decode, made on the pool: for SparSP VAE Decode, and for the switch."""
 
+import copy
+import functools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import comfy.model_management as memory
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from sparsp_core import comfy_compat, disk_cache
 from sparsp_core.engine import pools
+from sparsp_core.engine.decoding import tiled
 from sparsp_core.engine.decoding.parallel_vae import DecodeRequests, ParallelVae, left_to_host
 from sparsp_core.engine.engine import Engine
 from sparsp_core.engine.handle import PoolHandle
@@ -26,6 +29,8 @@ from sparsp_core.ui.progress import Progress
 _LEAST_GAIN = 1.1  # since the frames must also travel back
 _NO_GAIN = "was timed, and is no faster on several devices at this size"
 _IN_HAND = 3  # pieces that the workers have at one time
+
+Attempt = Callable[[Any, Tensor, PoolHandle, Progress, bool], Tensor]
 
 
 class _Picture:
@@ -74,9 +79,8 @@ def _gains(
     return _LEAST_GAIN * divided < whole
 
 
-def _attempt(
-    vae: Any, parallel: ParallelVae, latents: Tensor, handle: PoolHandle, progress: Progress, cramped: bool
-) -> Tensor:
+def _attempt(vae: Any, latents: Tensor, handle: PoolHandle, progress: Progress, cramped: bool) -> Tensor:
+    parallel = ParallelVae(vae, (1, *latents.shape[1:]))
     pool, cards, needs = handle.pool, handle.cards(), parallel.needs(latents.shape[2])
     parts = parallel.divide(needs, cards, pool.near)
     for worker, part in parts.items():
@@ -106,7 +110,7 @@ def _attempt(
     return picture.frames()
 
 
-def _check(vae: Any, latents: Tensor, settings: PoolSettings) -> None:
+def _check(vae: Any, latents: Tensor, settings: PoolSettings, divided: bool) -> None:
     """Raises for a VAE, latents or settings that cannot decode on the pool, before any worker is started."""
     parallel = ParallelVae(vae, latents.shape)
     if latents.shape[1] != vae.latent_channels:
@@ -115,18 +119,19 @@ def _check(vae: Any, latents: Tensor, settings: PoolSettings) -> None:
         )
     if len(devices := pools.find_devices(settings)) < 2:
         raise UnfitVaeError("has only one device to run on")
-    if parallel.most < 2:
+    if divided and parallel.most < 2:
         raise UnfitVaeError("cannot divide so small a picture")
-    if disk_cache.load(parallel.timing_key(devices)):
+    if divided and disk_cache.load(parallel.timing_key(devices)):
         raise UnfitVaeError(_NO_GAIN)
 
 
-def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, progress: Progress) -> Tensor:
+def on_pool(
+    vae: Any, latents: Tensor, settings: PoolSettings, progress: Progress, attempt: Attempt = _attempt
+) -> Tensor:
     """Decode on this machine's workers. Raises UnfitVaeError if they fail for good."""
-    parallel = ParallelVae(vae, (1, *latents.shape[1:]))
     try:
         with _DecodeEngine(settings, progress, local=True) as engine:
-            frames = engine.run(lambda handle: _attempt(vae, parallel, latents, handle, progress, engine.cramped))
+            frames = engine.run(lambda handle: attempt(vae, latents, handle, progress, engine.cramped))
     except RequestError as error:
         with left_to_host(vae, error) as unfit:
             raise unfit from None
@@ -138,19 +143,20 @@ def on_pool(vae: Any, latents: Tensor, settings: PoolSettings, progress: Progres
     return frames
 
 
-def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
-    """Decodes latents on the pool, or as VAE Decode does if the pool cannot.
+def _pool_or_stock(
+    vae: Any, latents: Tensor, settings: PoolSettings | None, attempt: Attempt, stock: Callable[[], Tensor]
+) -> Tensor:
+    """Returns what `attempt` decodes on the pool, or what `stock` does if the pool cannot.
 
     With no `settings`, it uses the workers that are running, so that no others are started in their place. Its phase
     goes from "starting" to "done", since clients expect a sampler's progress with "decoding".
     """
-    latents, began = latents.unbind()[0] if latents.is_nested else latents, time.monotonic()
-    settings = settings or pools.latest_settings()
+    settings, began = settings or pools.latest_settings(), time.monotonic()
     with Progress(memory.throw_exception_if_processing_interrupted) as progress:
         try:
             with mismatch.raised_as(mismatch.of_vae):
-                _check(vae, latents, settings)
-                frames = on_pool(vae, latents, settings, progress)
+                _check(vae, latents, settings, divided=attempt is _attempt)
+                frames = on_pool(vae, latents, settings, progress, attempt)
         except UnfitVaeError as error:
             note = f"The vae {error}, so it runs as in VAE Decode."
         else:
@@ -158,7 +164,45 @@ def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
             progress.update(phase="done", text=f"Done in {time.monotonic() - began:.1f} s on {workers} workers")
             return frames
         logging.warning("SparSP: %s", note)
-        progress.update(text=note)
-        frames = vae.decode(latents)
+        progress.update(text=note, notes=[note])
+        frames = stock()
         progress.update(phase="done")
-        return frames.flatten(0, 1) if frames.ndim == 5 else frames
+        return frames
+
+
+def decode(vae: Any, latents: Tensor, settings: PoolSettings | None) -> Tensor:
+    """Returns the frames of VAE Decode."""
+    latents = latents.unbind()[0] if latents.is_nested else latents
+    frames = _pool_or_stock(vae, latents, settings, _attempt, lambda: vae.decode(latents))
+    return frames.flatten(0, 1) if frames.ndim == 5 else frames
+
+
+def _tiled_on_host(vae: Any, latents: Tensor, sizes: Mapping[str, Any]) -> Tensor:
+    memory.load_models_gpu([vae.patcher], force_full_load=vae.disable_offload)  # the pool may have had it leave
+    return vae.decode_tiled_3d(latents, **sizes)
+
+
+def vae_on_pool(vae: Any, settings: PoolSettings | None) -> Any:
+    """Returns a VAE that any node can use as before, and that decodes videos on the pool, whole or in tiles."""
+    if getattr(vae, "latent_dim", None) != 3:
+        return vae
+
+    def is_video(latents: Tensor) -> bool:
+        return latents.ndim == 5 and latents.shape[2] > 1
+
+    def whole(latents: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or not is_video(latents):
+            return vae.decode(latents, *args, **kwargs)
+        return decode(vae, latents, settings).unflatten(0, (len(latents), -1))
+
+    def in_tiles(latents: Tensor, **sizes: Any) -> Tensor:
+        stock = functools.partial(_tiled_on_host, vae, latents, sizes)
+        if not is_video(latents):
+            return stock()
+        return _pool_or_stock(vae, latents, settings, functools.partial(tiled.attempt, sizes), stock)
+
+    pooled = copy.copy(vae)
+    pooled.decode, pooled.decode_tiled_3d = whole, in_tiles
+    if tiled.ignores_tiles(vae):
+        pooled.decode_tiled = lambda latents, *_, **__: whole(latents)
+    return pooled

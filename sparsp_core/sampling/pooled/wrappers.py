@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,11 +28,14 @@ from sparsp_core.sampling.pooled import network as stock
 from sparsp_core.sampling.pooled.network import CallSize, PooledNetwork, PooledSampling
 from sparsp_core.ui.progress import Progress
 
+_FRAMES_AS_BATCH = ("SVD", "SV3D")
+
 
 @dataclass(frozen=True)
 class NodeSettings:
     pool: PoolSettings
     attention: AttentionSettings
+    only_videos: bool = False
 
 
 def chosen(patcher: Any, pool: PoolSettings | None, attention: AttentionSettings | None) -> NodeSettings:
@@ -48,6 +52,21 @@ def on_pool(patcher: Any, pool: PoolSettings | None, attention: AttentionSetting
         pass  # the sampling says so, and goes on without the pool
     else:
         check_layout(model, choice.pool)
+    return _wrapped(patcher, choice)
+
+
+def videos_on_pool(patcher: Any, pool: PoolSettings | None) -> Any:
+    """The MODEL as the switch hands it on. One that makes no video, or is on the pool already, stays as it is."""
+    if not isinstance(patcher, comfy.model_patcher.ModelPatcher) or rules.KEY in patcher.attachments:
+        return patcher
+    name = type(patcher.model).__name__
+    has_time = getattr(getattr(patcher.model, "latent_format", None), "latent_dimensions", 2) == 3
+    if name.startswith("Qwen") or not (has_time or name.startswith(_FRAMES_AS_BATCH)):  # Qwen's third axis is layers
+        return patcher
+    return _wrapped(patcher, NodeSettings(pool or PoolSettings(), AttentionSettings(), only_videos=has_time))
+
+
+def _wrapped(patcher: Any, choice: NodeSettings) -> Any:
     pooled = patcher.clone()
     pooled.attachments[rules.KEY] = choice
     pooled.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, rules.KEY)
@@ -104,12 +123,14 @@ def _check_worthwhile(model: Model, settings: PoolSettings, batch: int) -> None:
 def _sample(
     executor: Any, noise: Any, latent: Any, sampler: Any, sigmas: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    guider, began = executor.class_obj, time.monotonic()
+    guider, began, shapes = executor.class_obj, time.monotonic(), kwargs.get("latent_shapes") or [noise.shape]
+    if guider.model_patcher.attachments[rules.KEY].only_videos and math.prod(shapes[0][2:-2]) == 1:
+        return executor(noise, latent, sampler, sigmas, *args, **kwargs)
     with Progress(memory.throw_exception_if_processing_interrupted) as progress, contextlib.ExitStack() as stack:
 
         def end_without_pool(error: Exception) -> None:
             logging.warning("SparSP: %s", stock.note(error))
-            progress.update(phase="done", text=stock.note(error))
+            progress.update(phase="done", text=stock.note(error), notes=[stock.note(error)])
             if isinstance(error, mismatch.MismatchError) and error.lasting:  # ComfyUI ran it, so no input was at fault
                 rules.remember(guider.model_patcher, error)
 
@@ -122,7 +143,7 @@ def _sample(
         choice, unfit, name = chosen(guider.model_patcher, None, None), None, type(guider.model_patcher.model).__name__
         try:
             with mismatch.of_model(name):
-                models, shapes = _models(guider, choice.attention), kwargs.get("latent_shapes") or [noise.shape]
+                models = _models(guider, choice.attention)
                 size = _expected(guider, models[0], shapes[0])
                 _check_worthwhile(models[0], choice.pool, size.batch)
         except InputError as error:
@@ -153,7 +174,7 @@ def _sample(
         if sampling.left:
             end_without_pool(sampling.left)
             return samples
-        progress.report({"seconds": round(time.monotonic() - began, 3), **engine.report(as_planned=False)})
-        if costs := [note for model in models for note in model.findings.notes]:
-            progress.update(text=" ".join([f"{progress.state['text']}.", *costs]))
+        report, costs = engine.report(as_planned=False), [note for model in models for note in model.findings.notes]
+        report |= {"seconds": round(time.monotonic() - began, 3), "notes": [*dict.fromkeys(report["notes"] + costs)]}
+        progress.report(report, more=" ".join(costs))
         return samples
