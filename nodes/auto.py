@@ -24,7 +24,7 @@ class SparSPAuto(io.ComfyNode):
                 io.Model.Output(tooltip="It samples videos on the pool, and pictures as before."),
                 io.Vae.Output(tooltip="It decodes videos on the pool, and pictures as before."),
             ],
-            is_dev_only=True,
+            is_deprecated=True,  # which keeps it out of the search
         )
 
     @classmethod

@@ -8,7 +8,7 @@ SAMPLERS = ("SparSPSampler", "SparSPSamplerCustom", "SparSPSamplerCustomAdvanced
 
 
 def title(node: Mapping[str, Any]) -> str:
-    return str((node.get("_meta") or {}).get("title") or node["class_type"])
+    return str((node.get("_meta") or {}).get("title") or node.get("class_type"))
 
 
 def without_cache_keys(graph: Graph) -> Graph:
@@ -30,7 +30,7 @@ def upstream(graph: Graph, ids: Iterable[str]) -> Graph:
     needed, unseen = Graph(), list(ids)
     while unseen:
         if (key := unseen.pop()) not in needed and key in graph:
-            needed[key] = {"class_type": graph[key]["class_type"], "inputs": graph[key].get("inputs", {})}
+            needed[key] = {"class_type": graph[key].get("class_type"), "inputs": graph[key].get("inputs", {})}
             unseen += sources(needed[key])
     return needed
 

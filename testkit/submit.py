@@ -31,7 +31,10 @@ class Outcome:
 
 
 def submit(
-    server: Server, graph: Graph | dict[str, Any], watch: Callable[[str, dict[str, Any]], object] | None = None
+    server: Server,
+    graph: Graph | dict[str, Any],
+    watch: Callable[[str, dict[str, Any]], object] | None = None,
+    switch: dict[str, Any] | None = None,
 ) -> Outcome:
     """`watch` sees each event as it comes. A refusal, failure or cancel raises ServerError."""
 
@@ -39,7 +42,7 @@ def submit(
         outcome, began = Outcome(), time.perf_counter()
         async with session() as http:
             client = Client(http, server.address, patience=1)
-            async for kind, data in client.run(graph.nodes if isinstance(graph, Graph) else graph):
+            async for kind, data in client.run(graph.nodes if isinstance(graph, Graph) else graph, switch):
                 outcome.seconds = time.perf_counter() - began
                 outcome.events.append((outcome.seconds, kind, data))
                 if watch:

@@ -35,6 +35,8 @@ _FILES = [
     ("loras", f"{_LTX23}/loras/ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16"),
     ("text_encoders", "Comfy-Org/ltx-2/resolve/main/split_files/text_encoders/gemma_3_12B_it_fp4_mixed"),
     ("diffusion_models", f"{_H3}/diffusion_models/minimax_h3_fl2va_pruned_int8_convrot"),
+    ("diffusion_models", f"{_H3}/diffusion_models/minimax_h3_ref2va_pruned_int8_convrot"),
+    ("latent_upscale_models", "Lightricks/LTX-2.3/resolve/main/ltx-2.3-spatial-upscaler-x2-1.1"),
     ("text_encoders", f"{_H3}/text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq"),
     ("vae", f"{_H3}/vae/minimax_h3_video_vae_fp16"),
     ("vae", f"{_H3}/vae/minimax_h3_audio_vae_fp32"),

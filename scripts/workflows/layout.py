@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-TITLE, WIDTH = 30, 290
+TITLE, WIDTH, FOLDED = 30, 290, 42
 _MOST_WIDTH, _MOST_HEIGHT = 1770, 930
 _GAP, _MARGIN, _HEADER = 10, 10, 44
 _UNDER_NOTICES = 290  # the editor puts them at the top right

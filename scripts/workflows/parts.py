@@ -13,9 +13,9 @@ def loader(s: Sheet, kind: str, widget: str, file: str, title: str = "", **more:
     return s.add(kind, title, **{widget: f"{file}.safetensors"}, **more)
 
 
-def minimax_h3_files(s: Sheet) -> tuple[Output, Output, Output, Output]:
+def minimax_h3_files(s: Sheet, kind: str = "fl2va") -> tuple[Output, Output, Output, Output]:
     s.group("Models")
-    model = loader(s, "UNETLoader", "unet_name", "minimax_h3_fl2va_pruned_int8_convrot")
+    model = loader(s, "UNETLoader", "unet_name", f"minimax_h3_{kind}_pruned_int8_convrot")
     clip = loader(s, "CLIPLoader", "clip_name", "qwen3vl_32b_minimax_h3_nvfp4_awq", type="minimax")
     vae, audio_vae = (
         loader(s, "VAELoader", "vae_name", f"minimax_h3_{name}") for name in ("video_vae_fp16", "audio_vae_fp32")

@@ -203,9 +203,9 @@ class Client:
                 blocks += [data] * (kind == "sparsp.block")
                 yield kind, data
 
-    def run(self, graph: Graph) -> AsyncIterator[Event]:
-        """Queues the graph and yields its events, until it is in the history."""
-        return self._follow("prompt", {"prompt": graph})
+    def run(self, graph: Graph, switch: dict[str, Any] | None = None) -> AsyncIterator[Event]:
+        """Queues the graph and yields its events, until it is in the history. `switch` is `extra_data.sparsp`."""
+        return self._follow("prompt", {"prompt": graph} | ({"extra_data": {"sparsp": switch}} if switch else {}))
 
     def resume(self, job: str) -> AsyncIterator[Event]:
         """Queues the prompt that is stored with an unfinished job, and yields its events."""

@@ -90,9 +90,9 @@ async def connected(address: str) -> AsyncIterator[Client]:
             raise
 
 
-async def submit(args: argparse.Namespace, graph: Graph) -> None:
+async def submit(args: argparse.Namespace, graph: Graph, switch: dict[str, Any] | None = None) -> None:
     uploads = [workflow.locate(graph, assignment) for assignment in args.upload]
     async with connected(args.server) as client:
         for node, key, file in uploads:
             node["inputs"][key] = await client.upload(Path(file.strip()).expanduser())
-        await save_all(client, client.run(graph), args.output)
+        await save_all(client, client.run(graph, switch), args.output)

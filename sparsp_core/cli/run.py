@@ -22,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--upload", action="append", default=[], metavar="NODE.INPUT=FILE", help="an input image or video"
     )
+    parser.add_argument("--auto", action="store_true", help="run a stock workflow's videos on all GPUs")
+    parser.add_argument(
+        "--pool", action="append", default=[], metavar="INPUT=VALUE", help="with --auto, an input of SparSP Pool"
+    )
     add_server_arguments(parser)
 
 
@@ -34,8 +38,9 @@ def main(args: argparse.Namespace) -> int:
     graph = workflow.read(args.workflow)
     for assignment in args.set:
         workflow.assign(graph, assignment)
+    pool = {name.strip().lower(): value for name, _, value in (each.partition("=") for each in args.pool)}
     check_packages()
     from sparsp_core.cli.follow import submit
 
-    asyncio.run(submit(args, graph))
+    asyncio.run(submit(args, graph, {"auto": True, "pool": pool} if args.auto or pool else None))
     return 0

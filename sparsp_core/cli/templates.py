@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--folder", type=Path, help="a folder of workflows (default: the installed templates)")
 
 
-def _installed() -> list[Path]:
+def installed() -> list[Path]:
     """Returns the installed templates' files. They come in several packages, whose names begin alike."""
     packages = [each for each in importlib.metadata.distributions() if each.name.replace("-", "_").startswith(_PACKAGE)]
     files = [Path(file.locate()) for package in packages for file in package.files or ()]
@@ -33,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
     if args.folder and not args.folder.expanduser().is_dir():
         raise InputError(f"{args.folder} is not a folder.")
     verdicts: dict[str, Support] = {}
-    for path in sorted(args.folder.expanduser().glob("*.json") if args.folder else _installed(), key=lambda p: p.name):
+    for path in sorted(args.folder.expanduser().glob("*.json") if args.folder else installed(), key=lambda p: p.name):
         try:
             workflow = json.loads(path.read_bytes())
             if "nodes" in workflow and (verdict := judge(workflow)):  # the package also holds its indexes

@@ -17,7 +17,8 @@ _BOXES = """() => {
     const drawn = (node) => {
         const element = document.querySelector(`[data-node-id="${node.id}"]`);
         if (LiteGraph.vueNodesMode) return edges(element.getBoundingClientRect());
-        return onScreen([node.pos[0], node.pos[1] - 30, node.size[0], node.size[1] + 30]);
+        const [width, height] = node.collapsed ? [node._collapsed_width, 0] : node.size;
+        return onScreen([node.pos[0], node.pos[1] - 30, width, height + 30]);
     };
     return {
         nodes: app.graph.nodes.map((node) => [node.type, drawn(node)]),
@@ -44,7 +45,7 @@ def assert_tidy(editor, name):
     while boxes != earlier:
         editor.page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         boxes, earlier = editor.page.evaluate(_BOXES), boxes
-    if name in ("toy_demo", "wan22_i2v_five_seconds", "ltx2_with_audio"):
+    if name in ("toy_demo", "wan22_i2v_five_seconds", "ltx2_from_image"):
         editor.screenshot(f"{name} {editor.page.evaluate('LiteGraph.vueNodesMode')}")
     assert not [(a, b) for a, b in itertools.combinations(boxes["nodes"], 2) if overlap(a[1], b[1])]
     for kind, box in boxes["nodes"]:
@@ -58,6 +59,8 @@ def test_a_template_opens_readable_and_says_what_to_do(editor, name):
     editor.open_template(name)
     assert all(inside(box, (60, 38, 1366, 768)) for _, box in assert_tidy(editor, name)["nodes"])
     assert editor.page.evaluate("app.canvas.ds.scale >= app.canvas.min_font_size_for_lod / LiteGraph.NODE_TEXT_SIZE")
+    step = editor.page.locator(".comfy-markdown li").first
+    assert step.evaluate("step => parseFloat(getComputedStyle(step).fontSize) * app.canvas.ds.scale") >= 10
     nodes = shipped(name)["nodes"]
     (note,) = (node["widgets_values"][0] for node in nodes if node["type"] == "MarkdownNote")
     assert "Press **Run**" in note

@@ -74,6 +74,14 @@ def eventually(holds, seconds=60):
     return holds()
 
 
+def outputs_of(server, answer):
+    """Waits for the prompt that ComfyUI gave this answer for."""
+    assert not answer["node_errors"]
+    (past,) = eventually(lambda: server.request(f"/history/{answer['prompt_id']}"), 300).values()
+    assert past["status"]["status_str"] == "success", past["status"]["messages"][-1]
+    return past["outputs"]
+
+
 def gone(processes):
     def alive(process):
         try:

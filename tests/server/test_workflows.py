@@ -18,6 +18,7 @@ from tests.server.kit import path_of, replica
 from tests.server.tiny import shrink
 
 NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3", "ltx2_one_minute", "minimax_h3_one_minute")
+NEWER += ("minimax_h3_from_image", "minimax_h3_references", "ltx2_from_image")
 NAMES = [
     pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
 ]
@@ -37,6 +38,9 @@ FRAMES |= {
     "hunyuan_video_15": 9,
     "ltx2_with_audio": 97,
     "minimax_h3": 124,
+    "minimax_h3_from_image": 719,
+    "minimax_h3_references": 719,
+    "ltx2_from_image": 753,
     "ltx2_one_minute": 1497,
     "minimax_h3_one_minute": 1450,
 }
@@ -69,7 +73,7 @@ def test_a_workflow_runs(server, comfy_base, name):
     outcome = submit(server, graph)
     statuses = {status["node"]: status for status in outcome.of_kind("sparsp.status")}
     spread = [key for key, node in graph.items() if node["class_type"].startswith(("SparSPSampler", "SparSPVAEDecode"))]
-    assert len(spread) == 1
+    assert len(spread) == 1 + (name == "ltx2_from_image")
     assert {len(statuses[key]["workers"]) for key in [*spread, *statuses]} == {2}
     files = [file for output in outcome.outputs.values() for file in output.get("images", ())]
     (video,) = (file for file in files if file["type"] == "output")

@@ -7,6 +7,11 @@ NARROW_VAES = {
     "hunyuanvideo15": ("hunyuan15", 4),
     "minimax_h3_video": ("minimax", 64),
 }
+STAND_INS = {
+    "AudioEncoderLoader": "TestAudioEncoder",
+    "ModelPatchLoader": "TestTalkPatch",
+    "LatentUpscaleModelLoader": "TestLatentUpscaler",
+}
 
 
 def tiny_weights(file):
@@ -29,6 +34,12 @@ def shrink(node, name, models):
         weights, config = tiny_weights(file)
         random_models.save(weights, models / "diffusion_models" / file, config)
         node.update(class_type="TestCheckpoint", inputs={"unet_name": file})
+    elif kind == "LoraLoader":  # of a prompt's enhancer, which is off
+        node.update(class_type="TestClip", inputs={"width": 64, "masked": False})
+    elif kind == "TextGenerateLTX2Prompt":
+        node.update(class_type="PrimitiveString", inputs={"value": ""})
+    elif kind == "LoadImage":
+        inputs["image"] = "example.png"
     elif kind == "LoraLoaderModelOnly":
         random_models.save(random_models.lora(tiny_weights(file)[0], 1), models / "loras" / file)
     elif "CLIPLoader" in kind or kind == "LTXAVTextEncoderLoader":
@@ -41,14 +52,16 @@ def shrink(node, name, models):
         node.update(class_type="TestWan22Vae", inputs={})
     elif narrow := next((vae for start, vae in NARROW_VAES.items() if file.startswith(start)), None):
         node.update(class_type="TestNarrowVae", inputs={"kind": narrow[0], "width": narrow[1]})
-    elif kind.endswith("VAELoader") and name.endswith("one_minute"):
+    elif kind.endswith("VAELoader") and name not in ("ltx2_with_audio", "minimax_h3"):
         node.update(class_type="TestAudioVae", inputs={"kind": "minimax" if "minimax" in file else "ltx2"})
     elif kind.endswith("VAELoader"):
         node.update(class_type="TestVae", inputs={"channels": 8, "stride": 1, "cell": 16})
-    elif proxy := {"AudioEncoderLoader": "TestAudioEncoder", "ModelPatchLoader": "TestTalkPatch"}.get(kind):
+    elif proxy := STAND_INS.get(kind):
         node.update(class_type=proxy, inputs={})
     inputs |= {key: 64 for key in ("width", "height") if key in inputs}
-    inputs |= {key: value for key, value in (("steps", 2), ("devices", "cpu,cpu")) if key in inputs}
+    inputs |= {
+        key: value for key, value in (("steps", 2), ("devices", "cpu,cpu")) if isinstance(inputs.get(key), int | str)
+    }
     if kind.startswith("EmptyHunyuan"):
         inputs["length"] = 9
     if name == "ltx2_with_audio" and "height" in inputs:  # enough rows for two bands

@@ -61,9 +61,8 @@ class Workflow:
         """Yields the nodes that a node's LATENT inputs come from."""
         for name, link in self.inputs(node).items():
             source = self.source(node, name)
-            if source and self.kind(source) in self._classes:
-                if self._classes[self.kind(source)].RETURN_TYPES[link[1]] == "LATENT":
-                    yield source
+            if source and (kind := self._classes.get(self.kind(source))) and kind.RETURN_TYPES[link[1]] == "LATENT":
+                yield source
 
     def options(self, node: str, name: str) -> Mapping[str, Any]:
         """A widget's `min`, `max` and `step`, as far as it has them."""
@@ -116,7 +115,7 @@ class Workflow:
         return list(dict.fromkeys(self.widgets_read))
 
     def add(self, kind: str, beside: str, **copied: Socket) -> str:
-        """Adds a node to the graph of another, with inputs that are `copied` from other nodes, where those have them."""
+        """Adds a node beside another. Its inputs are `copied` from other nodes, where those have them."""
         self.edits.append(["add", key := f"new{len(self.edits)}", kind, beside])
         self.copy(key, **copied)
         return key

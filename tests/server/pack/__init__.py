@@ -85,7 +85,22 @@ def _audio_vae(kind):
 def _narrow_vae(kind, width):
     from testkit import random_vaes
 
-    return (random_vaes.make(kind, width),)
+    encoder = {"encoder_blocks": [["compress_all", {}]] * 3} if kind == "ltx" else {}
+    return (random_vaes.make(kind, width, **encoder),)
+
+
+def _latent_upscaler():
+    import comfy.model_patcher
+    import comfy.ops
+    from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
+
+    from testkit import random_models
+
+    config = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1}
+    network = LatentUpsampler.from_config(config, comfy.ops.disable_weight_init)
+    network.load_state_dict(random_models.randomised(lambda **_: network))
+    network.get_dtype = lambda: torch.float32
+    return (comfy.model_patcher.ModelPatcher(network, torch.device("cpu"), torch.device("cpu")),)
 
 
 class AudioEncoder:
@@ -213,7 +228,8 @@ class TestMixTokens:
 
 def _always_divide_decodes(request):
     """The tests' VAEs are too small to gain from it."""
-    if any(node["class_type"] == "SparSPVAEDecode" for node in request["prompt"].values()):
+    switched = "sparsp" in request.get("extra_data", {})
+    if switched or any(node["class_type"] == "SparSPVAEDecode" for node in request["prompt"].values()):
         importlib.import_module("sparsp_core.engine.decoding.whole")._gains = lambda *_: True
     return request
 
@@ -233,6 +249,7 @@ NODE_CLASS_MAPPINGS = {
     "TestWan22Vae": _node(("VAE",), _wan22_vae),
     "TestCheckpoint": _node(("MODEL", "CLIP", "VAE"), _checkpoint, unet_name="STRING"),
     "TestGate": _node(("MODEL",), _gated, model="MODEL"),
+    "TestLatentUpscaler": _node(("LATENT_UPSCALE_MODEL",), _latent_upscaler),
     "TestMixTokens": TestMixTokens,
     "TestSaveTensor": type(
         "Node",
