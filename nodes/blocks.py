@@ -62,6 +62,15 @@ class SparSPBlocks(io.ComfyNode):
                         "VACE reference and, except in chain, for a start image or trim_latents. Not for MiniMax H3."
                     ),
                 ),
+                io.Float.Input(
+                    "hold_colour",
+                    default=0,
+                    min=0,
+                    max=1,
+                    step=0.05,
+                    optional=True,
+                    tooltip="How firmly later blocks keep the colours that the scene began with. 0 changes nothing.",
+                ),
             ],
             outputs=[Blocks.Output(tooltip="For a SparSP sampler.")],
         )

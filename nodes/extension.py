@@ -12,12 +12,17 @@ from .attention import SparSPAttention
 from .auto import SparSPAuto
 from .blocks import SparSPBlocks
 from .doctor import SparSPDoctor
+from .export import SparSPExport
+from .keyframe import SparSPKeyframe
+from .load_take import SparSPLoadTake
 from .model import SparSPModel
 from .pool import SparSPPool
 from .prompt_timeline import SparSPPromptTimeline
+from .redo import SparSPRedo
 from .sampler import SparSPSampler
 from .sampler_custom import SparSPSamplerCustom
 from .sampler_custom_advanced import SparSPSamplerCustomAdvanced
+from .shot import SparSPShot
 from .toy_prompt import SparSPToyPrompt
 from .vae_decode import SparSPVAEDecode
 from .wan_long_video import SparSPWanLongVideo
@@ -52,6 +57,11 @@ class SparSP(ComfyExtension):
             SparSPAttention,
             SparSPWanLongVideo,
             SparSPPromptTimeline,
+            SparSPShot,
+            SparSPKeyframe,
+            SparSPLoadTake,
+            SparSPRedo,
+            SparSPExport,
             SparSPDoctor,
             SparSPToyPrompt,
             SparSPAuto,

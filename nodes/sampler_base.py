@@ -1,7 +1,9 @@
 """What the samplers share: their sockets, their later widgets, their outputs and the call into the core."""
 
 import json
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from comfy.cli_args import args
@@ -9,11 +11,25 @@ from comfy_api.input_impl import VideoFromFile
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
-from sparsp_core import comfy_compat, limits
+from sparsp_core import comfy_compat, files, limits
 
-from .sockets import CATEGORY, Blocks, attention_input, pool_input
+from .sockets import CATEGORY, Blocks, Shots, attention_input, pool_input
 
-_OUTPUT_WIDGETS = ("trim_latents", "fps", "filename_prefix", "save_output", "crf")
+_OUTPUT_WIDGETS = ("trim_latents", "fps", "filename_prefix", "save_output", "crf", "keep_take")
+
+
+class _VideoWithTake(VideoFromFile):
+    """A sampler's video. Where a later node saves it, its take goes too."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(file)
+        self._take = Path(file).with_suffix(".take")
+
+    def save_to(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_to(path, *args, **kwargs)
+        if isinstance(path, str | Path) and self._take.exists() and not Path(path).with_suffix(".take").exists():
+            with files.replacing(Path(path).with_suffix(".take"), durable=True) as partial:
+                shutil.copyfile(self._take, partial)
 
 
 def cfg_input() -> Any:
@@ -129,6 +145,13 @@ def schema(node_id: str, name: str, description: str, own_inputs: list[Any], lat
             ),
             attention_input(),
             io.Vae.Input("audio_vae", optional=True, tooltip="For LTX-2 and MiniMax H3. Unconnected: a silent video."),
+            Shots.Input("shots", optional=True, tooltip="A film's shots after this sampler's own, from SparSP Shot."),
+            io.Boolean.Input(
+                "keep_take",
+                default=True,
+                optional=True,
+                tooltip="Saves the latents beside the video, so that it can be redone, extended or exported later.",
+            ),
         ],
         outputs=[
             *(latents or [io.Latent.Output(tooltip="The whole video's latents.")]),
@@ -152,17 +175,22 @@ def stops_so_far() -> int:
     return progress.stops[comfy_compat.current_node()]
 
 
+def metadata(hidden: Any) -> dict[str, Any]:
+    return {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
+
+
 def output_settings(hidden: Any, inputs: dict[str, Any]) -> Any:
     """Takes the widgets about the saved file out of `inputs`."""
     from sparsp_core.ui.output import OutputSettings
 
-    metadata = {**(hidden.extra_pnginfo or {}), "prompt": hidden.prompt} if hidden and not args.disable_metadata else {}
-    return OutputSettings(**{name: inputs.pop(name) for name in _OUTPUT_WIDGETS if name in inputs}, metadata=metadata)
+    return OutputSettings(
+        **{name: inputs.pop(name) for name in _OUTPUT_WIDGETS if name in inputs}, metadata=metadata(hidden)
+    )
 
 
 def node_output(result: Any, *latents: Any) -> io.NodeOutput:
     # A blocker with no message skips the later nodes without an error, as a Stop with nothing final should.
-    video = VideoFromFile(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)
+    video = _VideoWithTake(str(result.videos[0])) if result.videos else ExecutionBlocker(result.no_video or None)
     report = json.dumps(result.report, indent=1)
     shown: dict[str, Any] = {"images": result.entries, "animated": (True,)} if result.videos else {}
     shown |= {"with_drafts": result.with_drafts} if result.with_drafts else {}
@@ -171,9 +199,8 @@ def node_output(result: Any, *latents: Any) -> io.NodeOutput:
 
 
 def sample(sampling: Any, hidden: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    from sparsp_core.sampling.job import VideoJob
-    from sparsp_core.sampling.request import make_request
+    from sparsp_core.sampling import shots
     from sparsp_core.sampling.run import run
 
-    result = run(VideoJob(make_request(sampling, output_settings(hidden, inputs), **inputs)))
+    result = run(shots.jobs(sampling, output_settings(hidden, inputs), **inputs))
     return node_output(result, result.latent)

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from comfy_api.latest import io
 
 from sparsp_core import comfy_compat
@@ -31,5 +32,10 @@ class SparSPVAEDecode(io.ComfyNode):
     def execute(cls, samples: Any, vae: Any, pool: Any = None) -> io.NodeOutput:
         comfy_compat.require()
         from sparsp_core.engine.decoding.whole import decode
+        from sparsp_core.sampling.edit_list import EditList, shots_in
 
-        return io.NodeOutput(decode(vae, samples["samples"], pool))
+        if shots_in(samples) == 1:
+            return io.NodeOutput(decode(vae, samples["samples"], pool))
+        edit = EditList(samples)
+        scenes = [decode(vae, own, pool).unflatten(0, (len(own), -1)) for own, *_ in edit.split(edit.streams)]
+        return io.NodeOutput(torch.cat(scenes, 1).flatten(0, 1))

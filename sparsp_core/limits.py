@@ -11,8 +11,11 @@ LATENTS = 20_000  # 83 minutes of Wan video
 LATENT_BYTES = 32 << 30
 WINDOW_TOKENS = 1_000_000
 BATCH = 64
+SHOTS = 200
 STEPS = 1_000
 NODES = 1_000  # in a workflow that is converted
+VIDEOS = 10_000  # in a batch of rows
+TABLE_BYTES = 32 << 20
 IDLE_MINUTES = 7 * 24 * 60
 SIDE_PIXELS = 8_192
 

@@ -1,6 +1,7 @@
 // What a sampler node shows: the player, the blocks, the numbers and the buttons.
 import { element } from "./dom.js";
 import { Player } from "./player.js";
+import { Redo } from "./redo.js";
 import { isRunning } from "./runs.js";
 import { Strip } from "./strip.js";
 import { gain, showWorkers } from "./workers.js";
@@ -42,8 +43,13 @@ export class Panel {
     this.looping.onchange = () => saveLoop((this.loop = this.looping.checked));
     const loop = element("label", {}, this.looping, "loop");
     const row = element("div", { className: "row" }, this.stop, this.resume, this.item, this.mute, loop, this.numbers);
+    this.redo = new Redo(
+      () => this.player.time,
+      () => this.showVideo(),
+      (...how) => this.button(...how),
+    );
     const screen = element("div", { className: "screen" }, this.player.video, this.badge);
-    this.root = element("div", { className: "sparsp" }, screen, this.strip.root, row, this.text, this.notes, this.workers);
+    this.root = element("div", { className: "sparsp" }, screen, this.strip.root, this.redo.root, row, this.text, this.notes, this.workers);
     this.root.onpointerdown = (event) => event.stopPropagation(); // or the Vue renderer starts to drag the node
   }
 
@@ -125,6 +131,8 @@ export class Panel {
     const final = segments.filter(({ draft }) => !draft).length;
     this.segments = segments;
     this.strip.show(status, final && final + status.trimmed_blocks, previews);
+    this.redo.show(this.run, item, this.busy);
+    this.strip.mark(status, segments, this.redo.root.hidden ? [] : this.redo.range);
     // After Cancel or an error, the saved video lacks the drafts that can still be played.
     const file = isRunning(status) ? null : (status.with_drafts?.[item] ?? (final === segments.length && status.videos?.[item]));
     this.player.play(segments, file ? this.fileUrl(file) : null);

@@ -62,11 +62,13 @@ function addPanel(node) {
   node.hideOutputImages = true;
   after(node, "onConfigure", () => (panel.loop = node.properties.loop !== false));
   after(node, "onRemoved", () => panel.player.clear());
-  const widget = (name) => node.widgets.find((each) => each.name === name);
-  if (widget("control_after_generate")) widget("control_after_generate").value = "fixed";
+}
+
+function setUpWidgets(node) {
+  const [control, prefix] = ["control_after_generate", "filename_prefix"].map((name) => node.widgets.find((each) => each.name === name));
+  if (control) control.value = "fixed";
   // The editor fills in dates and widgets' values only for a list of its own nodes.
-  const prefix = widget("filename_prefix");
-  prefix.serializeValue = () => window.comfyAPI.utils.applyTextReplacements(app, prefix.value);
+  if (prefix) prefix.serializeValue = () => window.comfyAPI.utils.applyTextReplacements(app, prefix.value);
 }
 
 // ComfyUI's own notice says only that a node failed.
@@ -90,6 +92,7 @@ app.registerExtension({
   },
   nodeCreated(node) {
     if (SAMPLERS.includes(node.comfyClass)) addPanel(node);
+    if ([...SAMPLERS, "SparSPShot", "SparSPExport"].includes(node.comfyClass)) setUpWidgets(node);
     if (node.comfyClass === "SparSPDoctor") attach(node, new Report(), 300);
   },
   // Every copy of a template that came with an id has that id, so the copies would show each other's runs.

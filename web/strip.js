@@ -8,6 +8,15 @@ export class Strip {
     Object.assign(this, { seek, root: element("div", { className: "blocks" }) });
   }
 
+  // Shows where the film's cuts are, and which blocks have a part of the range that is marked.
+  mark({ cuts = [], fps, trimmed_blocks }, segments, [from, to]) {
+    segments.forEach(({ start, stop }, index) => {
+      const cell = this.root.children[index + trimmed_blocks];
+      cell?.toggleAttribute("data-cut", cuts.includes(Math.round(start * fps)));
+      cell?.toggleAttribute("data-marked", start < to && stop > from);
+    });
+  }
+
   // The first `final` blocks have their frames.
   show({ block_steps: blocks = [], steps }, final, previews) {
     const cells = this.root.children;

@@ -1,6 +1,6 @@
 """The shipped workflows."""
 
-from scripts.workflows import pooled, streamed, with_sound
+from scripts.workflows import films, pooled, streamed, with_sound
 
 WORKFLOWS = (
     streamed.toy_demo,
@@ -17,6 +17,9 @@ WORKFLOWS = (
     with_sound.minimax_h3_from_image,
     with_sound.minimax_h3_references,
     with_sound.ltx2_from_image,
+    films.toy_film,
+    films.wan22_film,
+    films.minimax_h3_film,
     pooled.hunyuan_video,
     pooled.hunyuan_video_15,
     pooled.ltx2_with_audio,

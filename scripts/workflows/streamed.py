@@ -14,14 +14,15 @@ def _wan_files(s: Sheet, model: str | None, shift: float, vae: str = "wan_2.1_va
     return shifted, clip, loader(s, "VAELoader", "vae_name", vae)
 
 
-def _length(s: Sheet, prompts: dict[str, Output], vae: Output, **settings: Any) -> dict[str, Output]:
+def wan_length(s: Sheet, prompts: dict[str, Output], vae: Output, **settings: Any) -> dict[str, Output]:
     made = s.add("SparSPWanLongVideo", "Size and length", **prompts, vae=vae, **settings)
     return {"positive": made, "negative": made[1], "latent_image": made[2], "vae": vae}
 
 
-def _sampler(s: Sheet, devices: str = "auto", /, **inputs: Any) -> Output:
+def sampler(s: Sheet, devices: str = "auto", /, **inputs: Any) -> Output:
     s.group("Devices")
     pool = s.add("SparSPPool", "Pool", devices=devices)
+    s.folding = False
     s.group("Sample and watch")
     return s.add(
         "SparSPSampler",
@@ -44,8 +45,8 @@ def toy_demo(s: Sheet) -> None:
     )
     s.group("What to make")
     prompt = s.add("SparSPToyPrompt", "Prompt")
-    made = _length(s, {"positive": prompt, "negative": prompt[1]}, vae, width=64, height=64, seconds=20)
-    _sampler(s, "cpu,cpu", model=model, **made, steps=20, cfg=1.0)
+    made = wan_length(s, {"positive": prompt, "negative": prompt[1]}, vae, width=64, height=64, seconds=20)
+    sampler(s, "cpu,cpu", model=model, **made, steps=20, cfg=1.0)
 
 
 def wan21_one_minute(s: Sheet) -> None:
@@ -54,16 +55,16 @@ def wan21_one_minute(s: Sheet) -> None:
         "The recipe needs its 50 steps, and its first final block comes late."
     )
     model, clip, vae = _wan_files(s, "wan2.1_t2v_1.3B_fp16", shift=3.0)
-    made = _length(s, prompt_pair(s, clip), vae, seconds=60)
+    made = wan_length(s, prompt_pair(s, clip), vae, seconds=60)
     s.group("Devices")
     blocks = s.add(
         "SparSPBlocks", "Blocks", context_mode="paper", block_latents=8, context_latents=8, lookahead_latents=8
     )
     attention = s.add("SparSPAttention", "Attention")
-    _sampler(s, model=model, **made, steps=50, cfg=5.0, sampler_name="uni_pc", blocks=blocks, attention=attention)
+    sampler(s, model=model, **made, steps=50, cfg=5.0, sampler_name="uni_pc", blocks=blocks, attention=attention)
 
 
-def _wan22_i2v(s: Sheet, seconds: int) -> None:
+def wan22_files(s: Sheet) -> tuple[list[Output], Output, Output]:
     s.group("Models")
     experts = []
     for noise in ("high", "low"):
@@ -75,11 +76,16 @@ def _wan22_i2v(s: Sheet, seconds: int) -> None:
         )
         experts.append(s.add("ModelSamplingSD3", model=model, shift=5.0))
     _, clip, vae = _wan_files(s, None, 0)
+    return experts, clip, vae
+
+
+def _wan22_i2v(s: Sheet, seconds: int) -> None:
+    experts, clip, vae = wan22_files(s)
     s.group("Devices")  # here, where there is room for it
     prompts = prompt_pair(s, clip, "The subject moves naturally while the camera circles slowly.")
     image = s.add("LoadImage", "Start image", image="example.png")
-    made = _length(s, prompts, vae, width=640, height=640, seconds=seconds, start_image=image)
-    _sampler(s, model=experts[0], low_noise_model=experts[1], **made, steps=4, cfg=1.0)
+    made = wan_length(s, prompts, vae, width=640, height=640, seconds=seconds, start_image=image)
+    sampler(s, model=experts[0], low_noise_model=experts[1], **made, steps=4, cfg=1.0)
 
 
 def wan22_i2v_five_seconds(s: Sheet) -> None:
@@ -102,8 +108,8 @@ def wan22_5b(s: Sheet) -> None:
     model, clip, vae = _wan_files(s, "wan2.2_ti2v_5B_fp16", shift=8.0, vae="wan2.2_vae")
     s.group("What to make")
     image = s.add("LoadImage", "Start image", image="example.png")
-    made = _length(s, prompt_pair(s, clip), vae, width=1280, height=704, seconds=10, fps=24, start_image=image)
-    _sampler(s, model=model, **made, steps=20, cfg=5.0, sampler_name="uni_pc")
+    made = wan_length(s, prompt_pair(s, clip), vae, width=1280, height=704, seconds=10, fps=24, start_image=image)
+    sampler(s, model=model, **made, steps=20, cfg=5.0, sampler_name="uni_pc")
 
 
 def prompt_timeline(s: Sheet) -> None:
@@ -122,7 +128,7 @@ def prompt_timeline(s: Sheet) -> None:
             "SparSPPromptTimeline", conditioning=later, previous=prompts["positive"], start_seconds=start
         )
     s.group("What to make")
-    _sampler(s, model=model, **_length(s, prompts, vae, seconds=24), steps=30, cfg=6.0, sampler_name="uni_pc")
+    sampler(s, model=model, **wan_length(s, prompts, vae, seconds=24), steps=30, cfg=6.0, sampler_name="uni_pc")
 
 
 def video_to_video(s: Sheet) -> None:
@@ -133,7 +139,7 @@ def video_to_video(s: Sheet) -> None:
     frames = s.add("GetVideoComponents", video=s.add("LoadVideo", "Video", file="your_video.mp4"))
     scaled = s.add("ImageScale", image=frames, upscale_method="bilinear", width=832, height=480, crop="center")
     latent = s.add("VAEEncode", pixels=scaled, vae=vae)
-    _sampler(s, model=model, **prompts, latent_image=latent, vae=vae, steps=20, cfg=6.0, denoise=0.5)
+    sampler(s, model=model, **prompts, latent_image=latent, vae=vae, steps=20, cfg=6.0, denoise=0.5)
 
 
 def infinite_talk(s: Sheet) -> None:
@@ -156,7 +162,7 @@ def infinite_talk(s: Sheet) -> None:
     given["audio_encoder_output_1"] = s.add("AudioEncoderEncode", audio_encoder=encoder, audio=speech)
     talk = s.add("WanInfiniteTalkToVideo", "Size and length", **given, vae=vae, length=501)
     made = {"model": talk, "positive": talk[1], "negative": talk[2], "latent_image": talk[3], "vae": vae}
-    silent = _sampler(s, **made, steps=6, cfg=1.0, scheduler="normal", save_output=False)
+    silent = sampler(s, **made, steps=6, cfg=1.0, scheduler="normal", save_output=False)
     s.group("Add the speech")
     save(s, s.add("GetVideoComponents", video=silent[1]), speech, fps=25)
 
@@ -168,4 +174,4 @@ def ltx_video_long(s: Sheet) -> None:
     clip = loader(s, "CLIPLoader", "clip_name", "t5xxl_fp16", type="ltxv")
     both = s.add("LTXVConditioning", **prompt_pair(s, clip))
     latent = s.add("EmptyLTXVLatentVideo", "Size and length", length=497)
-    _sampler(s, model=model, positive=both, negative=both[1], latent_image=latent, vae=model[2], steps=30, cfg=3.0)
+    sampler(s, model=model, positive=both, negative=both[1], latent_image=latent, vae=model[2], steps=30, cfg=3.0)

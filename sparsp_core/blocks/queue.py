@@ -1,6 +1,7 @@
 """DualParal's queue: a sampler for each block in flight, fed by passes over windows."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -70,32 +71,43 @@ class BlockQueue:
         self._at_rest = False  # no sampler is between an answer and its next query
         self.done = self.resumed = self.passes = 0
 
-    def run(self, wait: Callable[[], None], stopping: Callable[[], bool] = lambda: False) -> None:
-        """Samples until all blocks are finished or `stopping` is true. `wait` blocks until a pass may have returned."""
+    @contextlib.contextmanager
+    def running(self) -> Iterator["BlockQueue"]:
+        """Resumes from the journal. If the `with` block ends before the last block has, the state is saved."""
         try:
             self._resume()
             self._at_rest = True
-            while self.done < len(self._plan.blocks):
-                if stopping():
-                    self._checkpoints.write(self._checkpoint, leaving=True)
-                    return
-                while (of := self._schedule.next()) is not None:
-                    self._launch(of)
-                self._checkpoints.write(self._checkpoint)
-                assert self._flights, "the schedule deadlocked"
-                if landed := next((entry for entry in self._flights if entry[2].done), None):
-                    self._flights.remove(landed)
-                    self._land(*landed)
-                    self._hand_on()
-                else:
-                    wait()
-        except BaseException:
-            if self._at_rest:
-                self._checkpoints.write(self._checkpoint, leaving=True)
-            raise
+            yield self
         finally:
-            for block in self._states.values():
-                block.close()
+            try:
+                if self._at_rest and self.share_done < 1:
+                    self._checkpoints.write(self._checkpoint, leaving=True)
+            finally:
+                for block in self._states.values():
+                    block.close()
+
+    @property
+    def share_done(self) -> float:
+        return self.done / len(self._plan.blocks)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def launch(self) -> bool:
+        """Launches the next pass, and returns whether one was ready."""
+        if of := self._schedule.next():
+            self._launch(of)
+        return of is not None
+
+    def land(self) -> bool:
+        """Takes in a pass that has come back, and returns whether one had."""
+        self._checkpoints.write(self._checkpoint)
+        if landed := next((entry for entry in self._flights if entry[2].done), None):
+            self._flights.remove(landed)
+            self._land(*landed)
+            self._hand_on()
+        return landed is not None
 
     def _restart_call(self, window: int) -> int:
         return checkpoint.restart_call(self._plan, self._landed, self._schedule.finished, window)

@@ -63,6 +63,17 @@ def extend(previous: Conditioning | None, conditioning: Conditioning, start: flo
     ]
 
 
+def later(conditioning: Conditioning, seconds: float) -> Conditioning:
+    """Returns a timeline whose prompts take over so much later. The first still holds from the start."""
+    if not seconds or not any(KEY in values for _, values in conditioning):
+        return conditioning
+
+    def moved(start: float, fade: float) -> tuple[float, float]:
+        return start + seconds if start else min(0.0, seconds), fade
+
+    return [[text, values | {KEY: moved(*cue(values))}] for text, values in conditioning]
+
+
 def unused(conditioning: Conditioning, seconds: float) -> list[str]:
     """Returns a note for each entry that is never reached in a video whose last latent is at `seconds`."""
     at_the_end = shares([cue(values) for _, values in conditioning], seconds)

@@ -22,12 +22,16 @@ Result = TypeVar("Result")
 RECONNECT_SECONDS = 60
 SILENT_SECONDS = 10  # after which a connection is tested, since one that was dropped may give no sign
 _CANCEL_SECONDS = 3
-_DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
+DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
 _RESUME = "Repeat this command, or use the jobs command, to go on from what it had finished."
 
 
 class ServerError(OSError):
     """The server refused a request or failed to run it."""
+
+
+class RunLostError(ServerError):
+    """The server went away, or no longer knows the prompt."""
 
 
 class FileGoneError(ServerError):
@@ -52,11 +56,11 @@ class Client:
         while True:
             try:
                 return await request()
-            except (*_DROPPED, aiohttp.ClientResponseError) as error:
+            except (*DROPPED, aiohttp.ClientResponseError) as error:
                 if not self.prompt_id or getattr(error, "status", 502) not in (502, 503, 504):  # a proxy's errors
                     raise
                 if time.monotonic() >= (deadline := deadline or time.monotonic() + self._patience):
-                    raise ServerError(
+                    raise RunLostError(
                         f"ComfyUI closed the connection, and did not answer for {self._patience:g} s. If it still "
                         f"runs, so does the job. Otherwise start it again. {_RESUME}"
                     ) from error
@@ -119,7 +123,7 @@ class Client:
 
     async def outputs(self) -> dict[str, Any]:
         if not (past := await self._history()):
-            raise ServerError("The run ended, but ComfyUI's history was cleared. Its files are in ComfyUI's folders.")
+            raise RunLostError("The run ended, but ComfyUI's history was cleared. Its files are in ComfyUI's folders.")
         return dict(past["outputs"])
 
     async def _ending(self) -> Any:
@@ -128,7 +132,7 @@ class Client:
             return None
         if past := await self._history():
             return past
-        raise ServerError(f"The workflow was removed from ComfyUI's queue, or ComfyUI was restarted. {_RESUME}")
+        raise RunLostError(f"The workflow was removed from ComfyUI's queue, or ComfyUI was restarted. {_RESUME}")
 
     async def _missed(self) -> list[Event]:
         """Returns the events sent so far that still matter, rebuilt from ComfyUI's history and the pack's runs."""
@@ -177,7 +181,7 @@ class Client:
     async def _events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Event, None]:
         for attempt in itertools.count():
             async with await self._retried(self._connect) as socket:
-                with contextlib.suppress(*_DROPPED):
+                with contextlib.suppress(*DROPPED):
                     if not attempt:
                         await self._queue(route, body)
                     for missed in await self._missed() if attempt else ():

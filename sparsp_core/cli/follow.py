@@ -13,19 +13,20 @@ from typing import Any
 import aiohttp
 from tqdm import tqdm
 
-from sparsp_core.cli import workflow
+from sparsp_core.cli import inputs
 from sparsp_core.cli.client import Client, Event, FileGoneError, ServerError, session
 from sparsp_core.cli.common import CONTROLS, printable
+from sparsp_core.errors import InputError
 from sparsp_core.prompt import Graph
 
 
-def _safe(name: object) -> str:
+def safe(name: object) -> str:
     """Turns text from the server into one safe file name."""
     return re.sub(rf'[{CONTROLS}\t\n<>:"/\\|?*]', "_", str(name)).strip(". ") or "_"
 
 
-def _unused(path: Path) -> Path:
-    names = itertools.chain([path], (path.with_stem(f"{path.stem}{n}") for n in itertools.count(2)))
+def unused(path: Path, mark: str = "") -> Path:
+    names = itertools.chain([path], (path.with_stem(f"{path.stem}{mark}{n}") for n in itertools.count(2)))
     return next(name for name in names if not name.exists())
 
 
@@ -39,8 +40,13 @@ async def _follow(client: Client, events: AsyncIterator[Event], folder: Path) ->
                 left = f", {data['seconds_left']:.0f} s left" if data["phase"] in ("sampling", "decoding") else ""
                 bar.set_description_str(printable(data["text"]).partition("\n")[0][:100] + left)
             elif kind == "sparsp.block":
-                name = _safe(f"node{data['node']}_{data['batch']}_{data['index']:05}.mp4")
-                await client.download(data["file"], folder / "blocks" / _safe(client.prompt_id[:8]) / name)
+                name = safe(f"node{data['node']}_{data['batch']}_{data['index']:05}.mp4")
+                await client.download(data["file"], folder / "blocks" / safe(client.prompt_id[:8]) / name)
+
+
+def listed_files(outputs: dict[str, Any]) -> list[dict[str, str]]:
+    items = (item for output in outputs.values() for own in output.values() if isinstance(own, list) for item in own)
+    return [item for item in items if isinstance(item, dict) and "filename" in item and item.get("type") != "input"]
 
 
 async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
@@ -49,20 +55,15 @@ async def _save(client: Client, outputs: dict[str, Any], folder: Path) -> None:
             print(printable(text))
         for report in output.get("report", []):
             folder.mkdir(parents=True, exist_ok=True)
-            _unused(folder / _safe(f"report_node{node}.json")).write_text(report, encoding="utf-8")
-    files = [
-        item for output in outputs.values() for items in output.values() if isinstance(items, list) for item in items
-    ]
+            unused(folder / safe(f"report_node{node}.json")).write_text(report, encoding="utf-8")
     gone = []
-    for file in files:
-        if isinstance(file, dict) and "filename" in file and file.get("type") != "input":
-            path = _unused(folder / _safe(file["filename"]))
-            try:
-                await client.download(file, path)
-            except FileGoneError as error:  # the others are still worth having
-                gone.append(str(error))
-            else:
-                print(path.resolve())
+    for file in listed_files(outputs):
+        try:
+            await client.download(file, path := unused(folder / safe(file["filename"])))
+        except FileGoneError as error:  # the others are still worth having
+            gone.append(str(error))
+        else:
+            print(path.resolve())
     if gone:
         raise FileGoneError("\n".join(gone))
 
@@ -90,9 +91,30 @@ async def connected(address: str) -> AsyncIterator[Client]:
             raise
 
 
-async def submit(args: argparse.Namespace, graph: Graph, switch: dict[str, Any] | None = None) -> None:
-    uploads = [workflow.locate(graph, assignment) for assignment in args.upload]
-    async with connected(args.server) as client:
-        for node, key, file in uploads:
-            node["inputs"][key] = await client.upload(Path(file.strip()).expanduser())
-        await save_all(client, client.run(graph, switch), args.output)
+def switch(args: argparse.Namespace) -> dict[str, Any] | None:
+    """The prompt's `extra_data.sparsp`."""
+    pool = {name.strip().lower(): value for name, _, value in (each.partition("=") for each in args.pool)}
+    return {"auto": True, "pool": pool} if args.auto or pool else None
+
+
+def prepare(args: argparse.Namespace, graph: Graph, info: inputs.Info) -> list[tuple[inputs.Target, Path]]:
+    """Applies --set, and returns the files of --upload with their inputs."""
+    for assignment in args.set:
+        inputs.assign(graph, assignment, info)
+    named = (inputs.split(graph, assignment, info) for assignment in args.upload)
+    return [(target, Path(file.strip()).expanduser()) for target, file in named]
+
+
+def _needs_info(args: argparse.Namespace, graph: Graph) -> bool:
+    """Whether the server must be asked for its nodes' inputs, which takes seconds where it has many packs."""
+    try:
+        return bool(args.set) or any(target.kind == "LINK" for target, _ in prepare(args, graph, {}))
+    except InputError:
+        return True
+
+
+async def submit(args: argparse.Namespace, graph: Graph) -> None:
+    async with connected(args.server[0]) as client:
+        for target, path in prepare(args, graph, await client.get("object_info") if _needs_info(args, graph) else {}):
+            target.set_file(graph, await client.upload(path))
+        await save_all(client, client.run(graph, switch(args)), args.output)

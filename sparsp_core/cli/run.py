@@ -4,13 +4,18 @@ import argparse
 import asyncio
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 from sparsp_core.cli import workflow
 from sparsp_core.errors import InputError
 
+_SERVER = "127.0.0.1:8188"
 
-def add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--server", default="127.0.0.1:8188", help="ComfyUI's address (default: %(default)s)")
+
+def add_server_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    form: dict[str, Any] = {"action": "append"} if several else {"default": _SERVER}
+    more = ". Repeat it to share a batch" * several
+    parser.add_argument("--server", **form, help=f"ComfyUI's address (default: {_SERVER}){more}")
     parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for results (default: output)")
 
 
@@ -26,7 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pool", action="append", default=[], metavar="INPUT=VALUE", help="with --auto, an input of SparSP Pool"
     )
-    add_server_arguments(parser)
+    parser.add_argument("--each", type=Path, metavar="ROWS.csv", help="a video for each row; columns are NODE.INPUT")
+    parser.add_argument("--seeds", metavar="1,2", help="a video for each of these seeds, or of a range such as 1-4")
+    parser.add_argument("--wait", action="store_true", help="wait for a server that is down or restarts")
+    add_server_arguments(parser, several=True)
 
 
 def check_packages() -> None:
@@ -35,12 +43,11 @@ def check_packages() -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    graph = workflow.read(args.workflow)
-    for assignment in args.set:
-        workflow.assign(graph, assignment)
-    pool = {name.strip().lower(): value for name, _, value in (each.partition("=") for each in args.pool)}
+    graph, args.server = workflow.read(args.workflow), args.server or [_SERVER]
     check_packages()
-    from sparsp_core.cli.follow import submit
+    from sparsp_core.cli import batch, follow
 
-    asyncio.run(submit(args, graph, {"auto": True, "pool": pool} if args.auto or pool else None))
+    if args.each or args.seeds or args.wait or len(args.server) > 1:
+        return asyncio.run(batch.run(args, graph))
+    asyncio.run(follow.submit(args, graph))
     return 0

@@ -1,13 +1,12 @@
-"""Reading a workflow in API format, also from inside a PNG or an MP4, and setting its inputs by name."""
+"""Reading a workflow in API format, also from inside a PNG or an MP4."""
 
 import json
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from sparsp_core.errors import InputError
-from sparsp_core.prompt import Graph, title, without_cache_keys
+from sparsp_core.prompt import Graph, without_cache_keys
 
 Data = bytes | mmap.mmap
 
@@ -95,47 +94,3 @@ def read(path: Path) -> Graph:
     ):
         raise InputError(f"{path} is not a workflow in API format: each entry needs class_type and inputs.")
     return without_cache_keys(graph)
-
-
-def _plain(name: str) -> str:
-    return "".join(letter for letter in name.casefold() if letter not in " _-")
-
-
-def locate(graph: Graph, assignment: str) -> tuple[dict[str, Any], str, str]:
-    """Parses NODE.INPUT=VALUE into the node, the input's name and the text of the value."""
-    target, equals, value = assignment.partition("=")
-    name, dot, wanted = (part.strip() for part in target.rpartition("."))
-    if not equals or not dot:
-        raise InputError(f"{assignment!r} is not of the form NODE.INPUT=VALUE, where NODE is a title or an id.")
-    ids = (
-        [key for key in graph if key == name]
-        or [key for key, node in graph.items() if _plain(title(node)) == _plain(name)]
-        or [key for key, node in graph.items() if _plain(str(node["class_type"])) == _plain(name)]
-    )
-    if len(ids) != 1:
-        listed = ", ".join(f"{key} ({title(graph[key])})" for key in ids or graph)
-        raise InputError(f"{len(ids) or 'No'} nodes are called {name!r}. Use one of these ids: {listed}.")
-    node = graph[ids[0]]
-    for key in node["inputs"]:
-        if _plain(key) == _plain(wanted):
-            return node, key, value
-    raise InputError(f"{title(node)} has no input {wanted!r}. It has: {', '.join(node['inputs'])}.")
-
-
-def assign(graph: Graph, assignment: str) -> None:
-    """Sets an input from NODE.INPUT=VALUE. The value is parsed as the type that the input already has."""
-    node, key, text = locate(graph, assignment)
-    now, word = node["inputs"][key], text.strip().lower()
-    try:
-        if isinstance(now, bool):
-            value: Any = ["false", "true", "off", "on", "no", "yes", "0", "1"].index(word) % 2 == 1
-        elif isinstance(now, int | float):
-            value = int(word) if word.lstrip("+-").replace("_", "").isdigit() else float(word)
-        else:
-            value = text if isinstance(now, str) else json.loads(text)
-    except ValueError:
-        kind = (
-            "on or off" if isinstance(now, bool) else "a number" if isinstance(now, int | float) else "a link, as JSON"
-        )
-        raise InputError(f"{title(node)}.{key} takes {kind}, not {text!r}.") from None
-    node["inputs"][key] = value

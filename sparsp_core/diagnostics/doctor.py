@@ -136,7 +136,7 @@ class _Toy:
         vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(toy.VAE_FILE)))
         request = make_request(
             SamplerSettings.stock(1, 3, "euler", "simple", 1.0),
-            OutputSettings(save_output=False, crf=1),
+            OutputSettings(save_output=False, crf=1, keep_take=False),
             model=self._model,
             positive=self._prompts[0],
             negative=self._prompts[1],
@@ -146,7 +146,7 @@ class _Toy:
             pool=self._settings,
             blocks=BlockSettings(context_mode="paper", block_latents=2, context_latents=2, lookahead_latents=2),
         )
-        result = run(VideoJob(request))
+        result = run([VideoJob(request)])
         planes = torch.stack([torch.from_numpy(frame) for frame in mp4.read_planes(result.videos[0])])
         files.discard(result.videos[0])
         assert result.latent

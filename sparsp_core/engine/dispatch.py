@@ -86,10 +86,14 @@ class Caching:
 
 
 class Dispatcher:
-    """Submits items as model calls to a layout's lanes, and picks their outputs from the replies."""
+    """Submits items as model calls to a layout's lanes, and picks their outputs from the replies.
+
+    While several `shots` of a film submit calls, each call goes to the lane that would finish it first.
+    """
 
     def __init__(self, pool: Pool, layout: Layout, attention: Attention) -> None:
         self._pool, self._layout, self._attention = pool, layout, attention
+        self.shots, self._queued = 1, list[tuple[Pending[Outcome], int]]()  # with their tokens
         self._kept: dict[int, dict[tuple[int, int], Lookahead]] = {}
         self._observed: dict[Grid, Pending[Outcome]] = {}
         self._learned: dict[tuple[Grid, tuple[float, ...]], tuple[int, ...]] = {}
@@ -105,10 +109,22 @@ class Dispatcher:
                 self._learned[key] = owners_by_demand(pattern, grid, speeds, counts[:, :-1] / counts[:, -1:])
         return self._learned.get(key) or owners_for(pattern, grid, speeds)
 
+    def _lane(self, items: Sequence[Item], index: int) -> Layout:
+        if self.shots == 1:
+            lanes = self._layout.lanes_for(len(items))
+            return lanes[index % len(lanes)]
+
+        def time_to_finish(lane: Layout) -> float:
+            queued = sum(tokens for request, tokens in self._queued if lane.members[0] in request.workers)
+            return (queued + items[index].grid.tokens) / sum(lane.speeds)
+
+        return min(self._layout.lanes_for(min(self._layout.lanes, self.shots * len(items))), key=time_to_finish)
+
     def submit(
         self, model: str, items: Sequence[Item], sparse: bool, label: str, caching: Caching | None = None
     ) -> list[Pending[Outcome]]:
-        lanes, attention, requests = self._layout.lanes_for(len(items)), self._attention, []
+        attention, requests = self._attention, []
+        self._queued = [entry for entry in self._queued if not entry[0].done]
         caching = caching or Caching(0, None, False)
         ahead = self._kept.pop(caching.window + 1, {}) if caching.uses else {}
         unread = [f"{caching.window + 1}{branch}" for branch in ahead.keys() - {item.branch for item in items}]
@@ -117,7 +133,7 @@ class Dispatcher:
             self._kept[caching.window] = kept
         learns = sparse and isinstance(attention.pattern, Dynamic) and self._layout.exchange == "routed"
         for index, item in enumerate(items):
-            layout = lanes[index % len(lanes)]
+            layout = self._lane(items, index)
             owners, keep, use = self._owners(item.grid, layout.speeds), None, None
             if caching.keeps and item.branch not in kept:
                 kept[item.branch] = Lookahead(item.grid, owners, *caching.keeps)
@@ -140,6 +156,7 @@ class Dispatcher:
                 observe=learns and layout.ranks > 1 and item.grid not in self._observed,
             )
             requests.append(self._pool.submit(layout.members, RunModelCall(model_call, item.inputs, item.patching)))
+            self._queued += [(requests[-1], item.grid.tokens)] * (self.shots > 1)
             if model_call.observe:
                 self._observed[item.grid] = requests[-1]
         return requests

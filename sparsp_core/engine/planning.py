@@ -66,7 +66,7 @@ class ExecutionPlan:
         with contextlib.suppress(NoRoomError):
             fastest = dataclasses.replace(cards[speeds.index(max(speeds))], machine="", lacks=frozenset())
             alone = planner.choose(dataclasses.replace(work, decoding=None), [fastest], planner.Constraints())
-            gain = min(gain, (alone.seconds + decoding) / self.estimate.seconds)
+            gain = min(gain, (alone.seconds + work.repeats * decoding) / self.estimate.seconds)
         return round(gain, 2)
 
 
@@ -109,7 +109,7 @@ def plan(request: SampleRequest, work: Work, facts: PoolFacts) -> ExecutionPlan:
     model_calls = (1,) * len(work.model_calls) if one_batch else work.model_calls
     work = dataclasses.replace(
         work, sparsity=sparsity, link_precision=request.pool.link_precision, model_calls=model_calls
-    )
+    ).as_batch(len(facts.cards) - len(facts.barred))
     by_heads = any(model.patches.attention_override for model in models)
     constraints = dataclasses.replace(
         request.pool.constraints,

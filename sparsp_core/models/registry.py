@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from sparsp_core.errors import InputError
 from sparsp_core.models.adapter import Args, GenericAdapter, Layer, ModelAdapter
 from sparsp_core.models.controlnet import ControlNetAdapter
 from sparsp_core.models.hunyuan import Hunyuan, Hunyuan15, HunyuanVae
 from sparsp_core.models.kandinsky import Kandinsky
+from sparsp_core.models.long_video import LongVideo
 from sparsp_core.models.ltx.network import Ltx, LtxWithAudio
 from sparsp_core.models.ltx.vae import LtxVae
 from sparsp_core.models.minimax.controlnet import MiniMaxControl
@@ -30,6 +32,14 @@ _VAES = (WanVae(), LtxVae(), HunyuanVae(), MiniMaxVae())
 CONTROLNETS = {kind.name: kind for kind in (Talk(), Uni3c(), MiniMaxControl())}
 CONTROLNET_VALUES = "sparsp_sides"  # the transformer option with each ControlNet's values for a model call
 _GENERIC = GenericAdapter()
+
+
+def video_of(channels: int, sound: bool) -> LongVideo:
+    """How latents with so many channels treat time, for a node that has no model. Wan stands for HunyuanVideo too."""
+    names = {16: "WAN21", 48: "WAN22", 32: "HunyuanVideo15", 24: "MiniMaxH3", 128: "LTXAV" if sound else "LTXV"}
+    if not (video := channels in names and ADAPTERS[names[channels]].long_video(names[channels])):
+        raise InputError(f"samples has {channels} channels, so it is not from a model that SparSP can stream.")
+    return video
 
 
 def adapter_name(model: Any) -> str:

@@ -33,8 +33,11 @@ class BlockSettings:
     noise_mode: str = "coordinated"
     lead_in: bool = True
     anchor: str = "auto"
+    hold_colour: float = 0.0
 
     def __post_init__(self) -> None:
+        if not 0 <= self.hold_colour <= 1:
+            raise InputError(f"hold_colour is {self.hold_colour}. Set it between 0 and 1.")
         for name, options in (("context_mode", MODES), ("noise_mode", NOISE_MODES), ("anchor", ANCHORS)):
             if getattr(self, name) not in options:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Choose one of: {', '.join(options)}.")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -158,6 +159,11 @@ def _with_exchanges(work: Work, cards: Sequence[Card], layout: Layout, constrain
     return dataclasses.replace(layout, exchange=sparse if work.sparsity else dense, dense_exchange=dense)
 
 
+def _shared(lanes: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """A stage's seconds and hop, where each call goes to a lane that is free, so that faster ones take more."""
+    return statistics.harmonic_mean([seconds for seconds, _ in lanes]), max(hop for _, hop in lanes)
+
+
 def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Constraints) -> Estimate:
     net, sparsity, short = work.network, work.sparsity, _shortened(work)
     layout = _with_exchanges(work, cards, layout, constraints)
@@ -183,7 +189,7 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Con
     def stage_times(model_calls: int, tokens: int, keys: int, sparse: bool, shared: int) -> list[tuple[float, float]]:
         lanes = layout.lanes_for(model_calls)
         by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse, shared) for lane in lanes]
-        slowest = map(max, zip(*by_lane, strict=True))
+        slowest = map(_shared if work.side_by_side > 1 else max, zip(*by_lane, strict=True))
         each = zip(
             slowest, fetching, cost.network_seconds(work, cards, layout, model_calls, tokens + shared), strict=True
         )
@@ -203,7 +209,7 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Con
     )
     turns = tuple(math.ceil(model_calls / len(layout.lanes_for(model_calls))) for model_calls in work.model_calls)
     timeline = simulate(dataclasses.replace(short, model_calls=turns), machine)
-    seconds = timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
+    seconds = work.repeats * timeline.seconds * len(work.plan.windows) / len(short.plan.windows)
     seconds += spans.upload_seconds(work, cards, layout)
     return Estimate(layout=layout, seconds=seconds, timeline=timeline, room=room, memory=held)
 

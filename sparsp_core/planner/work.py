@@ -1,7 +1,7 @@
 """What the planner knows: the cards, the network and the job, as plain numbers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from sparsp_core.planner.windows import Plan
@@ -106,6 +106,8 @@ class Work:
     decoding: Decoding | None = None
     link_precision: str = "exact"
     extra: tuple[ExtraTokens, ...] = ()  # for each window, or for none
+    side_by_side: int = 1  # a film's shots that can run at once; this work is the largest shot's
+    repeats: float = 1.0  # the whole film's work over this
 
     @property
     def experts(self) -> int:
@@ -113,7 +115,13 @@ class Work:
 
     @property
     def decode_seconds(self) -> float:
-        return self.decoding.seconds if self.decoding else 0.0
+        return self.side_by_side * self.decoding.seconds if self.decoding else 0.0
+
+    def as_batch(self, cards: int) -> "Work":
+        """Returns a film's work with some shots as one batch, whose calls the planner can give to lanes."""
+        shots = self.side_by_side if self.side_by_side < cards else cards * min(2, self.side_by_side // cards)
+        calls = tuple(shots * each for each in self.model_calls)
+        return replace(self, model_calls=calls, side_by_side=shots, repeats=self.repeats / shots)
 
     @property
     def longest(self) -> int:

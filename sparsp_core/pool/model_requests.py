@@ -218,3 +218,22 @@ class Decode(Request[Tensor | None]):
 
     def lag(self, worker: int) -> int:
         return self.lags[worker] if self.lags else 0
+
+
+@dataclass(frozen=True)
+class LoadFrameModel(Request[None]):
+    """Gives a worker the upscale or interpolation model for an `operation`, until the next Reset."""
+
+    on_cpu: ClassVar[bool] = True
+    operation: str
+    data: Tensor
+
+
+@dataclass(frozen=True)
+class ProcessFrames(Request[Tensor]):
+    """Upscales or interpolates a few frames."""
+
+    on_cpu: ClassVar[bool] = True
+    operation: str
+    frames: Tensor
+    settings: tuple[int, ...]

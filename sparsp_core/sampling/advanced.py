@@ -9,9 +9,8 @@ import comfy.samplers
 
 from sparsp_core.errors import InputError
 from sparsp_core.models import registry
-from sparsp_core.sampling import from_guider
+from sparsp_core.sampling import from_guider, shots
 from sparsp_core.sampling.finalise import Result
-from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.latents import streams_of
 from sparsp_core.sampling.pooled import wrappers
 from sparsp_core.sampling.request import SamplerSettings
@@ -47,11 +46,12 @@ def sample(output: OutputSettings, noise: Any, sampler: Any, sigmas: Any, **inpu
     """Runs the node, whose inputs the keywords are named after."""
     sampling = SamplerSettings.custom(noise, sampler, sigmas)
     try:
-        job = VideoJob(from_guider.request(sampling, output, **inputs))
+        given = from_guider.inputs_of(inputs["guider"], inputs.get("low_noise_cfg", -1))
+        jobs = shots.jobs(sampling, output, **inputs | given, denoised=True)
     except InputError as error:
         guider, latent = inputs["guider"], inputs["latent_image"]
         if any(inputs.get(name) is not None for name in _NEED_THE_QUEUE) or _is_long(guider, latent):
             raise
         given = {"noise": noise, "guider": guider, "sampler": sampler, "sigmas": sigmas, "latent_image": latent}
         return _as_stock(error, given, inputs)
-    return run(job)
+    return run(jobs)

@@ -14,6 +14,7 @@ from sparsp_core.blocks.streams import Streams
 from sparsp_core.blocks.timeline import Conditioning
 from sparsp_core.errors import InputError
 from sparsp_core.models.long_video import LongVideo, Timed
+from sparsp_core.models.wan.inputs import KEYFRAMED
 from sparsp_core.patches import rules
 from sparsp_core.planner.windows import Plan, Window
 from sparsp_core.sampling import guides
@@ -32,10 +33,20 @@ def starts_from_image(request: VideoRequest) -> bool:
     return any(not mask[:, :, 0].any() and mask.any() for mask in masks)
 
 
+def mask_for(latents: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns a mask at the size of these latents, with one channel. None frees them all."""
+    shape = (len(latents), 1, *latents.shape[2:])
+    return torch.ones(()).expand(shape) if mask is None else comfy.utils.reshape_mask(mask, shape).float()
+
+
 def noise_mask(request: VideoRequest) -> Tensor:
-    """The LATENT's mask at the latent's size, with one channel."""
-    batch, _, *size = request.samples.shape
-    return comfy.utils.reshape_mask(request.latent["noise_mask"], (batch, 1, *size)).float()
+    return mask_for(request.samples, request.latent.get("noise_mask"))
+
+
+def free_latents(request: VideoRequest) -> range:
+    """The latents from the first to the last that the mask lets change."""
+    free = noise_mask(request).movedim(2, 0).flatten(1).any(1).nonzero()
+    return range(int(free[0]), int(free[-1]) + 1) if len(free) else range(0)
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -54,6 +65,10 @@ def _check_fit(socket: str, key: str, tensor: Tensor, timed: Timed, wanted: tupl
     raise InputError(f"{socket} has {key} of {found}. Make both with the same node, or with the same length.")
 
 
+def _takes_pictures(request: VideoRequest) -> bool:
+    return request.models[0].build_config["unet_config"].get("in_dim", 0) > request.samples.shape[1]
+
+
 def check(request: VideoRequest, plan: Plan) -> None:
     wanted = tuple(request.samples.shape[2:])
     for model in (expert.model for expert in request.experts):
@@ -63,6 +78,8 @@ def check(request: VideoRequest, plan: Plan) -> None:
     for socket, conditioning in request.named_prompts.items():
         rules.check_conditioning([values for _, values in conditioning], socket)
         for _, values in conditioning:
+            if values.get(KEYFRAMED) and not _takes_pictures(request):
+                raise InputError(f"{socket} has a SparSP Keyframe, but model takes no pictures. Load an i2v model.")
             guides.check_keyframes(values.get(guides.KEYFRAMES) or (), request.samples, socket, request.video)
             for key, timed in request.video.timed.items():
                 for tensor in _tensors(values.get(key)):
@@ -79,10 +96,10 @@ def new_frames(window: Window, video: LongVideo) -> range:
     return range(video.frames(window.latents[0] + finished), video.frames(window.kept.stop))
 
 
-def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
+def cut_to(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
     """The entries for these latents of a video of this `length`, or None if it has ended before them."""
     if isinstance(value, list):
-        return [_cut(item, timed, latents, length) for item in value]
+        return [cut_to(item, timed, latents, length) for item in value]
     size, skipped = value.shape[timed.axis], int(timed.after_first)
     firsts = torch.tensor(latents[skipped:], dtype=torch.long) - skipped
     index = (timed.each * firsts[:, None] + torch.arange(timed.each)).flatten()
@@ -96,14 +113,10 @@ def _cut(value: Any, timed: Timed, latents: Sequence[int], length: int) -> Any:
     return cut if len(index) else None
 
 
-def _noise_masks(request: VideoRequest) -> list[Tensor]:
+def noise_masks(request: VideoRequest) -> list[Tensor]:
     """Returns a one-channel noise mask for the picture and for any sound. A stream that has none is all free."""
-    given = [
-        noise_mask(request) if "noise_mask" in request.latent else None,
-        request.sound.mask if request.sound else None,
-    ]
-    free = (torch.ones(()).expand(len(part), 1, *part.shape[2:]) for part in request.parts)
-    return [ones if mask is None else mask for mask, ones in zip(given, free, strict=False)]
+    sound = [mask_for(request.sound.samples, request.sound.mask)] if request.sound else []
+    return [noise_mask(request), *sound]
 
 
 class Cutter:
@@ -120,7 +133,7 @@ class Cutter:
     ) -> None:
         self._request, self._plan, self._fps, self._guides = request, plan, fps, own
         self._streams, self._rows, self._latents = streams, rows, streams.video(rows)
-        self._masks, self._masked = _noise_masks(request), "noise_mask" in request.latent
+        self._masks, self._masked = noise_masks(request), "noise_mask" in request.latent
         self._references = References(plan, streams)
 
     def masks(self, latents: Sequence[int]) -> list[Tensor] | None:
@@ -170,7 +183,9 @@ class Cutter:
 
     def options(self, options: dict[str, Any], window: Window) -> dict[str, Any]:
         timed, length = self._request.video.timed_options.items(), self._latents.shape[2]
-        return options | {key: _cut(options[key], how, window.latents, length) for key, how in timed if key in options}
+        return options | {
+            key: cut_to(options[key], how, window.latents, length) for key, how in timed if key in options
+        }
 
     def values(self, values: dict[str, Any], whole: Window) -> dict[str, Any]:
         """A prompt's values, cut to a window."""
@@ -179,7 +194,7 @@ class Cutter:
         video, window, length = self._request.video, self.seen(whole), self._latents.shape[2]
         afresh = video.goes_on_from == "clean" and self._follows_finished(window)  # conditioned like the first clip
         latents = range(len(window.latents)) if afresh else window.latents
-        cut = {key: _cut(values[key], how, latents, length) for key, how in video.timed.items() if key in values}
+        cut = {key: cut_to(values[key], how, latents, length) for key, how in video.timed.items() if key in values}
         values = {key: value for key, value in (values | cut).items() if value is not None or key not in cut}
         if window.latents[0] and not self._settled(window)[0]:
             values.pop(_GUIDING, None)
@@ -207,6 +222,15 @@ class Cutter:
     def _continue_pictures(self, values: dict[str, Any], window: Window) -> None:
         """Show an image-to-video model the finished latents that the window starts with."""
         settled, finished = self._settled(window)[:, None, None], self._latents[:, :, window.latents]
+        if self._request.redo:  # and those that a redo keeps, on both sides of its range
+            settled = (
+                settled | ~self._masks[0][:, :, window.latents].movedim(2, 0).flatten(1).any(1)[:, None, None].cpu()
+            )
+            finished = (
+                self._request.samples[:, :, window.latents]
+                .to(finished)
+                .where(~self._settled(window)[:, None, None], finished)
+            )
         pictures, unknown = values[_PICTURES], values[_UNKNOWN]
         if not settled.any() or pictures.shape[1] != finished.shape[1]:
             return

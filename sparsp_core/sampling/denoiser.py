@@ -3,7 +3,7 @@
 import functools
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -112,7 +112,8 @@ class _GuidedFlight:
 class PoolDenoiser:
     """Gives the block queue its samplers, and runs its windows' passes on the pool.
 
-    `replayed` counts the passes that were made again from the journal alone, to give their patches their state.
+    `spared` counts the passes that no worker made: those of windows that the mask keeps, and those that were made again
+    from the journal alone, to give their patches their state.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ class PoolDenoiser:
         journal: Journal,
         stepped: Callable[[int, int, Tensor | None], None],
     ) -> None:
-        self._journal, self._log_limit, self.replayed = journal, max(LOG_LIMIT * latents.nbytes, _LEAST_LOG), 0
+        self._journal, self._log_limit, self.spared = journal, max(LOG_LIMIT * latents.nbytes, _LEAST_LOG), 0
         self._job, self._request, self._plan = job, job.request, job.plan
         self._cutter = Cutter(job.request, job.plan, job.fps, job.streams, latents, job.guides)
         self._dispatcher, self._patch_sync, self._stepped = session.dispatcher, session.patch_sync, stepped
@@ -177,7 +178,7 @@ class PoolDenoiser:
         )
         return samplers.block_sampler(self._request, work)
 
-    def settled(self, finished: Tensor, latents: range, at: ModelQuery | None) -> Tensor:
+    def settled(self, finished: Tensor, latents: Sequence[int], at: ModelQuery | None) -> Tensor:
         model, parts = self._patchers[at.expert if at else -1].model, self._job.streams.parts(finished, latents)
         packing = forms.StreamPacking(self._job.streams, latents, [part.shape for part in parts])
         model.latent_shapes = packing.shapes
@@ -215,7 +216,16 @@ class PoolDenoiser:
             Caching(of.window, keeps, of.uses),
         )
 
+    def _kept(self, latents: Sequence[int], query: ModelQuery) -> Tensor:
+        """Stands in for a prediction that the mask will replace. Guidance functions see it, so it is not zero."""
+        streams = self._job.streams
+        rows = streams.rows(streams.cut(self._request.parts, latents), latents).float().cpu()
+        return self.settled(rows, latents, None).expand(sum(query.branches), *rows.shape)
+
     def launch(self, of: Pass, x: Tensor, query: ModelQuery) -> Flight:
+        if of.window in self._job.kept_windows:
+            self.spared += 1
+            return _Flight([], lambda: self._kept(self._plan.windows[of.window].latents, query))
         self._guiders.pop((of.window, query.expert - 1), None)
         wrapped = self._request.experts[query.expert].model.patches.wrapped
         window, model = self._plan.windows[of.window], self._patchers[query.expert].model
@@ -278,7 +288,7 @@ class PoolDenoiser:
         self._at_work[of.window] = Coroutine(predict, chance.get_state())
         flight = _GuidedFlight(self._at_work[of.window], submit, state)
         if not model.findings.serial:
-            self.replayed += self._journal.has_pass(of.window, of.call) and flight.done
+            self.spared += self._journal.has_pass(of.window, of.call) and flight.done
         elif flight.done:  # by now its wrapper has put the network's own forward back
             self._states.check(model.patches)
         return flight

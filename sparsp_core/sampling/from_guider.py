@@ -1,16 +1,12 @@
-"""The request of a sampler that is given a guider."""
+"""Takes a guider apart into its model, prompts and scale."""
 
-import dataclasses
 from typing import Any
 
 import comfy.model_patcher
 import comfy.samplers
 
-from sparsp_core.blocks import timeline
 from sparsp_core.blocks.timeline import Conditioning
 from sparsp_core.errors import InputError
-from sparsp_core.sampling.request import SamplerSettings, VideoRequest, make_request
-from sparsp_core.ui.output import OutputSettings
 
 _HELD = ("model_patcher", "model_options", "original_conds", "conds", "inner_model", "loaded_models")
 _CFG_ONLY = ("sample", "outer_sample", "inner_sample", "predict_noise", "outer_predict_noise", "__call__")
@@ -45,8 +41,8 @@ def model_of(guider: Any) -> Any:
     return patcher
 
 
-def request(sampling: SamplerSettings, output: OutputSettings, *, guider: Any, **inputs: Any) -> VideoRequest:
-    """As `make_request`, with a guider in the place of the model, the prompts and cfg."""
+def inputs_of(guider: Any, low_noise_cfg: float) -> dict[str, Any]:
+    """Returns the keywords of `make_request` that a guider stands for."""
     name = type(guider).__name__
     if not isinstance(guider, comfy.samplers.CFGGuider) or not guider.original_conds:
         raise InputError(f"guider is a {name}, which has no prompts that could be cut into windows.")
@@ -59,16 +55,7 @@ def request(sampling: SamplerSettings, output: OutputSettings, *, guider: Any, *
     names = (first, "negative", *(key for key in prompts if key not in (first, "negative")))
     positive, negative, *further = (prompts.get(key, []) for key in names)
     plain = _is_cfg(guider)
-    if not plain and inputs.get("low_noise_cfg", -1) >= 0:
+    if not plain and low_noise_cfg >= 0:
         raise InputError(f"low_noise_cfg is set, but a {name} has its own scales. Set it to -1.")
     given = {"model": model_of(guider), "positive": positive, "negative": negative, "cfg": guider.cfg if plain else 1}
-    made = make_request(sampling, output, **given, **inputs)
-    for model in () if plain else made.models:
-        model.patches.wrapped = True
-    return dataclasses.replace(
-        made,
-        experts=[dataclasses.replace(expert, guider=None if plain else guider) for expert in made.experts],
-        further_prompts=tuple(map(timeline.accepted, further)),
-        prompt_names=names,
-        denoised=True,
-    )
+    return given | {"guider": None if plain else guider, "further_prompts": further, "prompt_names": names}

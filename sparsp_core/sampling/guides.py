@@ -82,6 +82,18 @@ class AppendedGuides:
         return {_PLACES: places.flatten(2, 3)} | ({_ENTRIES: entries} if entries else {})
 
 
+def later(values: dict[str, Any], frames: int, length: int) -> dict[str, Any]:
+    """Returns a prompt's guides, so many frames later, in a video of this `length` in frames."""
+    moved = {}
+    if (places := values.get(_PLACES)) is not None:
+        moved[_PLACES] = places.clone()
+        moved[_PLACES][:, 0] += frames * (places[:, 0] >= 0)
+    if keyframes := values.get(KEYFRAMES):
+        inside = [guide | {_AT: guide[_AT] + frames} for guide in keyframes if 0 <= guide[_AT] + frames < length]
+        moved[KEYFRAMES] = inside or None
+    return moved
+
+
 def _padded(picture: Tensor) -> Tensor:
     """Pads a guide to whole tokens, as MiniMax H3 pads the video but not its guides."""
     return comfy.ldm.common_dit.pad_to_patch_size(picture, (1, 2, 2))

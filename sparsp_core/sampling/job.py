@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ import torch
 from sparsp_core import comfy_compat
 from sparsp_core.blocks import timeline
 from sparsp_core.blocks.noise import Noise
+from sparsp_core.blocks.streams import WithSound
 from sparsp_core.engine.decoding.streaming import StreamingVae
 from sparsp_core.engine.request import Workload
 from sparsp_core.patches.windows import WindowStates
 from sparsp_core.planner.windows import plan_windows
 from sparsp_core.planner.work import ExtraTokens, Work
-from sparsp_core.sampling import checks, cutting, dry_run, guiders, tokens
+from sparsp_core.sampling import checks, conditioning, cutting, dry_run, guiders, tokens
 from sparsp_core.sampling.latents import streams_of
 from sparsp_core.sampling.references import REFERENCES, References
 from sparsp_core.sampling.request import VideoRequest
@@ -84,18 +86,40 @@ class VideoJob:
         return max(map(self.plan.lookahead, range(len(self.plan.windows)))) if cached else 0
 
     @functools.cached_property
+    def kept_windows(self) -> set[int]:
+        """The windows that are not sampled, because the mask keeps all that they would predict."""
+        if "noise_mask" not in self.request.latent or self.plan.lookahead(0):
+            return set()
+        masks = conditioning.noise_masks(self.request)
+        cut = (self.streams.cut(masks, window.kept) for window in self.plan.windows)
+        return {index for index, own in enumerate(cut) if not any(mask.any() for mask in own)}
+
+    @property
+    def passes(self) -> int:
+        return self.calls * (len(self.plan.windows) - len(self.kept_windows))
+
+    @functools.cached_property
     def extra_tokens(self) -> tuple[ExtraTokens, ...]:
         return tokens.count(self.request, self.plan, self.streams, self.guides, self.grid.area)
 
     def _draw(self, latents: int) -> torch.Tensor:
         """Draw the picture's noise. The sound's is drawn whole beside it, so that none of it repeats."""
         picture, *sounds = self.request.parts
-        samples = comfy_compat.nested([picture[:, :, :latents], *sounds])
-        noise, *self.sound_noise = streams_of(self.request.sampling.noise({**self.request.latent, "samples": samples}))
+        latent = {**self.request.latent, "samples": comfy_compat.nested([picture[:, :, :latents], *sounds])}
+        noise, *self.sound_noise = streams_of(self.request.sampling.noise(latent, self.request.sampling.seed))
         return noise
 
-    def noise_at(self, latents: range) -> list[torch.Tensor]:
+    def noise_at(self, latents: Sequence[int]) -> list[torch.Tensor]:
         return [self.noise.at(latents), *self.streams.sound(self.sound_noise, latents)]
+
+    @property
+    def continued(self) -> int:
+        """How many of the first latents are the end of the shot before."""
+        return self.plan.blocks[self.plan.given].start if self.request.continues else 0
+
+    @property
+    def sound_frames(self) -> int:
+        return self.streams.length if isinstance(self.streams, WithSound) else 0
 
     @property
     def calls(self) -> int:
@@ -116,10 +140,15 @@ class VideoJob:
         dense_calls = sum(float(query.sigma[0]) > self.sparse_from for query in queries)
         guider = request.experts[0].guider
         guided = len(request.named_prompts) if guider and (guider.cfg != 1 or request.further_prompts) else 0
+        plan, extra = plan_windows(self.plan.settings, self.length) if self.plan.whole else self.plan, self.extra_tokens
+        if self.kept_windows and not plan.whole:
+            latents = plan.settings.block_latents * max(1, len(plan.windows) - len(self.kept_windows))
+            plan = plan_windows(plan.settings, min(self.length, plan.settings.context_latents + latents))
+            extra = (max(extra, key=lambda each: each.divided),) * len(plan.windows)
         work = Work(
             network=max(facts, key=lambda network: sum(network.layer_bytes)),
-            plan=plan_windows(self.plan.settings, self.length) if self.plan.whole else self.plan,
-            extra=self.extra_tokens,
+            plan=plan,
+            extra=extra,
             area=self.grid.area,
             model_calls=tuple(len(request.samples) * max(guided, sum(query.branches)) for query in queries) or (1,),
             switch=next((call for call, query in enumerate(queries) if query.expert), None),
@@ -135,6 +164,7 @@ class VideoJob:
         return {
             **dataclasses.asdict(self.plan.settings),
             "lookahead_latents": self.lookahead,
+            "hold_colour": request.blocks.hold_colour,
             "steps": request.steps,
             "switch_step": len(request.experts[0].sigmas) - 1 if len(request.experts) > 1 else None,
             "fps": self.fps,

@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 import itertools
+import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +20,10 @@ from sparsp_core.errors import InputError
 from sparsp_core.patches import packing
 from sparsp_core.patches.identity import Identity
 from sparsp_core.sampling import conditioning, from_guider, guides
+from sparsp_core.sampling.film import Film
 from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.output_buffer import OutputBuffer
+from sparsp_core.storage import jobs as stored_jobs
 from sparsp_core.storage import migrations, room
 from sparsp_core.storage.fingerprint import fingerprint
 from sparsp_core.storage.jobs import Record, StoredJob, listed
@@ -60,8 +64,11 @@ def identity(job: VideoJob, flags: Flags) -> str:
     patched = [(*own, *each.items()) for own, each in zip(carried, flags, strict=True)]
     hidden = Identity(patches, (request.sampling.sampler, content), set().union(*files))
     job.notes += [hidden.note()] if hidden.unreadable else []
-    later = (*link, patched) if any(patched) else link
+    later: tuple[Any, ...] = (*link, patched) if any(patched) else link
     names = {key: name for each, own in zip(patches, patched, strict=True) if own for key, name in each.names.items()}
+    if (hold := request.blocks.hold_colour) and job.plan.settings.context_mode in ("chain", "paper"):
+        later += (hold,)  # in other modes no block is sampled from a corrected one
+    later += ("redo",) * request.redo
     decisive = (_METHOD, experts, sampling, content, job.plan.settings, request.attention, *later, *hidden.parts())
     return fingerprint(decisive, opaque, names=names)
 
@@ -89,7 +96,28 @@ def _journal(job: VideoJob, flags: Flags, progress: Progress) -> Journal:
     return journal
 
 
-def _prepare(models: Sequence[Model], cleanup: contextlib.ExitStack) -> Flags:
+def _shots_journals(jobs: Sequence[VideoJob]) -> list[Journal]:
+    """Opens each shot's journal, whose name does not depend on its place in the film."""
+    names, root = list[str](), stored_jobs.shots_root(journal_root())
+    for job in jobs:
+        name = identity(job, [model.flags for model in job.request.models])
+        name = fingerprint((name, names[-1])) if job.continued else name
+        while name in names:  # the same shot twice
+            name = fingerprint(name)
+        names.append(name)
+    journals = []
+    for job, name in zip(jobs, names, strict=True):
+        with contextlib.suppress(OSError):
+            if (alone := delivery.aside() / name[:32]).is_dir():  # it was a video by itself just before
+                shutil.copytree(alone, root / name[:32], ignore=shutil.ignore_patterns("job.json", "*.mp4"))
+        with contextlib.suppress(OSError):
+            os.utime(root / name[:32])
+        journals.append(Journal(root, name))
+        migrations.discard_if_wrong(journals[-1], _earlier_faults(job))
+    return journals
+
+
+def _prepare(models: Sequence[Model], cleanup: contextlib.ExitStack) -> None:
     """Run the MODELs' callbacks. Experts take turns within a run, so each keeps the flags that its own have changed."""
     usual = backend_flags.read()
     for model in models:
@@ -98,44 +126,57 @@ def _prepare(models: Sequence[Model], cleanup: contextlib.ExitStack) -> Flags:
             model.patcher.pre_run()
             model.flags = {name: value for name, value in backend_flags.read().items() if value != usual.get(name)}
             backend_flags.apply(usual)
-    return [model.flags for model in models]
 
 
 @contextlib.contextmanager
-def opened(job: VideoJob, progress: Progress) -> Iterator[tuple[VideoJob, Journal]]:
-    """Yields the job to run and its journal, with its models prepared.
+def opened(jobs: Sequence[VideoJob], progress: Progress) -> Iterator[Film]:
+    """Yields the film of these jobs with their journals, and with its models prepared.
 
-    If a journal of format 1 has begun the job with other windows, the job comes back with those.
+    If a journal of format 1 has begun a single job with other windows, the film has those.
     """
-    earlier = None
+    job, earlier = jobs[0], None
     with contextlib.suppress(InputError):
-        earlier = VideoJob(job.asked, cut_as_video=True) if job.recut else None
+        earlier = VideoJob(job.asked, cut_as_video=True) if job.recut and len(jobs) == 1 else None
     with contextlib.ExitStack() as cleanup:
-        flags = _prepare(job.request.models, cleanup)
+        _prepare(list(dict.fromkeys(model for each in jobs for model in each.request.models)), cleanup)
+        flags = [model.flags for model in job.request.models]
         progress.say("Reading the weights, to find this job's journal")
         if progress.queue:
             delivery.settle(progress.queue)  # the prompt before may have ended this very job
-        if earlier and migrations.cuts_references_as_video(journal := _journal(earlier, flags, progress)):
+        if len(jobs) > 1:
+            yield Film(jobs, _shots_journals(jobs))
+        elif earlier and migrations.cuts_references_as_video(journal := _journal(earlier, flags, progress)):
             journal.note(
                 "An earlier release began this job. It keeps its windows, which may lose the reference picture."
             )
-            yield earlier, journal
+            yield Film([earlier], [journal])
         else:
             migrations.cuts_references_as_video(journal := _journal(job, flags, progress))
-            yield job, journal
+            yield Film([job], [journal])
 
 
-def check_room(job: VideoJob, buffer: OutputBuffer, stored: StoredJob) -> int:
-    """Returns the bytes that the journal's log must leave free for the finished blocks and the video."""
-    output, latents = job.output, buffer.latents.nbytes
-    video = 0 if job.no_video else output.estimated_bytes(len(buffer.latents) * sum(map(len, buffer.spans)))
-    sampled = job.plan.given + stored.saved_blocks >= len(job.plan.blocks)
-    journal = 0 if sampled else max(latents, (LOG_LIMIT + 2) * latents - stored.size)
-    room.check([(stored.folder, journal + video), (output.segment_folder, video), (output.folder, video)], stored)
-    return latents + 2 * video
+def stored_job(film: Film) -> StoredJob:
+    """The job as it is listed. A film of several shots has a folder beside theirs, for its prompt and segments."""
+    names = [journal.folder.name for journal in film.journals]
+    return StoredJob(journal_root() / (fingerprint(names)[:32] if names[1:] else names[0]))
 
 
-def store_prompt(job: VideoJob, stored: StoredJob, progress: Progress) -> None:
+def check_room(film: Film, buffer: OutputBuffer, stored: StoredJob) -> int:
+    """Returns the bytes that the journals' logs must leave free for the finished blocks and the video."""
+    job, output, latents, journals = film.first, film.first.output, sum(shot.rows.nbytes for shot in film.shots), 0
+    video = 0 if job.no_video else output.estimated_bytes(len(job.request.samples) * sum(map(len, buffer.spans)))
+    take = latents * (output.settings.keep_take and not job.no_video)
+    for shot in film.shots:
+        own, plan, size = StoredJob(shot.journal.folder), shot.job.plan, shot.rows.nbytes
+        if plan.given + own.saved_blocks < len(plan.blocks):
+            journals += max(size, (LOG_LIMIT + 2) * size - own.size)
+    needs = [(stored.folder, journals + video), (output.segment_folder, video), (output.folder, video + take)]
+    room.check(needs, stored)
+    return latents + 2 * video + take
+
+
+def store_prompt(film: Film, stored: StoredJob, progress: Progress) -> None:
+    job, plans = film.first, [(shot.job, shot.job.plan) for shot in film.shots]
     _, _, graph, extra_data, outputs, *_ = progress.item
     record = Record(
         prompt_id=progress.prompt_id,
@@ -146,12 +187,15 @@ def store_prompt(job: VideoJob, stored: StoredJob, progress: Progress) -> None:
         node=progress.state["node"],
         filename_prefix=job.output.settings.prefix,
         seed=job.request.sampling.seed,
-        blocks=len(job.plan.blocks),
-        given_blocks=job.plan.given,
+        blocks=sum(len(plan.blocks) - plan.given * own.request.continues for own, plan in plans),
+        given_blocks=sum(plan.given for own, plan in plans if not own.request.continues),
+        shots=[journal.folder.name for journal in film.journals if len(plans) > 1],
         fps=job.fps,
     )
     stored.begin(record)
     delivery.restore_earlier_stages(stored)
+    if record.shots and StoredJob(stored.folder).record.shots:  # once it is on the disk, the record guards its shots
+        stored_jobs.forget_shots(journal_root())
 
 
 def why_it_starts_over(stored: StoredJob) -> list[str]:

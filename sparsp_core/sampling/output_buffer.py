@@ -1,8 +1,9 @@
-"""What a run has made so far: its latents, the final segments, and drafts of the rest."""
+"""What a run shows of its film so far: the final segments with their sound, and drafts of the rest."""
 
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import av
@@ -10,55 +11,92 @@ import torch
 
 from sparsp_core.blocks.streams import WithSound
 from sparsp_core.engine.decoding.sound import soundtrack
-from sparsp_core.sampling.job import VideoJob
+from sparsp_core.sampling.film import Film, Shot
 from sparsp_core.storage.jobs import StoredJob
 from sparsp_core.ui import previewers
 from sparsp_core.ui.output import Writer, entry
 from sparsp_core.ui.progress import StreamProgress
 from sparsp_core.video.drafts import Draft, Drafts
+from sparsp_core.video.sound import Soundtrack
 from sparsp_core.video.stream import Segment, Segments
 
 
-def _first_rows(job: VideoJob) -> torch.Tensor:
-    """The video before it is sampled, with continue_from in place."""
-    request, streams = job.request, job.streams
-    every = range(request.samples.shape[2])
-    rows = streams.rows([request.samples, *streams.sound(request.parts[1:], every)], every)
-    rows = torch.empty(rows.shape) if request.steps else rows.float().cpu().clone()
-    if request.beginning is not None:
-        given = range(request.beginning.shape[2])
-        sound = [] if not request.sound or request.sound.beginning is None else [request.sound.beginning]
-        rows[:, :, : len(given)] = streams.rows([request.beginning, *streams.sound(sound, given)], given)
-    return rows
+@dataclass(frozen=True)
+class FilmBlock:
+    """A shot's block `index`, with those of its `latents` that are in the video, and their `frames` in the film."""
+
+    shot: Shot
+    index: int
+    scene: int
+    latents: range
+    frames: range
+
+    @property
+    def picture(self) -> torch.Tensor:
+        return self.shot.job.streams.video(self.shot.rows)[:, :, self.latents.start : self.latents.stop]
+
+
+def _blocks(film: Film) -> list[FilmBlock]:
+    """Lists the blocks that have frames, and the first shot's that are trimmed."""
+    found, frames = list[FilmBlock](), film.first.request.video.frames
+    for number, scene in enumerate(film.scenes):
+        trim, first = scene[0].job.output.settings.trim_latents, found[-1].frames.stop if found else 0
+        for shot in scene:
+            for index, span in enumerate(shot.job.plan.blocks):
+                shown = range(max(span.start, shot.job.continued, trim - shot.origin), min(span.stop, shot.job.length))
+                if shown or shot is film.shots[0]:
+                    own = range(*(first + frames(shot.origin + n - trim) for n in (shown.start, shown.stop)))
+                    found.append(FilmBlock(shot, index, number, shown, own))
+    return found
 
 
 class OutputBuffer:
-    """A run's latents, segments and drafts so far.
+    """A run's segments and drafts so far. Its `blocks` are numbered through the film; the first `trimmed` show nothing.
 
-    The first `done` blocks of `latents` are finished. `spans` are each block's frames, and the first `trimmed` blocks
-    have none.
+    `cuts` has each scene's first frame.
     """
 
-    def __init__(self, job: VideoJob, progress: StreamProgress, stored: StoredJob) -> None:
-        self._job, self._progress, self._stored, self.done = job, progress, stored, 0
+    def __init__(self, film: Film, progress: StreamProgress, stored: StoredJob) -> None:
+        self._film, self._job, self._progress, self._stored = film, film.first, progress, stored
         self.faults: dict[str, str] = {}  # a note for each VAE that gave NaN, by its socket
-        request, output = job.request, job.output
-        self.latents, self._sound = _first_rows(job), None
-        if job.request.audio_vae and isinstance(job.streams, WithSound):
-            rest = (job.streams, self.latents, job.fps, output.settings.trim_latents)
-            self._sound = soundtrack(
-                job.request.audio_vae, request.video, *rest, functools.partial(self._nan, "audio_vae")
-            )
+        job, output, self.blocks = film.first, film.first.output, _blocks(film)
+        self.numbers = {(block.shot, block.index): number for number, block in enumerate(self.blocks)}
+        self.spans = [block.frames for block in self.blocks]
+        self.cuts = list({block.scene: block.frames.start for block in reversed(self.blocks)}.values())[::-1]
+        self._sounds = list[torch.Tensor]()  # each scene's latents
+        self._sound = self._soundtrack()
         self.segments = Segments(
             output.segment_folder, job.fps, output.settings.crf, self._announce, self._sound, progress.wait_for
         )
-        self.spans = [self._frames(block) for block in range(len(job.plan.blocks))]
         shown = [span for span in self.spans if span]
         self.trimmed = len(self.spans) - len(shown)
         self._form = job.request.models[0].patcher.get_model_object("latent_format")
         rough, fine = functools.partial(previewers.colours, self._form), previewers.tiny_decoder(self._form)
         rate = self._sound.rate if self._sound else 0
         self.drafts = Drafts(output.segment_folder, job.fps, shown, rough, fine, progress.draft, sample_rate=rate)
+
+    @staticmethod
+    def _sound_before(shot: Shot | None, latent: int | None = None) -> int:
+        """The frames of sound in a shot's scene before one of its latents, or up to its end."""
+        if not shot:
+            return 0
+        own = shot.job.sound_frames if latent is None else shot.sound_border(latent)
+        return OutputBuffer._sound_before(shot.previous) + own - shot.sound_border(shot.job.continued)
+
+    def _soundtrack(self) -> Soundtrack | None:
+        request, streams = self._job.request, self._job.streams
+        if not (request.audio_vae and request.sound and isinstance(streams, WithSound)):
+            return None
+        for scene in self._film.scenes:
+            shape = list(request.sound.samples.shape)
+            shape[streams.axis] = self._sound_before(scene[-1])
+            self._sounds.append(torch.zeros(shape))
+        trims = [scene[0].job.output.settings.trim_latents for scene in self._film.scenes]
+        scenes, on_nan = (
+            list(zip(self._sounds, self.cuts, trims, strict=True)),
+            functools.partial(self._nan, "audio_vae"),
+        )
+        return soundtrack(request.audio_vae, request.video, scenes, self._job.fps, on_nan)
 
     def _announce(self, segment: Segment) -> None:
         self._stored.keep_segment(segment.batch, segment.index, segment.path)
@@ -74,49 +112,48 @@ class OutputBuffer:
             logging.warning("SparSP: %s", note)
             self._progress.note(note)
 
-    def nan_in_frame(self, frame: int) -> None:
-        self._nan("vae", frame / self._job.fps)
+    def nan_in_frame(self, scene: int, frame: int) -> None:
+        self._nan("vae", (self.cuts[scene] + frame) / self._job.fps)
 
-    def _shown(self, block: int) -> range:
-        """A block's latents that are in the video."""
-        span = self._job.plan.blocks[block]
-        return range(max(span.start, self._job.output.settings.trim_latents), min(span.stop, self._job.length))
-
-    def _frames(self, block: int) -> range:
-        frames, trim = self._job.request.video.frames, self._job.output.settings.trim_latents
-        shown = self._shown(block)
-        return range(frames(shown.start - trim), frames(shown.stop - trim))
+    @property
+    def done(self) -> int:
+        """How many blocks are finished without a gap."""
+        return next((n for n, block in enumerate(self.blocks) if block.index >= block.shot.done), len(self.blocks))
 
     @property
     def final(self) -> int:
         """How many blocks have their segments written."""
-        return len(self.segments.written) // len(self.latents)
+        return len(self.segments.written) // len(self._job.request.samples)
 
     @property
     def sampled(self) -> bool:
-        return self.done == len(self.spans)
+        return all(shot.sampled for shot in self._film.shots)
 
     @property
     def whole(self) -> bool:
         return self.sampled and (bool(self._job.no_video) or self.trimmed + self.final == self.done)
 
-    def predicted(self, block: int, steps: int, estimate: torch.Tensor | None) -> None:
-        if estimate is not None and (shown := self._shown(block)):
-            own = estimate.narrow(2, shown.start - self._job.plan.blocks[block].start, len(shown))
-            own = own.to("cpu", copy=True)  # the sampler may write to it again
-            self.drafts.predict(block - self.trimmed, steps, lambda: own)
+    def predicted(self, number: int, steps: int, estimate: torch.Tensor | None) -> None:
+        if estimate is not None and (block := self.blocks[number]).latents:
+            first = block.latents.start - block.shot.job.plan.blocks[block.index].start
+            own = estimate.narrow(2, first, len(block.latents)).to(
+                "cpu", copy=True
+            )  # the sampler may write to it again
+            self.drafts.predict(number - self.trimmed, steps, lambda: own)
 
-    def finished(self, block: int) -> torch.Tensor | None:
-        """Marks a block as finished, and returns its latents to decode, or None if all of it is trimmed."""
-        self.done, request = max(self.done, block + 1), self._job.request
-        if self._sound and isinstance(streams := self._job.streams, WithSound):
-            self._sound.known = min(streams.length, streams.borders[self._job.plan.blocks[self.done - 1].stop])
-        if not (shown := self._shown(block)):
-            return None
-        latents = self._job.streams.video(self.latents)[:, :, shown.start : shown.stop]
-        if request.ends_clean:
-            self.drafts.predict(block - self.trimmed, request.steps, lambda: self._form.process_in(latents))
-        return latents
+    def finished(self, shot: Shot, index: int) -> None:
+        """Takes a shot's block that is finished, for its draft and its sound."""
+        span, job = shot.job.plan.blocks[index], shot.job
+        if self._sound and isinstance(job.streams, WithSound) and span.start >= job.continued:
+            scene = next(n for n, shots in enumerate(self._film.scenes) if shot in shots)
+            start, stop = (self._sound_before(shot, latent) for latent in (span.start, span.stop))
+            self._sounds[scene].narrow(job.streams.axis, start, stop - start).copy_(shot.parts(span)[1])
+            self._sound.scenes[scene].known = max(stop, self._sound.scenes[scene].known)
+        if (number := self.numbers.get((shot, index))) is not None and self.spans[number] and job.request.ends_clean:
+            steps = self._film.lead.request.steps
+            self.drafts.predict(
+                number - self.trimmed, steps, lambda: self._form.process_in(self.blocks[number].picture)
+            )
 
     def save(self, write: Writer) -> list[Path]:
         self.segments.close()

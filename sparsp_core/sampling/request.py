@@ -1,8 +1,9 @@
 """What a sampler node was asked to make, checked before any work starts."""
 
+import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.sample
@@ -73,7 +74,7 @@ class SamplerSettings:
     sampler: Any
     seed: int
     sigmas: Callable[[Any], Tensor]
-    noise: Callable[[Latent], Tensor]
+    noise: Callable[[Latent, int], Tensor]
 
     @classmethod
     def stock(cls, seed: int, steps: int, sampler_name: str, scheduler: str, denoise: float) -> "SamplerSettings":
@@ -87,7 +88,7 @@ class SamplerSettings:
             sampler=comfy.samplers.sampler_object(sampler_name),
             seed=seed,
             sigmas=lambda model: comfy.samplers.KSampler(model, steps, "cpu", sampler_name, scheduler, denoise).sigmas,
-            noise=lambda latent: comfy.sample.prepare_noise(latent["samples"], seed, latent.get("batch_index")),
+            noise=lambda latent, seed: comfy.sample.prepare_noise(latent["samples"], seed, latent.get("batch_index")),
         )
 
     @classmethod
@@ -96,7 +97,14 @@ class SamplerSettings:
         _check_sigmas(sigmas)
         function = getattr(sampler, "sampler_function", type(sampler))
         name = getattr(function, "__name__", "custom").removeprefix("sample_")
-        return cls(name=name, sampler=sampler, seed=noise.seed, sigmas=lambda _: sigmas, noise=noise.generate_noise)
+
+        def draw(latent: Latent, seed: int) -> Tensor:
+            if seed == noise.seed:
+                return noise.generate_noise(latent)
+            (seeded := copy.copy(noise)).seed = seed
+            return seeded.generate_noise(latent)
+
+        return cls(name=name, sampler=sampler, seed=noise.seed, sigmas=lambda _: sigmas, noise=draw)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +112,8 @@ class VideoRequest(SampleRequest):
     """All that a SparSP sampler was asked. `latent` and `beginning` are the picture's, without the sound.
 
     `prompt_names` are a guider's names for `prompts`. With `denoised`, the model's last estimate is wanted too.
+    If the request `continues` a film's shot, `beginning` only keeps the place for that one's end. With `redo`, what
+    the mask keeps comes back unchanged. `shots` has the first latents of the shots that its latent already has.
     """
 
     experts: list[Expert]
@@ -122,6 +132,9 @@ class VideoRequest(SampleRequest):
     further_prompts: tuple[Conditioning, ...] = ()
     prompt_names: tuple[str, ...] = ("positive", "negative")
     denoised: bool = False
+    continues: bool = False
+    redo: bool = False
+    shots: tuple[int, ...] = (0,)
 
     @property
     def samples(self) -> Tensor:
@@ -167,12 +180,12 @@ def long_video(model: Model) -> LongVideo:
 
 
 def _experts(
-    model: Model, low_noise: Any, sampling: SamplerSettings, cfg: float, switch_step: int, low_noise_cfg: float
+    model: Model, low: Model | None, sampling: SamplerSettings, cfg: float, switch_step: int, low_noise_cfg: float
 ) -> list[Expert]:
     sigmas = sampling.sigmas(model.patcher).cpu()
-    if low_noise is None or not len(sigmas):
+    if low is None or not len(sigmas):
         return [Expert(model, sigmas, cfg)]
-    low, steps = Model(low_noise, model.asked_attention, "low_noise_model"), len(sigmas) - 1
+    steps = len(sigmas) - 1
     ours, theirs = (m.build_config["unet_config"] | {"class": type(m.patcher.model).__name__} for m in (model, low))
     if differing := [
         f"{k} {theirs.get(k)} against {ours.get(k)}" for k in ours if k != "dtype" and ours[k] != theirs.get(k)
@@ -184,7 +197,7 @@ def _experts(
             f"switch_step is {switch_step}, but the schedule has {steps} steps and each expert needs one. "
             f"Use 2 steps or more, and set it below their number, or to 0 for half."
         )
-    later = sampling.sigmas(low_noise).cpu()[switch:]
+    later = sampling.sigmas(low.patcher).cpu()[switch:]
     return [Expert(model, sigmas[: switch + 1], cfg), Expert(low, later, cfg if low_noise_cfg < 0 else low_noise_cfg)]
 
 
@@ -217,17 +230,27 @@ def make_request(
     pool: PoolSettings | None = None,
     blocks: BlockSettings | None = None,
     attention: AttentionSettings | None = None,
+    guider: Any = None,
+    further_prompts: Sequence[Conditioning] = (),
+    model_for: Callable[[Any, AttentionSettings | None, str], Model] = Model,
+    **more: Any,
 ) -> VideoRequest:
-    """Checks a sampler node's inputs, which the keywords are named after, and returns its request."""
+    """Checks a sampler node's inputs, which the keywords are named after, and returns its request.
+
+    `guider` is one that does more than CFG, and `more` has further fields of the request.
+    """
     _check_number("cfg", cfg)
     _check_number("low_noise_cfg", low_noise_cfg)
     settings = wrappers.chosen(model, pool, attention)
-    first = Model(model, settings.attention)
+    first = model_for(model, settings.attention, "model")
     video = latents.video_for(latent_image, continue_from, long_video(first))
     latent = latents.picture(latent_image, first, video)
     beginning = latents.beginning(continue_from, latent["samples"], first, video)
     fps, appended = float(positive[0][1].get("frame_rate", video.fps)), guides.appended(positive, latent["samples"])
-    experts = _experts(first, low_noise_model, sampling, cfg, switch_step, low_noise_cfg)
+    low = low_noise_model and model_for(low_noise_model, first.asked_attention, "low_noise_model")
+    experts = [replace(e, guider=guider) for e in _experts(first, low, sampling, cfg, switch_step, low_noise_cfg)]
+    for expert in experts if guider else ():
+        expert.model.patches.wrapped = True
     return VideoRequest(
         models=tuple(expert.model for expert in experts),
         pool=settings.pool,
@@ -245,4 +268,6 @@ def make_request(
         video=video,
         sound=latents.sound(latent_image, continue_from, video, fps, appended),
         notes=_expert_notes(low_noise_model is not None, switch_step, low_noise_cfg),
+        further_prompts=tuple(map(timeline.accepted, further_prompts)),
+        **more,
     )

@@ -18,7 +18,9 @@ _SECONDS = 0.5
 class StepProgress:
     """Shows the steps, previews and time left of a session. `frames` has each block's frames in the video."""
 
-    def __init__(self, progress: StreamProgress, session: Session, job: VideoJob, frames: Sequence[int]) -> None:
+    def __init__(
+        self, progress: StreamProgress, session: Session, job: VideoJob, frames: Sequence[int], cuts: Sequence[int]
+    ) -> None:
         self._progress, self._session, self._steps, self._frames = (
             progress,
             session,
@@ -42,6 +44,7 @@ class StepProgress:
             block_steps=list(self._done),
             trimmed_blocks=self._trimmed,
             frames=self._frames,
+            cuts=list(cuts[1:]),
             fps=job.fps,
             batch_size=len(job.request.samples),
             no_video=job.no_video,

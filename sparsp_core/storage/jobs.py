@@ -16,6 +16,7 @@ from typing import Any
 from sparsp_core import files, prompt
 
 VERSION = 1
+_SHOTS, _SHOT_BYTES = 500, 4 << 30
 _ID = re.compile("[0-9a-f]{32}")
 
 
@@ -34,6 +35,7 @@ class Record:
     blocks: int | None = None
     given_blocks: int = 0
     fps: float = 0
+    shots: list[str] = field(default_factory=list)  # a film's: the ids of its shots' journals
 
 
 class StoredJob:
@@ -100,8 +102,13 @@ class StoredJob:
                 path.unlink()
 
     @property
+    def shots(self) -> list["StoredJob"]:
+        return [StoredJob(shots_root(self.folder.parent) / name) for name in filter(_ID.fullmatch, self.record.shots)]
+
+    @property
     def size(self) -> int:
-        total = 0
+        """The bytes that discarding the job would free."""
+        total = sum(shot.size for shot in self.shots if not shot.whole)
         for path in self.folder.glob("*"):
             with contextlib.suppress(OSError):  # a running job removes files
                 total += path.stat().st_size
@@ -109,7 +116,7 @@ class StoredJob:
 
     @property
     def saved_blocks(self) -> int:
-        return len(list(self.folder.glob("block-*.safetensors")))
+        return len(list(self.folder.glob("block-*.safetensors"))) + sum(s.saved_blocks for s in self.shots)
 
     def to_json(self) -> dict[str, Any]:
         record = self.record
@@ -119,6 +126,21 @@ class StoredJob:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def shots_root(root: Path) -> Path:
+    """The folder of films' shots, for the jobs under `root`. Their journals outlast a film, for its next edit."""
+    return root.with_name("shots")
+
+
+def forget_shots(root: Path, most_bytes: int = _SHOT_BYTES) -> None:
+    """Removes the shots that no job under `root` needs, except the most recently used finished ones."""
+    needed = {name for job in listed(root) for name in job.record.shots}
+    for shot in listed(shots_root(root)):
+        if shot.id not in needed:
+            most_bytes -= max(shot.size, _SHOT_BYTES // _SHOTS) * shot.whole
+            if most_bytes < 0 or not shot.whole:
+                shot.remove()
 
 
 def _modified(folder: Path) -> float:

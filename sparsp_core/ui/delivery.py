@@ -16,12 +16,12 @@ from sparsp_core.ui.output import journal_root
 
 _RECENT_PROMPTS = 16
 _SET_ASIDE = 4  # journals
-_PICTURES = ("images", "gifs", "videos", "video")  # the keys under which output nodes list theirs
+_PICTURES = ("images", "gifs", "videos", "video", "sparsp_files")  # the keys under which output nodes list theirs
 _lock = threading.Lock()
 _seen: list[Any] = []
 
 
-def _aside() -> Path:
+def aside() -> Path:
     """The folder where delivered journals wait for as long as ComfyUI may have their results in its cache."""
     return Path(folder_paths.get_temp_directory(), "sparsp_delivered")
 
@@ -37,11 +37,11 @@ def _saved(output: Mapping[str, Any] | None) -> list[Path]:
 
 
 def _set_aside(job: jobs.StoredJob) -> None:
-    for old in [*jobs.listed(_aside())[_SET_ASIDE - 1 :], jobs.StoredJob(_aside() / job.id)]:
+    for old in [*jobs.listed(aside())[_SET_ASIDE - 1 :], jobs.StoredJob(aside() / job.id)]:
         old.remove()
     with contextlib.suppress(OSError):
-        files.make_private(_aside())
-        shutil.move(job.folder, _aside() / job.id)
+        files.make_private(aside())
+        shutil.move(job.folder, aside() / job.id)
     job.remove()
 
 
@@ -80,7 +80,7 @@ def settle(queue: Any) -> None:
 def restore_earlier_stages(job: jobs.StoredJob) -> None:
     """Bring back the delivered journals that this job starts from, since a crash would empty ComfyUI's cache."""
     with _lock:
-        for earlier in jobs.listed(_aside()):
+        for earlier in jobs.listed(aside()):
             home = job.folder.with_name(earlier.id)
             if _leads_to(earlier, job) and not home.exists():
                 with contextlib.suppress(OSError):

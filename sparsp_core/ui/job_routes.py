@@ -105,6 +105,8 @@ class JobRoutes:
         if self._is_queued(job):
             raise _refused(web.HTTPConflict, "This job is in the queue. Cancel it first.")
         await asyncio.to_thread(job.remove)
+        if not any(self._queue.get_current_queue_volatile()):  # a film that is starting has no record yet
+            await asyncio.to_thread(jobs.forget_shots, journal_root())
         if job.folder.exists():
             raise _refused(web.HTTPConflict, f"Some files in {job.folder} could not be deleted.")
         return web.json_response({})

@@ -37,6 +37,7 @@ class OutputSettings:
     filename_prefix: str = "video/SparSP"
     save_output: bool = True
     crf: int = 19
+    keep_take: bool = True
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,7 +84,7 @@ class Output:
         self.kind = "output" if settings.save_output else "temp"
         self.folder = Path(folder_paths.get_directory_by_type(self.kind))
         try:
-            self.folder = self._next_path().parent
+            self.folder = self.next_path().parent
         except Exception as error:  # ComfyUI raises a bare Exception
             if not (isinstance(error, OSError) and room.is_full(error)):  # which the check for room names
                 raise InputError(f"filename_prefix {settings.filename_prefix!r} cannot be used: {error}") from error
@@ -114,11 +115,11 @@ class Output:
     def estimated_bytes(self, frames: int) -> int:
         return round(frames * self._size[0] * self._size[1] * _BITS_PER_PIXEL / 8 * 2 ** ((19 - self.settings.crf) / 6))
 
-    def _next_path(self, suffix: str = "") -> Path:
+    def next_path(self, suffix: str = "", extension: str = ".mp4") -> Path:
         root = folder_paths.get_directory_by_type(self.kind)
         folder, name, counter, *_ = folder_paths.get_save_image_path(self.settings.prefix + suffix, root, *self._size)
         Path(folder).mkdir(parents=True, exist_ok=True)
-        while (path := Path(folder, f"{name}_{counter:05}_.mp4")).exists():
+        while (path := Path(folder, f"{name}_{counter:05}_{extension}")).exists():
             counter += 1
         return path
 
@@ -130,7 +131,7 @@ class Output:
             own = [segment.path for segment in segments if segment.batch == batch]
             mp4.join(
                 own,
-                path := self._next_path("_draft" if drafts else ""),
+                path := self.next_path("_draft" if drafts else ""),
                 fps,
                 self.settings.metadata,
                 final.opening(batch),

@@ -25,6 +25,12 @@ def without_flags(flagged: torch.Tensor) -> tuple[torch.Tensor, int | None]:
     return flagged[..., :-1, :], int(broken[0]) if len(broken) else None
 
 
+def without_nan(frames: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+    """As `without_flags`, for floats. NaN and infinity become 0."""
+    broken = (~frames.sum((0, 2, 3, 4)).isfinite()).nonzero()
+    return (frames.nan_to_num(0, 0, 0), int(broken[0])) if len(broken) else (frames, None)
+
+
 def bt709_planes(frames: torch.Tensor) -> torch.Tensor:
     """The Y, U and V values that a file should hold for [frames, height, width, 3] in 0..1, from the standard."""
     red, green, blue = frames.clamp(0, 1).unbind(-1)

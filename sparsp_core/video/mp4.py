@@ -37,11 +37,11 @@ def frame_rate(fps: float) -> Fraction:
     return Fraction(fps).limit_denominator(1001)
 
 
-def _in_time_order(*streams: Iterable[Any]) -> Iterator[Any]:
+def in_time_order(*streams: Iterable[Any]) -> Iterator[Any]:
     return heapq.merge(*streams, key=lambda packet: packet.pts * packet.time_base)
 
 
-def _retimed(packets: Iterable[Any], stream: Any, first: int, each: int, unit: Fraction) -> Iterator[Any]:
+def retimed(packets: Iterable[Any], stream: Any, first: int, each: int, unit: Fraction) -> Iterator[Any]:
     for index, packet in enumerate(packet for packet in packets if packet.size):
         packet.stream, packet.time_base, packet.duration = stream, unit, each
         packet.pts = packet.dts = first + index * each
@@ -69,8 +69,8 @@ def _encode(
         heard: Iterable[Any] = ()
         if sound:
             audio = file.add_stream("aac", rate=sound.rate, layout="stereo")
-            heard = _retimed(map(av.Packet, sound.packets), audio, sound.offset, PACKET, Fraction(1, sound.rate))
-        for packet in _in_time_order(pictures(), heard):
+            heard = retimed(map(av.Packet, sound.packets), audio, sound.offset, PACKET, Fraction(1, sound.rate))
+        for packet in in_time_order(pictures(), heard):
             file.mux(packet)
     path.write_bytes(content.getbuffer())
 
@@ -134,7 +134,7 @@ def size_of(path: Path) -> tuple[int, int]:
         return file.streams.video[0].width, file.streams.video[0].height
 
 
-def _packets(segments: Sequence[Path], kind: str) -> Iterator[Any]:
+def packets_of(segments: Sequence[Path], kind: str) -> Iterator[Any]:
     for segment in segments:
         with av.open(str(segment)) as piece:
             yield from piece.demux(getattr(piece.streams, kind)[0])
@@ -143,7 +143,7 @@ def _packets(segments: Sequence[Path], kind: str) -> Iterator[Any]:
 def _sound(segments: Sequence[Path], opening: Sequence[bytes]) -> Iterator[Any]:
     given = map(av.Packet, opening)
     yield from itertools.islice(given, 1)
-    yield from (next(given, packet) for packet in _packets(segments, "audio") if packet.size)
+    yield from (next(given, packet) for packet in packets_of(segments, "audio") if packet.size)
 
 
 def _mux(
@@ -157,11 +157,11 @@ def _mux(
             # Without opaque, PyAV 14.2 opens an encoder, whose header makes the muxer drop every frame.
             video, *audio = (whole.add_stream_from_template(stream, opaque=True) for stream in first.streams)
             rates = [stream.rate for stream in first.streams.audio]
-        streams = [_retimed(_packets(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
+        streams = [retimed(packets_of(segments, "video"), video, 0, 1, 1 / frame_rate(fps))]
         for stream, rate in zip(audio, rates, strict=True):
             first_sample = -PACKET if opening else 0
-            streams.append(_retimed(_sound(segments, opening), stream, first_sample, PACKET, Fraction(1, rate)))
-        for packet in _in_time_order(*streams):
+            streams.append(retimed(_sound(segments, opening), stream, first_sample, PACKET, Fraction(1, rate)))
+        for packet in in_time_order(*streams):
             whole.mux(packet)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,52 +25,73 @@ def _moments(samples: Tensor) -> Tensor:
     return torch.stack([flat.new_full((len(flat),), flat.shape[1]), flat.sum(1), flat.square().sum(1)])
 
 
-class Soundtrack:
-    """Decodes a video's sound for one segment after another.
+@dataclass
+class SceneSound:
+    """The sound of a scene that begins at the video's `first_frame`, and whose picture begins `skipped` seconds in.
 
-    `decode` turns a range of the sound's latent frames into [batch, 2, samples], from the first one's time on. There
-    are `per_second` of them, and the first `known` are finished. The picture begins `skipped` seconds in. A
-    `normalised` sound is turned down if it is loud, as VAE Decode Audio does. `on_nan` is given the second at which a
-    piece has NaN or infinite samples, which become silence.
+    `decode` turns a range of its latent frames into [batch, 2, samples], from the first one's time on. It has `length`
+    of them, and the first `known` are finished.
+    """
+
+    decode: Callable[[range], Tensor]
+    length: int
+    first_frame: int = 0
+    skipped: float = 0
+    known: int = 0
+
+
+class Soundtrack:
+    """Decodes a video's sound for one segment after another, and afresh for each scene.
+
+    There are `per_second` latent frames. A `normalised` sound is turned down if it is loud, as VAE Decode Audio does.
+    `on_nan` is given the second at which a piece has NaN or infinite samples, which become silence.
     """
 
     def __init__(
         self,
-        decode: Callable[[range], Tensor],
+        scenes: Sequence[SceneSound],
         per_second: float,
         rate: int,
         fps: float,
-        skipped: float = 0,
         *,
         normalised: bool = False,
         on_nan: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self._decode, self._per_second, self.rate, self._fps = decode, per_second, rate, fps
-        self._first = self._taken = round(skipped * rate)
-        self.known, self.normalised, self._on_nan = 0, normalised, on_nan
+        self.scenes, self._per_second, self.rate, self._fps = scenes, per_second, rate, fps
+        self._taken, self.normalised, self._on_nan = 0, normalised, on_nan
         self._of_taken = self._of_decoded = torch.zeros(())  # their moments
 
-    def _stop(self, frames: range) -> int:
-        return self._first + aac.sample_at(frames.stop, self._fps, self.rate) + aac.LOOKAHEAD
-
-    def _needed(self, frames: range) -> int:
-        return math.ceil((self._stop(frames) / self.rate + AFTER) * self._per_second)
+    def _pieces(self, frames: range) -> Iterator[tuple[SceneSound, range, int]]:
+        """Yields the scenes that the encoder needs for these frames, with their samples and how many latent frames."""
+        stop = aac.sample_at(frames.stop, self._fps, self.rate) + aac.LOOKAHEAD
+        starts = [aac.sample_at(scene.first_frame, self._fps, self.rate) for scene in self.scenes]
+        for scene, begins, ends in zip(self.scenes, starts, [*starts[1:], stop], strict=True):
+            shift = round(scene.skipped * self.rate) - begins
+            if own := range(max(begins, self._taken) + shift, min(ends, stop) + shift):
+                yield scene, own, min(scene.length, math.ceil((own.stop / self.rate + AFTER) * self._per_second))
 
     def reaches(self, frames: range) -> bool:
-        return self._needed(frames) <= self.known
+        return all(needed <= scene.known for scene, _, needed in self._pieces(frames))
+
+    def _decoded(self, scene: SceneSound, own: range, last: int) -> Tensor:
+        first = max(0, min(last - 1, math.floor((own.start / self.rate - BEFORE) * self._per_second)))
+        origin = round(first * self.rate / self._per_second)
+        decoded = scene.decode(range(first, last))[:, :, own.start - origin :].float().cpu()
+        if len(broken := (~decoded[:, :, : len(own)].isfinite()).flatten(0, 1).any(0).nonzero()):
+            self._on_nan((self._taken + int(broken[0])) / self.rate)
+        samples, later = decoded.nan_to_num(0, 0, 0).tensor_split([len(own)], 2)
+        self._of_taken = self._of_taken + _moments(samples)
+        self._of_decoded = self._of_taken + _moments(later)
+        return torch.nn.functional.pad(samples, (0, len(own) - samples.shape[2]))
 
     def take(self, frames: range) -> Tensor:
-        """Decodes the samples that the encoder still needs for these frames. Past the sound's end, they are silent."""
-        start, stop, last = self._taken, self._stop(frames), min(self.known, self._needed(frames))
-        first = max(0, min(last - 1, math.floor((start / self.rate - BEFORE) * self._per_second)))
-        origin = round(first * self.rate / self._per_second)
-        decoded = self._decode(range(first, last))[:, :, start - origin :].float().cpu()
-        if len(broken := (~decoded[:, :, : stop - start].isfinite()).flatten(0, 1).any(0).nonzero()):
-            self._on_nan((start - self._first + int(broken[0])) / self.rate)
-        samples, later = decoded.nan_to_num(0, 0, 0).tensor_split([stop - start], 2)
-        self._taken, self._of_taken = stop, self._of_taken + _moments(samples)
-        self._of_decoded = self._of_taken + _moments(later)
-        return torch.nn.functional.pad(samples, (0, stop - start - samples.shape[2]))
+        """Decodes the samples that the encoder still needs for these frames. Past the known sound, they are silent."""
+        found = []
+        for scene, own, needed in list(self._pieces(frames)):
+            samples = self._decoded(scene, own, max(1, min(scene.known, needed)))
+            found.append(samples * bool(scene.known))
+            self._taken += len(own)
+        return torch.cat(found, 2)
 
     def gains(self) -> list[float]:
         """Returns each batch item's gain, judged by all that has been decoded so far."""

@@ -3,7 +3,7 @@
 import collections
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,11 +119,35 @@ class Segments:
         self._encoder.shutdown()
 
 
-class Stream:
-    """Feeds a video's blocks through one decoder, from the beginning. Segments that exist are not written again.
+class SceneDecoders:
+    """A FrameSource that takes the next of these `decoders` after each `last`, so that no frame mixes two scenes."""
 
-    `frames(n)` is how many frames n latents make. `wake` is called, on any thread, when `pump` has work.
-    Once it is `abandoned`, the decoder is given no more.
+    def __init__(self, decoders: Iterator[FrameSource]) -> None:
+        self._decoders, self._begun, self._ended = decoders, list[FrameSource](), True
+
+    @property
+    def busy(self) -> int:
+        return sum(decoder.busy for decoder in self._begun)
+
+    def push(self, latents: Tensor, last: bool) -> None:
+        if self._ended:
+            self._begun.append(next(self._decoders))
+        self._ended = last
+        self._begun[-1].push(latents, last)
+
+    def take(self) -> list[Tensor]:
+        frames = self._begun[0].take() if self._begun else []
+        while len(self._begun) > 1 and not self._begun[0].busy:
+            del self._begun[0]
+            frames += self._begun[0].take()
+        return frames
+
+
+class Stream:
+    """Feeds a video's blocks through a decoder, from a scene's beginning. Segments that exist are not written again.
+
+    That scene has the `first` segment and frame. `frames(n)` is how many frames n latents make. `wake` is called, on
+    any thread, when `pump` has work. Once it is `abandoned`, the decoder is given no more.
     """
 
     def __init__(
@@ -133,29 +157,37 @@ class Stream:
         frames: Callable[[int], int],
         wake: Callable[[], None],
         abandoned: Callable[[], bool] = lambda: False,
+        first: tuple[int, int] = (0, 0),
     ) -> None:
         self._abandoned = abandoned
         self._segments, self._decoder, self._frames, self._wake = segments, decoder, frames, wake
-        self._waiting: collections.deque[Tensor] = collections.deque()
+        self._waiting: collections.deque[tuple[Tensor, bool]] = collections.deque()
         self._spans: collections.deque[tuple[int, range]] = collections.deque()
         self._decoded: list[Tensor] = []
-        self._nothing: Tensor | None = None  # no latents, in the video's shape
-        self._latents = self._blocks = 0
-        self._last = False
+        self._nothing: Tensor | None = None  # no latents, in the shape of the scene that has not ended
+        (self._blocks, self._origin), self._latents, self._draining = first, 0, False
 
     def add(self, latents: Tensor, last: bool) -> None:
+        """Takes the next block, which may be the `last` of its scene."""
         before, self._latents = self._latents, self._latents + latents.shape[2]
-        self._spans.append((self._blocks, range(self._frames(before), self._frames(self._latents))))
+        span = range(self._origin + self._frames(before), self._origin + self._frames(self._latents))
+        self._spans.append((self._blocks, span))
         self._blocks += 1
-        self._waiting.append(latents)
-        self._nothing, self._last = latents[:, :, :0], last
+        self._waiting.append((latents, last))
+        self._nothing = None if last else latents[:, :, :0]
+        if last:
+            self._origin, self._latents = span.stop, 0
         self.pump()
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._decoder.busy) or self._abandoned()
 
     def drain(self, wait: Callable[[], None]) -> None:
         """Finishes the segments once no more blocks will come. `wait` blocks until `pump` may have work."""
-        if self._nothing is not None and not self._last:
-            self._waiting.append(self._nothing)
-            self._last = True
+        if self._nothing is not None:
+            self._waiting.append((self._nothing, True))
+        self._draining = True
         self.pump()
         while (self._spans or self._segments.pending()) and not self._abandoned():
             wait()
@@ -165,13 +197,13 @@ class Stream:
         self._segments.pending()
         self._pass_on()
         while self._waiting and self._decoder.busy + self._segments.pending() < _IN_HAND and not self._abandoned():
-            self._decoder.push(self._waiting.popleft(), self._last and not self._waiting)
+            self._decoder.push(*self._waiting.popleft())
             self._pass_on()  # at once, or a decoder that answers at once would be given the whole backlog
 
     def _pass_on(self) -> None:
         self._decoded += self._decoder.take()
         while self._spans and sum(part.shape[1] for part in self._decoded) >= len(self._spans[0][1]):
-            if self._segments.sound and not (self._last or self._segments.sound.reaches(self._spans[0][1])):
+            if self._segments.sound and not (self._draining or self._segments.sound.reaches(self._spans[0][1])):
                 break
             index, span = self._spans.popleft()
             parts = [part for part in self._decoded if part.shape[1]]

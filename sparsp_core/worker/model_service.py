@@ -19,12 +19,13 @@ from sparsp_core.transport.link import Link
 from sparsp_core.worker.applied_patches import AppliedPatches
 from sparsp_core.worker.decode_service import DecodeService
 from sparsp_core.worker.dense_attention import DenseAttention, time_override
+from sparsp_core.worker.frame_service import FrameService
 from sparsp_core.worker.network_state import NetworkState
 from sparsp_core.worker.validation import validator
 from sparsp_core.worker.weight_service import WeightService
 
 
-class ModelService(WeightService, DecodeService):
+class ModelService(WeightService, DecodeService, FrameService):
     """Serves model calls, validation, weights and decoding. It adopts the `arithmetic` of ComfyUI's own card."""
 
     def __init__(self, link: Link, arithmetic: dict[str, Any]) -> None:

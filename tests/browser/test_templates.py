@@ -45,7 +45,14 @@ def assert_tidy(editor, name):
     while boxes != earlier:
         editor.page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         boxes, earlier = editor.page.evaluate(_BOXES), boxes
-    if name in ("toy_demo", "wan22_i2v_five_seconds", "ltx2_from_image"):
+    if name in (
+        "toy_film",
+        "wan22_film",
+        "minimax_h3_film",
+        "minimax_h3_references",
+        "wan22_i2v_five_seconds",
+        "ltx2_from_image",
+    ):
         editor.screenshot(f"{name} {editor.page.evaluate('LiteGraph.vueNodesMode')}")
     assert not [(a, b) for a, b in itertools.combinations(boxes["nodes"], 2) if overlap(a[1], b[1])]
     for kind, box in boxes["nodes"]:
@@ -64,7 +71,7 @@ def test_a_template_opens_readable_and_says_what_to_do(editor, name):
     nodes = shipped(name)["nodes"]
     (note,) = (node["widgets_values"][0] for node in nodes if node["type"] == "MarkdownNote")
     assert "Press **Run**" in note
-    assert name == "toy_demo" or "Write your prompt in **" in note
+    assert name.startswith("toy") or "Write your prompt in **" in note
     assert ("Choose an image" in note) == any(node["type"] == "LoadImage" for node in nodes)
     assert all(model["url"] in note for node in nodes for model in node["properties"].get("models", ()))
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsp_core.blocks import timeline
-from sparsp_core.cli import workflow
+from sparsp_core.cli import inputs, workflow
 from sparsp_core.errors import InputError
 from sparsp_core.pool import devices
 from sparsp_core.pool.devices import Device
@@ -101,7 +101,7 @@ def test_a_workflow_file_from_windows_is_read(tmp_path, encoding):
         "SparSP Sampler.save-output=Off",
         "3.filename_prefix=1=2",
     ):
-        workflow.assign(graph, assignment)
+        inputs.assign(graph, assignment)
     assert graph["3"]["inputs"] == {"seed": 2**64 - 1, "cfg": 2.5, "save_output": False, "filename_prefix": "1=2"}
 
 
@@ -116,7 +116,7 @@ def test_a_workflow_file_from_windows_is_read(tmp_path, encoding):
 )
 def test_a_bad_assignment_is_named(assignment, message):
     with pytest.raises(InputError, match=message):
-        workflow.assign(json.loads(json.dumps(GRAPH)), assignment)
+        inputs.assign(json.loads(json.dumps(GRAPH)), assignment)
 
 
 def test_an_editor_file_gets_told_how_to_export():

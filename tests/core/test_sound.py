@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sparsp_core.blocks.streams import WithSound, even_borders, timed_borders
 from sparsp_core.video import aac, mp4
-from sparsp_core.video.sound import Soundtrack
+from sparsp_core.video.sound import SceneSound, Soundtrack
 from sparsp_core.video.stream import Segments, Stream
 
 HERTZ, LEVEL = 441.7, 0.5  # it fits no packet, frame or segment a whole number of times
@@ -66,18 +66,19 @@ def streamed(folder, blocks, fps, rate, per_second, skipped=0.0, loudness=lambda
     total, hop, pieces = math.ceil((sum(blocks) / fps + skipped) * per_second), rate // per_second, []
 
     def decode(frames):
-        assert frames.stop <= sound.known
+        assert frames.stop <= scene.known
         pieces.append(len(frames))
         places = np.arange(frames.start * hop, frames.stop * hop)
         samples = tone(places, rate) * loudness(places / rate)
         samples[:, : rate * bool(frames.start)] = samples[:, samples.shape[1] - rate // 2 * (frames.stop < total) :] = 0
         return torch.from_numpy(samples)[None]
 
-    sound = Soundtrack(decode, per_second, rate, fps, skipped, **more)
+    scene = SceneSound(decode, total, skipped=skipped)
+    sound = Soundtrack([scene], per_second, rate, fps, **more)
     segments = Segments(folder, fps, 30, lambda _: None, sound)
     stream = Stream(segments, Pictures(), lambda latents: latents, lambda: None)
     for index, (block, done) in enumerate(zip(blocks, np.cumsum(blocks), strict=True)):
-        sound.known = total if index + 1 == len(blocks) else round((done / fps + skipped) * per_second)
+        scene.known = total if index + 1 == len(blocks) else round((done / fps + skipped) * per_second)
         stream.add(torch.zeros(1, 1, block, 1, 1), last=index + 1 == len(blocks))
         segments.finish()
     stream.drain(segments.finish)

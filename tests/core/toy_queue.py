@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from sparsp_core.blocks import scheduler
 from sparsp_core.blocks.queue import BlockQueue
 from sparsp_core.blocks.sampler import ModelQuery, Sampler
 from sparsp_core.planner.schedule import Schedule
@@ -71,7 +72,7 @@ def run(plan, journal, steps, *, stages=2, method=multistep, switch=99, stop_aft
     queue = BlockQueue(plan, Schedule(plan, stages), denoiser, journal, latents, handed.append)
     try:
         with torch.inference_mode():
-            queue.run(wait)
+            scheduler.run([[scheduler.Task(queue.running)]], wait)
     except InterruptedByTestError:
         return None, queue
     assert handed == list(range(len(plan.blocks)))

@@ -1,12 +1,11 @@
 """SparSP VAE Decode after SparSP Model, on a real server and through the command line's client."""
 
-import argparse
-import asyncio
+import json
 
 import numpy as np
 from PIL import Image
 
-from sparsp_core.cli import follow
+from sparsp_core.cli.main import main
 from tests.server.kit import new_graph
 
 
@@ -19,7 +18,8 @@ def test_it_decodes_on_the_samplers_workers_and_saves_stocks_pictures(server, tm
     samples = graph.add("KSampler", model=model, positive=prompt, negative=prompt[1], latent_image=empty, steps=2)
     for name in ("SparSPVAEDecode", "VAEDecode"):
         graph.add("SaveImage", images=graph.add(name, samples=samples, vae=vae), filename_prefix=name)
-    asyncio.run(follow.submit(argparse.Namespace(upload=[], server=server.address, output=tmp_path), graph.nodes))
+    (tmp_path / "w.json").write_text(json.dumps(graph.nodes))
+    assert main(["run", str(tmp_path / "w.json"), "--server", server.address, "--output", str(tmp_path)]) == 0
     ours, stock = (
         np.array([Image.open(path) for path in sorted(tmp_path.glob(f"{name}_*.png"))], dtype=int)
         for name in ("SparSPVAEDecode", "VAEDecode")

@@ -18,12 +18,15 @@ from tests.server.kit import path_of, replica
 from tests.server.tiny import shrink
 
 NEWER = ("infinite_talk", "ltx2_with_audio", "minimax_h3", "ltx2_one_minute", "minimax_h3_one_minute")
-NEWER += ("minimax_h3_from_image", "minimax_h3_references", "ltx2_from_image")
+NEWER += ("minimax_h3_from_image", "minimax_h3_references", "ltx2_from_image", "minimax_h3_film")
 NAMES = [
     pytest.param(p.stem, marks=[pytest.mark.newer] * (p.stem in NEWER)) for p in sorted(ROOT.glob("workflows/*.json"))
 ]
 FRAMES = {
     "toy_demo": 321,
+    "toy_film": 146,
+    "wan22_film": 162,
+    "minimax_h3_film": 367,
     "wan22_i2v_five_seconds": 81,
     "wan22_5b": 9,
     "prompt_timeline": 385,
@@ -68,7 +71,7 @@ def test_a_workflow_runs(server, comfy_base, name):
         server.base / "input" / "your_video.mp4", np.zeros((93, 32, 32, 3), np.uint8), 16, 20, lambda: None
     )
     graph = replica(name)
-    for node in graph.values() if name != "toy_demo" else ():
+    for node in graph.values() if not name.startswith("toy") else ():
         shrink(node, name, server.base / "models")
     outcome = submit(server, graph)
     statuses = {status["node"]: status for status in outcome.of_kind("sparsp.status")}

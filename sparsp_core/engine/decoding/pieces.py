@@ -70,6 +70,8 @@ class TimeTiles:
             own = rising * (frames.shape[1] - torch.arange(shared)).clamp(max=shared) / shared  # a short one falls too
             share = (own / (own + rising.flip(0))).view(-1, 1, 1, 1)
             mixed = self._fading.float().lerp(frames[:, :shared].float(), share)
-            frames = torch.cat([mixed.round().to(frames.dtype), frames[:, shared:]], 1)
+            frames = torch.cat(
+                [(mixed if frames.is_floating_point() else mixed.round()).to(frames.dtype), frames[:, shared:]], 1
+            )
         self._fading = frames[:, -shared:].clone() if followed else None
         return frames[:, :-shared] if followed else frames

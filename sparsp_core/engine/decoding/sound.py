@@ -1,15 +1,14 @@
 """Decodes a sampler's sound with ComfyUI's audio VAE. That is small and quick, so it runs in ComfyUI's own process."""
 
-import bisect
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from sparsp_core.blocks.streams import WithSound
 from sparsp_core.errors import InputError
 from sparsp_core.models.long_video import LongVideo
-from sparsp_core.video.sound import Soundtrack
+from sparsp_core.video.sound import SceneSound, Soundtrack
 
 
 def _rate(vae: Any) -> int:
@@ -26,21 +25,20 @@ def check(vae: Any, video: LongVideo) -> None:
 def soundtrack(
     vae: Any,
     video: LongVideo,
-    streams: WithSound,
-    rows: Tensor,
+    scenes: Sequence[tuple[Tensor, int, int]],
     fps: float,
-    trimmed: int,
     on_nan: Callable[[float], None],
 ) -> Soundtrack:
-    """Returns the soundtrack of `rows`, the video being made, without its first `trimmed` latents."""
-    assert video.sound
+    """Each scene is its sound's latents, which may be filled later, its first frame, and its trimmed latents."""
+    sound = video.sound
+    assert sound
 
-    def decode(frames: range) -> Tensor:
-        first = bisect.bisect(streams.borders, frames.start) - 1
-        latents = range(first, bisect.bisect_left(streams.borders, frames.stop))
-        sound = streams.parts(rows[:, :, latents.start : latents.stop], latents)[1]
-        own = sound.narrow(streams.axis, frames.start - streams.borders[first], len(frames))
+    def decode(latents: Tensor, frames: range) -> Tensor:
+        own = latents.narrow(sound.axis, frames.start, len(frames))
         return vae.decode(own.contiguous()).movedim(-1, 1).expand(-1, 2, -1)
 
-    sound, skipped = video.sound, (video.frames(trimmed + 1) - 1) / fps
-    return Soundtrack(decode, sound.per_second, _rate(vae), fps, skipped, normalised=sound.normalised, on_nan=on_nan)
+    parts = [
+        SceneSound(functools.partial(decode, own), own.shape[sound.axis], first, video.last_frame(trimmed) / fps)
+        for own, first, trimmed in scenes
+    ]
+    return Soundtrack(parts, sound.per_second, _rate(vae), fps, normalised=sound.normalised, on_nan=on_nan)

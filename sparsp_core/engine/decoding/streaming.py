@@ -19,7 +19,7 @@ from sparsp_core.models.wan.vae import carries_cache
 from sparsp_core.planner import spans
 from sparsp_core.planner.layout import Layout
 from sparsp_core.planner.work import Card, Decoding
-from sparsp_core.video.frames import to_flagged_bytes, without_flags
+from sparsp_core.video.frames import to_flagged_bytes, without_flags, without_nan
 from sparsp_core.weights import ram
 
 _TILE_PIXELS = 256  # ComfyUI's, when a whole decode runs out of memory
@@ -28,13 +28,17 @@ _CONVERSION_BYTES = 9  # for each value while it becomes a byte: two floats and 
 
 
 class _Decoder:
-    """Joins decoded `pieces` into frames, and tells `on_nan` the number of a frame that was not finite."""
+    """Joins decoded `pieces` into frames, and tells `on_nan` the number of a frame that was not finite.
+
+    The pieces are flagged bytes, or floats.
+    """
 
     def __init__(self, pieces: Pieces | None, on_nan: Callable[[int], None]) -> None:
         self._pieces, self._on_nan, self._taken = pieces, on_nan, 0
 
-    def _frames(self, flagged: Tensor) -> Tensor:
-        frames, broken = without_flags(self._pieces.joined(flagged) if self._pieces else flagged)
+    def _frames(self, piece: Tensor) -> Tensor:
+        piece = self._pieces.joined(piece) if self._pieces else piece
+        frames, broken = without_nan(piece) if piece.is_floating_point() else without_flags(piece)
         if broken is not None:
             self._on_nan(self._taken + broken)
         self._taken += frames.shape[1]
@@ -42,9 +46,17 @@ class _Decoder:
 
 
 class WorkerDecoder(_Decoder):
-    def __init__(self, requests: DecodeRequests, pieces: Pieces | None, on_nan: Callable[[int], None]) -> None:
+    """Decodes on the workers. `process` is applied to what they return."""
+
+    def __init__(
+        self,
+        requests: DecodeRequests,
+        pieces: Pieces | None,
+        on_nan: Callable[[int], None],
+        process: Callable[[Tensor], Tensor],
+    ) -> None:
         super().__init__(pieces, on_nan)
-        self._requests = requests
+        self._requests, self._process = requests, process
 
     @property
     def busy(self) -> int:
@@ -59,7 +71,7 @@ class WorkerDecoder(_Decoder):
 
     def take(self) -> list[Tensor]:
         answers = self._requests.answered()
-        return [self._frames(torch.cat(bands, 2) if len(bands) > 1 else bands[0]) for bands in answers]
+        return [self._frames(self._process(torch.cat(bands, 2) if len(bands) > 1 else bands[0])) for bands in answers]
 
 
 class OverlappedDecoder(_Decoder):
@@ -69,14 +81,19 @@ class OverlappedDecoder(_Decoder):
     _pieces: Pieces
 
     def __init__(
-        self, vae: Any, video: LongVideo, pieces: Pieces | None = None, on_nan: Callable[[int], None] = lambda _: None
+        self,
+        vae: Any,
+        video: LongVideo,
+        pieces: Pieces | None = None,
+        on_nan: Callable[[int], None] = lambda _: None,
+        process: Callable[[Tensor], Tensor] = to_flagged_bytes,
     ) -> None:
         super().__init__(pieces or Overlapping(registry.vae_overlap(vae.first_stage_model), video), on_nan)
-        self._vae, self._ready = vae, list[Tensor]()
+        self._vae, self._ready, self._process = vae, list[Tensor](), process
 
     def push(self, latents: Tensor, last: bool) -> None:
         for piece, keep in self._pieces.cut(latents, last):
-            self._ready.append(self._frames(to_flagged_bytes(self._vae.decode(piece)[:, slice(*keep)].float().cpu())))
+            self._ready.append(self._frames(self._process(self._vae.decode(piece)[:, slice(*keep)].float().cpu())))
 
     def take(self) -> list[Tensor]:
         ready, self._ready = self._ready, []
@@ -85,12 +102,13 @@ class OverlappedDecoder(_Decoder):
 
 @dataclasses.dataclass(frozen=True)
 class StreamingVae:
-    """A VAE that decodes latents of this `shape` as they come, in blocks of at most `block`."""
+    """A VAE that decodes latents of this `shape` as they come, in blocks of at most `block`, to bytes or `floats`."""
 
     vae: Any
     video: LongVideo
     shape: torch.Size
     block: int
+    floats: bool = False
 
     def _values(self, latents: int) -> int:
         """Returns how many colour values the frames of so many latents have, in one video."""
@@ -167,7 +185,7 @@ class StreamingVae:
     def decoder(
         self,
         handle: PoolHandle,
-        layout: Layout,
+        layout: Layout | None,
         decoding: Decoding | None,
         note: Callable[[str], None],
         on_nan: Callable[[int], None],
@@ -179,7 +197,9 @@ class StreamingVae:
                 "Decode (Tiled) does. Its frames may differ from VAE Decode's."
             )
         if not (parts := decoding and decoding.parts):
-            return OverlappedDecoder(self.vae, self.video, self._pieces(), on_nan)
+            return OverlappedDecoder(
+                self.vae, self.video, self._pieces(), on_nan, Tensor.float if self.floats else to_flagged_bytes
+            )
         parallel = ParallelVae(self.vae, self.shape)
         if (
             not (parallel.carries or self._tile or self.shape[2] <= self.block)
@@ -187,7 +207,10 @@ class StreamingVae:
         ):
             note("This vae is decoded in overlapping pieces, so the frames may differ slightly from VAE Decode's.")
         # A stage is one model call ahead of the next. If all decoded after the same call, each would wait for the rest.
-        stages = {worker: layout.stage_of(worker) for worker in parts}
-        lags = {worker: (max(stages.values()) - stage) * layout.lanes for worker, stage in stages.items()}
-        requests = DecodeRequests(handle.pool, parallel.split(parts, handle), raw=False, lags=lags)
-        return WorkerDecoder(requests, None if parallel.carries else self._pieces(), on_nan)
+        last = max(map(layout.stage_of, parts)) if layout else 0
+        lags = {worker: (last - layout.stage_of(worker)) * layout.lanes for worker in parts} if layout else None
+        requests = DecodeRequests(handle.pool, parallel.split(parts, handle), raw=self.floats, lags=lags)
+        return WorkerDecoder(requests, None if parallel.carries else self._pieces(), on_nan, self._from_workers)
+
+    def _from_workers(self, pixels: Tensor) -> Tensor:
+        return self.vae.process_output(pixels.float()) if self.floats else pixels

@@ -14,6 +14,7 @@ from sparsp_core.blocks.timeline import FPS_KEY, Conditioning
 from sparsp_core.errors import InputError
 from sparsp_core.models.wan import vae as wan_vae
 
+KEYFRAMED = "sparsp_keyframed"  # in conditioning that only an image-to-video model can follow
 _ENCODED_LATENTS = 21  # by then the encoder has forgotten the picture, and grey gives the same latent each time
 
 
@@ -54,6 +55,57 @@ def _pictures(
     return {"concat_latent_image": pictures, "concat_mask": mask}
 
 
+def _cell(vae: Any) -> int:
+    if not wan_vae.carries_cache(vae.first_stage_model):
+        raise InputError("vae is not a Wan VAE. Load the one that belongs to the model.")
+    return 16 if vae.latent_channels == 48 else 8
+
+
+def _with_picture(values: dict[str, Any], vae: Any, latents: int, image: Tensor, frame: int) -> dict[str, Any]:
+    """Returns a prompt's pictures with one more, as if the grey clip had been encoded with it at this frame."""
+    size, at = (image.shape[2], image.shape[1]), math.ceil(frame / 4)
+    found = values if "concat_mask" in values else _pictures(vae, latents, size, None, None)
+    pictures, unknown = found["concat_latent_image"].cpu().clone(), found["concat_mask"].cpu()
+    if pictures.shape[1:] != (16, latents, size[1] // 8, size[0] // 8) or unknown.shape[2] != latents:
+        raise InputError("positive has pictures for another latent. Connect both from the same Wan node.")
+    unknown = unknown.expand(-1, 4, -1, -1, -1).clone()
+    first = max(0, at - _ENCODED_LATENTS // 2)
+    later = (n for n in range(at + 1, latents) if not unknown[:, :, n].all())
+    stop = min(next(later, latents), at + _ENCODED_LATENTS // 2)
+    clip = torch.full((4 * (stop - first) - 3, size[1], size[0], 3), 0.5)
+    clip[frame - 4 * first] = image[0]
+    pictures[:, :, at:stop] = vae.encode(clip).cpu()[:, :, at - first :]
+    unknown[:, :, at] = float(at > 0)
+    unknown[:, (frame + 3) % 4, at] = 0
+    return {"concat_latent_image": pictures, "concat_mask": unknown, KEYFRAMED: True}
+
+
+def keyframe(
+    positive: Conditioning, negative: Conditioning, latent: dict[str, Any], vae: Any, image: Tensor, seconds: float
+) -> tuple[Conditioning, Conditioning, dict[str, Any]]:
+    """Ties a picture to a moment: in the conditioning, or for the 5B model in the latent and its mask."""
+    cell, samples = _cell(vae), latent["samples"]
+    if samples.ndim != 5 or samples.shape[1] != vae.latent_channels:
+        raise InputError("latent is not a Wan video's latent for this vae. Connect that of a Wan node.")
+    fps, last = latent.get(FPS_KEY, 24 if cell == 16 else 16), 4 * (samples.shape[2] - 1)
+    if not 0 <= seconds * fps <= last + 1:
+        raise InputError(f"seconds is {seconds:g}, but the video lasts from 0 to {last / fps:.2f} s at {fps:g} fps.")
+    frame, image = (
+        min(last, round(seconds * fps)),
+        _resized(image[:1], cell * samples.shape[4], cell * samples.shape[3]),
+    )
+    if cell == 8:
+        values = _with_picture(positive[0][1], vae, samples.shape[2], image, frame)
+        set_values = node_helpers.conditioning_set_values
+        return set_values(positive, values), set_values(negative, values), latent
+    at, shape = math.ceil(frame / 4), (len(samples), 1, *samples.shape[2:])
+    mask = comfy.utils.reshape_mask(latent.get("noise_mask", torch.ones(shape)), shape).clone()
+    blank = comfy.latent_formats.Wan22().process_out(torch.zeros(samples.shape))
+    samples = samples.clone() if samples.any() else blank
+    samples[:, :, at], mask[:, :, at] = vae.encode(image.expand(9 if at else 1, -1, -1, -1))[:, :, -1].to(samples), 0
+    return positive, negative, latent | {"samples": samples, "noise_mask": mask}
+
+
 def long_video_inputs(
     positive: Conditioning,
     negative: Conditioning,
@@ -67,9 +119,7 @@ def long_video_inputs(
     end_image: Tensor | None = None,
     clip_vision_output: Any = None,
 ) -> tuple[Conditioning, Conditioning, dict[str, Any]]:
-    if not wan_vae.carries_cache(vae.first_stage_model):
-        raise InputError("vae is not a Wan VAE. Load the one that belongs to the model.")
-    cell = 16 if vae.latent_channels == 48 else 8
+    cell = _cell(vae)
     if min(width, height) < cell or not seconds > 0 or not fps > 0:
         raise InputError(f"width and height must be {cell} or more, and seconds and fps above 0.")
     limits.at_most("The length in latents", seconds * fps / 4, limits.LATENTS, "Lower seconds.")

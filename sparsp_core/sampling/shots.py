@@ -1,0 +1,252 @@
+"""A sampler's inputs become one job for each shot, or for each scene of a film that it works on again."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsp_core import comfy_compat, limits
+from sparsp_core.blocks.timeline import FPS_KEY, Conditioning
+from sparsp_core.engine.model import Model
+from sparsp_core.errors import InputError
+from sparsp_core.models.long_video import LongVideo
+from sparsp_core.sampling import conditioning, edit_list, guides, shot_prompts
+from sparsp_core.sampling.edit_list import EditList, Scene
+from sparsp_core.sampling.job import VideoJob
+from sparsp_core.sampling.latents import Latent, streams_of
+from sparsp_core.sampling.pooled import wrappers
+from sparsp_core.sampling.request import SamplerSettings, VideoRequest, long_video, make_request
+from sparsp_core.ui.output import OutputSettings
+
+Inputs = dict[str, Any]  # the keywords of `make_request`
+_CHAIN_SHARE = 0.2  # of a window, that a shot goes on from
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShotSettings:
+    """SparSP Shot's inputs."""
+
+    positive: Conditioning
+    latent: Latent
+    join: str
+    seed: int
+    negative: Conditioning | None = None
+    model: Any = None
+    low_noise_model: Any = None
+
+
+def appended(previous: Sequence[ShotSettings] | None, shot: ShotSettings) -> tuple[ShotSettings, ...]:
+    if shot.join not in ("cut", "continue"):
+        raise InputError(f"join is {shot.join!r}. Choose cut or continue.")
+    limits.at_most("The number of shots", len(previous or ()) + 2, limits.SHOTS, "Make the film in parts.")
+    return *(previous or ()), shot
+
+
+@contextlib.contextmanager
+def _named(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Shot {number}: {error}") from error
+
+
+def _with_prompts(inputs: Inputs, change: Callable[[Conditioning], Conditioning]) -> Inputs:
+    further = [change(prompt) for prompt in inputs.get("further_prompts", ())]
+    return inputs | {name: change(inputs[name]) for name in ("positive", "negative")} | {"further_prompts": further}
+
+
+def _video(inputs: Inputs) -> LongVideo:
+    attention = wrappers.chosen(inputs["model"], inputs.get("pool"), inputs.get("attention")).attention
+    return long_video(inputs["model_for"](inputs["model"], attention, "model"))
+
+
+def _inputs_of(shot: ShotSettings, first: Inputs, video: LongVideo) -> Inputs:
+    inputs = _with_prompts(first, lambda p: shot_prompts.with_pictures_of(shot.positive, p, first["positive"], video))
+    own = {name: getattr(shot, name) for name in ("negative", "model", "low_noise_model") if getattr(shot, name)}
+    own |= {"sampling": replace(first["sampling"], seed=shot.seed), "output": replace(first["output"], trim_latents=0)}
+    return inputs | own | {"latent_image": edit_list.unmarked(shot.latent), "continue_from": None}
+
+
+def _latent(streams: Sequence[Tensor], masks: Sequence[Tensor] | None = None) -> Latent:
+    return {"samples": comfy_compat.nested(streams)} | ({"noise_mask": comfy_compat.nested(masks)} if masks else {})
+
+
+def _last(tensor: Tensor, axis: int, count: int) -> Tensor:
+    """Returns a tensor's last entries along an axis. If it has too few, its first is repeated."""
+    return tensor.index_select(axis, torch.arange(tensor.shape[axis] - count, tensor.shape[axis]).clamp(min=0))
+
+
+def _resized(request: VideoRequest, latents: int, sound: int) -> Latent:
+    """Returns a request's latent with its start cut or padded, to so many latents and frames of sound."""
+    sizes = [(2, latents + request.appended), (request.video.sound.axis if request.video.sound else 2, sound)]
+
+    def resized(streams: Sequence[Tensor]) -> list[Tensor]:
+        return [_last(each.cpu(), *size) for each, size in zip(streams, sizes, strict=False)]
+
+    masks = resized(conditioning.noise_masks(request)) if "noise_mask" in request.latent else None
+    return request.latent | _latent(resized(request.parts), masks)
+
+
+def _heard(request: VideoRequest, latents: int) -> int:
+    video, sound = request.video, request.sound
+    return round(video.frames(latents) / sound.fps * video.sound.per_second) if sound and video.sound else 0
+
+
+def _continuing(inputs: Inputs, own: VideoJob, scene: Sequence[VideoJob]) -> VideoJob:
+    """Returns the job of a shot that goes on from a scene's end. Its first frame is the scene's last."""
+    request, video, asked = own.asked, own.asked.video, own.asked.blocks
+    step = len(video.rhythm) or 1
+    overlap = 2 if video.rhythm else 1
+    if own.references or own.length <= overlap:
+        cause = "its latent begins with a reference picture" if own.references else "it is a single picture"
+        raise InputError(f"join is continue, but {cause}. Set it to cut.")
+    usual = video.chain_latents if video.chain_latents > 0 else round(_CHAIN_SHARE * video.trained_latents)
+    context = asked.context_latents if asked.context_latents > 0 else 1 if asked.anchor == "on" else usual
+    context = min(context, scene[-1].length, asked.block_latents if asked.block_latents > 0 else context)
+    context = overlap + step * max(0, (context - overlap) // step)
+    given = context + (asked.anchor == "on")
+    length, before = given + own.length - overlap, sum(job.length - job.continued for job in scene)
+    # The sound's length follows from the whole scene's, so that its rounding does not add up.
+    heard_so_far = sum(job.sound_frames - _heard(job.asked, job.continued) for job in scene)
+    sound = _heard(request, given) + _heard(request, before + length - given) - heard_so_far
+    place = {"own": own.length, "length": length, "shift": given - overlap}
+    place["frames"] = video.frames(given) - video.frames(overlap)
+    inputs = _with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, own.fps, **place))
+    sizes = [(2, given), (video.sound.axis if video.sound else 2, _heard(request, given))]
+    blank = [torch.zeros_like(_last(part, *size)) for part, size in zip(request.parts, sizes, strict=False)]
+    blocks = replace(asked, context_mode="chain", context_latents=context, lookahead_latents=-1)
+    changes: Inputs = {
+        "latent_image": _resized(request, length, sound),
+        "continue_from": _latent(blank),
+        "blocks": blocks,
+    }
+    return VideoJob(make_request(**inputs | changes, continues=True))
+
+
+def _check_alike(job: VideoJob, first: VideoJob) -> None:
+    def facts(of: VideoJob) -> dict[str, str]:
+        batch, _, _, height, width = of.request.samples.shape
+        cell, form = of.request.video.pixels_per_cell, of.request.models[0].patcher.get_model_object("latent_format")
+        found = {"kind of latent": type(form).__name__, "size": f"{width * cell}x{height * cell}"}
+        found |= {"frame rate": f"{of.fps:g}", "batch size": str(batch)}
+        return found | {"sound": "there" if of.request.sound else "missing"}
+
+    for name, wanted in facts(first).items():
+        if (own := facts(job)[name]) != wanted:
+            raise InputError(f"Its {name} is {own}, but the first shot's is {wanted}. Make all shots alike in that.")
+
+
+def _around_range(job: VideoJob) -> VideoJob:
+    """Returns a redo's job with its windows moved, so that the last one that samples sees what follows the range."""
+    request, blocks = job.asked, job.plan.settings
+    if job.plan.whole:
+        return job
+    step, free = len(request.video.rhythm) or 1, conditioning.free_latents(request)
+    stop = min(job.length, free.stop + min(blocks.context_latents, blocks.block_latents - 1))
+    stop += (job.length - stop) % step
+    given = stop + (free.start - stop) // blocks.block_latents * blocks.block_latents
+    if given < 1:
+        return job
+    sound = request.sound and replace(request.sound, beginning=request.sound.samples)
+    return VideoJob(replace(request, beginning=request.samples[:, :, :given], sound=sound))
+
+
+def _scene_job(inputs: Inputs, edit: EditList, scene: Scene, latent: Latent, shot: int, *, kept: bool) -> VideoJob:
+    """Returns the job for a scene of a film, with the `inputs` of one of its shots."""
+    video, starts = edit.video, [*scene.shots, scene.latents]
+    overlap = (2 if video.rhythm else 1) * bool(shot)
+    place = {"own": starts[shot + 1] - starts[shot] + overlap, "length": scene.latents, "shift": starts[shot] - overlap}
+    place["frames"] = video.frames(starts[shot]) - video.frames(overlap)
+    sampling, output = inputs["sampling"], inputs["output"]
+    changes: Inputs = {
+        "output": replace(output, fps=output.fps or edit.fps, trim_latents=scene.trim),
+        "shots": scene.shots,
+    }
+    changes |= {"sampling": replace(sampling, sigmas=lambda _: torch.empty(0))} if kept else {}
+    changes |= {"latent_image": latent, "continue_from": None}
+    has_guides = streams_of(latent["samples"])[0].shape[2] > scene.latents
+
+    def fitted(prompt: Conditioning) -> Conditioning:
+        prompt = prompt if has_guides else [[text, guides.AppendedGuides.without(values)] for text, values in prompt]
+        return shot_prompts.placed(prompt, _video(inputs), edit.fps, **place)
+
+    return VideoJob(make_request(**_with_prompts(inputs, fitted) | changes))
+
+
+def _over_film(latent: Latent, first: Inputs, shots: Sequence[ShotSettings]) -> list[VideoJob]:
+    """Returns a job for each scene of latent_image. It has the prompt of the shot in which the most is sampled."""
+    edit, redo = EditList(latent, "latent_image"), edit_list.REDO in latent
+    if shots and len(shots) + 1 != edit_list.shots_in(latent):
+        raise InputError(
+            f"latent_image is a film of {edit_list.shots_in(latent)} shots, but this sampler has {len(shots) + 1}. "
+            "Connect the shots that it was made from, or none."
+        )
+    each = [first, *(_inputs_of(shot, first, _video(first)) for shot in shots)]
+    given = streams_of(latent["noise_mask"]) if "noise_mask" in latent else []
+    masks = [
+        conditioning.mask_for(part, mask)
+        for part, mask in itertools.zip_longest(edit.streams, given[: len(edit.streams)])
+    ]
+    scenes = zip(edit.scenes, edit.split(edit.streams), edit.split(masks), strict=True)
+    with_guides = edit.guides and guides.appended(first["positive"], edit.streams[0]) == edit.guides
+    found, earlier = [], 0
+    for scene, streams, own in scenes:
+        free = [float(part.sum()) for part in own[0].tensor_split(scene.shots[1:], 2)]
+        shot, kept = free.index(max(free)) if shots else 0, not any(mask.any() for mask in own)
+        part = _latent(edit.streams, masks) if with_guides else _latent(streams, own if given else None)
+        inputs = each[earlier + shot if shots else 0] | {"redo": redo}
+        with _named(earlier + shot + 1) if shots else contextlib.nullcontext():
+            job = _scene_job(inputs, edit, scene, part, shot, kept=kept)
+            found.append(_around_range(job) if redo and own[0].any() else job)
+        earlier += len(scene.shots)
+    return found
+
+
+def _extending(film: Latent, inputs: Inputs) -> list[VideoJob]:
+    """Returns the jobs for a continue_from that is a film: its scenes as they are, and the last one made longer."""
+    edit = EditList(film, "continue_from")
+    *scenes, (last, end) = zip(edit.scenes, edit.split(edit.streams), strict=True)
+    request = make_request(**{name: value for name, value in inputs.items() if name != "continue_from"})
+    whole, video = request.samples.shape[2] - request.appended, request.video
+    frames = video.frames(whole) - edit.first_frames[-2]
+    lengths = range(last.latents, whole + last.trim + 1, len(video.rhythm) or 1)
+    length = max((n for n in lengths if video.frames(n - last.trim) <= frames), default=0)
+    if length <= last.latents:
+        raise InputError(
+            f"continue_from has {edit.first_frames[-1]} frames and latent_image {video.frames(whole)}. "
+            "Make latent_image longer: it is the length of the whole video."
+        )
+    place = {"own": whole, "length": length, "shift": length - whole, "frames": -edit.first_frames[-2]}
+    own = _with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, edit.fps, **place))
+    own |= {"latent_image": _resized(request, length, _heard(request, length)) | {FPS_KEY: edit.fps}}
+    own |= {"continue_from": _latent(end), "output": replace(inputs["output"], trim_latents=last.trim)}
+    kept = [_scene_job(inputs, edit, scene, _latent(streams), 0, kept=True) for scene, streams in scenes]
+    return [*kept, VideoJob(make_request(**own, shots=last.shots))]
+
+
+def jobs(
+    sampling: SamplerSettings, output: OutputSettings, shots: Sequence[ShotSettings] | None = None, **inputs: Any
+) -> list[VideoJob]:
+    """Checks a sampler node's inputs, which the keywords are named after, and returns its jobs in the film's order."""
+    latent, film = inputs["latent_image"], inputs.get("continue_from")
+    first: Inputs = inputs | {"sampling": sampling, "output": output, "latent_image": edit_list.unmarked(latent)}
+    first["model_for"] = functools.cache(Model)
+    if edit_list.REDO in latent or edit_list.shots_in(latent) > 1:
+        if film:
+            raise InputError("latent_image is a finished video, so continue_from has no effect. Disconnect one.")
+        return _over_film(latent, first, shots or ())
+    found = _extending(film, first) if film and edit_list.shots_in(film) > 1 else [VideoJob(make_request(**first))]
+    for number, shot in enumerate(shots or (), 2):
+        with _named(number):
+            own = _inputs_of(shot, first, found[0].request.video)
+            _check_alike(job := VideoJob(make_request(**own)), found[0])
+            scene = found[max(index for index, each in enumerate(found) if not each.continued) :]
+            found.append(_continuing(own, job, scene) if shot.join == "continue" else job)
+            size = sum(4 * each.request.samples.numel() for each in found)
+            limits.at_most("The film's size in bytes", size, limits.LATENT_BYTES, "Make it in parts.")
+    return found
