@@ -3,8 +3,10 @@
 import itertools
 import os
 import sys
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from testkit.server import Server, link
 from testkit.submit import Outcome, submit
 
 WINDOW, OVERLAP = 21, 7
-_seeds = itertools.count()  # a new one for every run, so nothing comes from ComfyUI's cache
+_seeds = itertools.count(time.time_ns())  # a new one for every run, so nothing comes from ComfyUI's cache
 
 
 def serve(base: Path, models: Path, flags: Sequence[str] = ("--cpu",), **environment: str) -> Server:
@@ -93,6 +95,27 @@ class Job:
         else:
             graph.add("BenchEnd", latent=latent)
         return submit(server, graph)
+
+    def film(self, server: Server, devices: str, lengths: Sequence[int]) -> Outcome:
+        """Shots of these lengths after cuts. The first has this job's own."""
+        (graph, inputs, vae), shots = self._start(server), None
+        for length in lengths[1:]:
+            latent = graph.add("EmptyHunyuanLatentVideo", width=self.width, height=self.height, length=length)
+            shots = graph.add(
+                "SparSPShot", positive=inputs["positive"], latent=latent, seed=next(_seeds), previous=shots
+            )
+        pool = graph.add("SparSPPool", devices=devices, idle_minutes=60)
+        graph.add("SparSPSampler", **inputs, vae=vae, pool=pool, shots=shots)
+        return submit(server, graph)
+
+    def clips(self, servers: Sequence[Server], lengths: Sequence[int]) -> float:
+        """Seconds for stock processes to share these clips perfectly. Each makes all of them, at the same time."""
+
+        def every_clip(server: Server) -> float:
+            return sum(replace(self, frames=length).stock(server).seconds for length in lengths)
+
+        with ThreadPoolExecutor() as threads:
+            return 1 / sum(1 / seconds for seconds in threads.map(every_clip, servers))
 
     def ours(self, server: Server, devices: str, stages: int = 0, watch: Any = None) -> Outcome:
         graph, inputs, vae = self._start(server)

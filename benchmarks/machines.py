@@ -38,6 +38,7 @@ from testkit.server import Server, link
 _HERE, _THERE, _INSIDE = "10.77.0.1", "10.77.0.2", "--inside-namespace"
 _WIDTH, _LATENT_BYTES = 256, 16 * 2 * 2 * 4  # of one token
 _CLIP = Job(model="wan.safetensors", width=192, height=160, text_tokens=8)
+_FILM = "six shots, 0.1"
 _ROWS = {  # the job, and Gbit/s
     "1025 frames, 2.5": (dataclasses.replace(_CLIP, frames=1025), "2.5"),
     "guided clip, 2.5": (dataclasses.replace(_CLIP, cfg=5), "2.5"),
@@ -100,15 +101,39 @@ def _second_namespace() -> Iterator[str]:
         yield there
 
 
+def _limit(there: str, bytes_per_second: float) -> None:
+    for inside in "", there:
+        _run(f"{inside} tc qdisc replace dev cable root tbf rate {8 * bytes_per_second:.0f}bit burst 16k latency 200ms")
+
+
 def _throttle(there: str, clip_seconds: float, network: str, guided: bool) -> float:
     """It gives the cable's bytes per second. The throttle counts packets' headers, as a real cable's rate does."""
     real = _real(81, 1, 1)
     real_bytes, our_bytes = (_LATENT_BYTES, _LATENT_BYTES) if guided else (real.network.width * 2, _WIDTH * 4)
     share = WINDOW * real.area * real_bytes / (float(network) * 1e9 / 8) / _seconds(real, "4090")
     rate = WINDOW * (_CLIP.width // 16) * (_CLIP.height // 16) * our_bytes / (share * clip_seconds / _CLIP.steps)
-    for inside in "", there:
-        _run(f"{inside} tc qdisc replace dev cable root tbf rate {8 * rate:.0f}bit burst 16k latency 200ms")
+    _limit(there, rate)
     return rate
+
+
+def _film(server: Server, there: str, repeats: int, results: Results) -> None:
+    """Six shots over a cable of a real 100 Mbit/s, against two stock processes."""
+    job, lengths, reports = dataclasses.replace(_CLIP, width=256, height=192), [81] * 6, []
+    free(server)
+    job.film(server, "cpu,attic:0", lengths)  # the weights travel
+    free(server)
+    _limit(there, 100e6 / 8)
+    job.film(server, "cpu,attic:0", lengths[:2])
+
+    def ours() -> float:
+        reports.append((outcome := job.film(server, "auto", lengths)).report)
+        return outcome.seconds
+
+    with serve(server.base.with_name("other"), server.base / "models", OMP_NUM_THREADS="1") as other:
+        job.clips([server, other], lengths[:1])
+        seconds = interleaved({"two": lambda: job.clips([server, other], lengths), "pool": ours}, repeats)
+    figures = {key: reports[-1][key] for key in ("layout", "machines", "workers", "notes")}
+    results.add(_FILM, of_ceiling=speed_up(seconds["two"], seconds["pool"]), seconds=seconds, **figures)
 
 
 def _compare(server: Server, there: str, name: str, repeats: int, results: Results) -> None:
@@ -143,16 +168,19 @@ def emulated(rows: list[str], repeats: int, results: Results) -> None:
             serve(Path(base, "here"), models, OMP_NUM_THREADS="1") as server,
         ):
             for name in rows:
-                _compare(server, there, name, repeats, results)
+                if name == _FILM:
+                    _film(server, there, repeats, results)
+                else:
+                    _compare(server, there, name, repeats, results)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=(every := [*_ROWS, "predicted", "sealing"]), default=every)
+    parser.add_argument("--rows", nargs="+", choices=(every := [*_ROWS, _FILM, "predicted", "sealing"]), default=every)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(_INSIDE, action="store_true", help=argparse.SUPPRESS)
     args, found = parser.parse_args(), Results("machines")
-    cabled = [row for row in args.rows if row in _ROWS]
+    cabled = [row for row in args.rows if row in (*_ROWS, _FILM)]
     if args.inside_namespace:
         emulated(cabled, args.repeats, found)
         sys.exit()

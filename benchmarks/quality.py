@@ -38,7 +38,13 @@ TEXT_ROWS: dict[str, dict[str, Any]] = {
 IMAGE_ROWS: dict[str, dict[str, Any]] = {
     f"image: {mode}{', anchor' * (anchor == 'on')}": {"context_mode": mode, "anchor": anchor}
     for mode, anchor in (("blend", "on"), ("blend", "off"), ("matched", "on"), ("chain", "on"), ("chain", "off"))
+} | {f"image: chain, hold {hold}": {"context_mode": "chain", "anchor": "off", "hold_colour": hold} for hold in (0.5, 1)}
+REDO_ROWS = {
+    f"redo, {name}": row
+    for name, row in (TEXT_ROWS | IMAGE_ROWS).items()
+    if name in ("blend", "image: blend, anchor", "image: chain")
 }
+_ROWS = TEXT_ROWS | IMAGE_ROWS | REDO_ROWS
 
 
 def _context_windows(model: Any, like: Blocks, freenoise: bool) -> Any:
@@ -94,6 +100,27 @@ class Bench:
         borders = sorted(edges) or list(range(20, latents, 13))
         return torch.cat(videos), borders, sum(len(window.latents) for window in plan.windows)
 
+    def redone(
+        self, videos: torch.Tensor, row: dict[str, Any], from_image: bool, steps: int
+    ) -> tuple[torch.Tensor, list[int]]:
+        """Each video with four seconds in its middle made again, and that range's two ends."""
+        first, found = videos.shape[2] // 2, []
+        for seed, samples in enumerate(videos.split(1)):
+            inputs = self._inputs(seed, from_image, videos.shape[2], steps) | {"seed": 1000 + seed}
+            start = (4 * first - 3) / 16
+            inputs["latent_image"] = node(
+                "SparSPRedo", samples={"samples": samples}, start_seconds=start, end_seconds=start + 4
+            )
+            found.append(node("SparSPSampler", **inputs, blocks=BlockSettings(**row))[0]["samples"])
+        return torch.cat(found), [first, first + 16]
+
+    def as_seen(self, videos: torch.Tensor, on: str) -> torch.Tensor:
+        """Normalised latents: the videos' own, or the toy's fixed code for their decoded frames."""
+        if on == "latents":
+            return self.models[0].model.process_latent_in(videos)
+        clips = (self.vae.decode(video)[0].movedim(-1, 0) * 2 - 1 for video in videos.split(1))
+        return torch.stack([toy_clips.to_latents(clip) for clip in clips])
+
     def strip(self, videos: dict[str, torch.Tensor]) -> None:
         """The first seed, at latents 16 to 27 and at the last four."""
         picture = Image.new("RGB", (150 + 16 * 50 + 10, 50 * len(videos)), "white")
@@ -114,15 +141,29 @@ def main(args: argparse.Namespace) -> None:
     for steps in args.steps:
         for latents in args.latents:
             for name in args.rows:
-                from_image = name in IMAGE_ROWS
-                samples, borders, cost = bench.sample((TEXT_ROWS | IMAGE_ROWS)[name], from_image, latents, steps)
+                from_image, row = "image" in name, _ROWS[name]
+                samples, borders, cost = bench.sample(row, from_image, latents, steps)
                 start = torch.stack([toy_clips.to_latents(clip) for clip in bench.starts]) if from_image else None
-                found = measures(
-                    bench.models[0].model.process_latent_in(samples), borders, toy.DIRECTIONS["right"], start
-                )
+                found = measures(bench.as_seen(samples, args.on), borders, toy.DIRECTIONS["right"], start)
+                if name in REDO_ROWS:
+                    samples, ends = bench.redone(samples, row, from_image, steps)
+                    again = measures(bench.as_seen(samples, args.on), ends, toy.DIRECTIONS["right"])
+                    found |= {
+                        f"{kind} jump, redo's ends": again[f"{kind} jump, border"] for kind in ("colour", "motion")
+                    }
                 figures = {key: _mean_and_error(values) for key, values in found.items()}
-                results.add(f"{name} | {steps} | {latents} | {args.seeds}", **figures, passes=round(steps * cost / 21))
-                if (steps, latents) == (4, 257) and "independent" not in name and "no " not in name:
+                results.add(
+                    f"{name} | {steps} | {latents} | {args.seeds} | {args.on}",
+                    **figures,
+                    passes=round(steps * cost / 21),
+                )
+                if (
+                    (steps, latents) == (4, 257)
+                    and "independent" not in name
+                    and "no " not in name
+                    and "hold" not in name
+                    and name not in REDO_ROWS
+                ):
                     shown[name] = samples[:1]
     if len(shown) > 3:
         bench.strip(shown)
@@ -130,9 +171,8 @@ def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rows", nargs="+", choices=[*TEXT_ROWS, *IMAGE_ROWS], default=[*TEXT_ROWS, *IMAGE_ROWS], metavar="ROW"
-    )
+    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=list(_ROWS), metavar="ROW")
+    parser.add_argument("--on", choices=("frames", "latents"), default="frames", help="what is measured")
     parser.add_argument("--steps", nargs="+", type=int, default=[4, 30])
     parser.add_argument("--latents", nargs="+", type=int, default=[137, 257], help="137 is ten windows of blend")
     parser.add_argument("--seeds", type=int, default=16)

@@ -27,6 +27,7 @@ NAMES = (
     "peers",
     "hiding",
     "machines",
+    "films",
 )
 
 if __name__ == "__main__":

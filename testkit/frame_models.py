@@ -18,13 +18,16 @@ def _loaded(module: str, loader: str, kind: str, weights: dict[str, torch.Tensor
     return in_process.node(loader, model_name=name)
 
 
-def upscaler(scale: int = 2, width: int = 8, layers: int = 1) -> Any:
+def upscaler_weights(scale: int, width: int, layers: int) -> dict[str, torch.Tensor]:
     """A compact Real-ESRGAN, which adds its network's output to the enlarged picture."""
     from spandrel.architectures.Compact import Compact
 
     torch.manual_seed(0)
-    weights = Compact(num_feat=width, num_conv=layers, upscale=scale).state_dict()
-    return _loaded("nodes_upscale_model", "UpscaleModelLoader", "upscale_models", weights)
+    return dict(Compact(num_feat=width, num_conv=layers, upscale=scale).state_dict())
+
+
+def upscaler() -> Any:
+    return _loaded("nodes_upscale_model", "UpscaleModelLoader", "upscale_models", upscaler_weights(2, 8, 1))
 
 
 def interpolator() -> Any:

@@ -41,7 +41,7 @@ export class Redo {
       };
       return element("button", { title: "Mark the frame that is showing", onclick }, label);
     };
-    this.button = button("Redo", "Make this range again, with a new seed and the prompt as it is now", (run) => {
+    this.button = button("Redo", "Make this range again, with a new seed and the prompt as it is now", async (run) => {
       const [start, end] = this.range;
       if (!(start < end)) throw new Error("Mark a range first: From must be before To.");
       return queue(run.status.node, this.video, start, end);

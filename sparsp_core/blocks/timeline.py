@@ -19,7 +19,7 @@ class _Refusal:
     def process_cond(self, **_: Any) -> NoReturn:
         raise InputError(
             "A Prompt Timeline is connected to a sampler that cannot follow its times, and would mix all its prompts "
-            "throughout. Use SparSP Sampler or SparSP Sampler Custom, or connect a single prompt to this sampler."
+            "throughout. Use a SparSP sampler, or connect a single prompt to this sampler."
         )
 
 

@@ -37,7 +37,9 @@ class Results:
             seen[name := video.identity(graph)] += 1
             self.videos[f"{name}-{seen[name]}"] = video
         try:
-            stored = json.loads(self._path.read_bytes()) if self._path.exists() else {"version": VERSION, "videos": {}}
+            stored: Any = (
+                json.loads(self._path.read_bytes()) if self._path.exists() else {"version": VERSION, "videos": {}}
+            )
             self._records = {key: dict(record) for key, record in stored["videos"].items()}
             if stored["version"] != VERSION:
                 raise ValueError
@@ -126,7 +128,7 @@ class _Batch:
             self._waiting.task_done()
 
     async def run(self) -> None:
-        serving = asyncio.gather(*map(self._serve, dict.fromkeys(self._args.server)))
+        serving: asyncio.Future[Any] = asyncio.gather(*map(self._serve, dict.fromkeys(self._args.server)))
         ended = asyncio.ensure_future(self._waiting.join())
         try:
             await asyncio.wait([serving, ended], return_when=asyncio.FIRST_COMPLETED)

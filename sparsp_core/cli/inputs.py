@@ -25,7 +25,7 @@ def _declared(node: Mapping[str, Any], info: Info) -> dict[str, tuple[str, dict[
     """Returns the kind and options of each input that a node's class has, also of those in groups that grow."""
 
     def entries(groups: Mapping[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
-        found = {}
+        found: dict[str, tuple[str, dict[str, Any]]] = {}
         for name, (kind, *rest) in (groups.get("required", {}) | groups.get("optional", {})).items():
             options = rest[0] if rest else {}
             if kind == "COMFY_AUTOGROW_V3":

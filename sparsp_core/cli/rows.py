@@ -146,8 +146,8 @@ def videos(
     limits.at_most("The number of videos", len(table.rows) * max(1, len(seeds)), limits.VIDEOS, "Split the batch.")
     if seeds and not seeded:
         raise InputError("--seeds is given, but the workflow has no input called seed or noise_seed.")
-    for target in seeded if seeds else ():
-        target.check(max(seeds))
+    for each in seeded if seeds else ():
+        each.check(max(seeds))
     for number, cells in table.rows.items():
         own = []
         for index, text in ((index, text) for index, text in enumerate(cells) if text.strip()):

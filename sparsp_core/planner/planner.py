@@ -189,7 +189,7 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Con
     def stage_times(model_calls: int, tokens: int, keys: int, sparse: bool, shared: int) -> list[tuple[float, float]]:
         lanes = layout.lanes_for(model_calls)
         by_lane = [cost.stage_seconds(work, cards, lane, tokens, keys, sparse, shared) for lane in lanes]
-        slowest = map(_shared if work.side_by_side > 1 else max, zip(*by_lane, strict=True))
+        slowest = [_shared(own) if work.side_by_side > 1 else max(own) for own in zip(*by_lane, strict=True)]
         each = zip(
             slowest, fetching, cost.network_seconds(work, cards, layout, model_calls, tokens + shared), strict=True
         )

@@ -92,8 +92,8 @@ class Shot:
                 parts = job.streams.cut(job.request.parts, span)
                 free = job.streams.rows([mask.expand_as(part) for mask, part in zip(masks, parts, strict=True)], span)
                 rows.copy_(rows.where(free.cpu() > 0, job.streams.rows(parts, span).to(rows)))
-        if job.request.redo and block + 1 == len(job.plan.blocks) and (free := self._free):
-            colour.match_ends(job.streams.video(self.rows)[:, :, : job.length], free)
+        if job.request.redo and block + 1 == len(job.plan.blocks) and self._free:
+            colour.match_ends(job.streams.video(self.rows)[:, :, : job.length], self._free)
         self.done = max(self.done, block + 1)
 
     @property

@@ -48,7 +48,8 @@ class Progress:
         self.prompt_id: str = self._address["prompt_id"]
         running = self.queue.get_current_queue_volatile()[0] if self.queue else ()
         # The running prompt's entry in ComfyUI's queue: its number, id, graph, extra_data and outputs.
-        self.item: Any = next((item for item in running if item[1] == self.prompt_id), (0, "", {}, {}, []))
+        own: list[Any] = [item for item in running if item[1] == self.prompt_id]
+        self.item: Any = own[0] if own else (0, "", {}, {}, [])
         self.state: dict[str, Any] = {
             **self._address,
             "phase": "starting",

@@ -82,7 +82,7 @@ def rewritten(graph: prompt.Graph, pool: dict[str, Any], classes: Mapping[str, A
         return graph
     nodes, originals, pool_link = dict(graph), prompt.Graph(), [f"{_PREFIX}pool", 0]
     for key, node in graph.items():
-        kind, inputs, changes = node.get("class_type"), node.get("inputs", {}), {}
+        kind, inputs, changes = node.get("class_type", ""), node.get("inputs", {}), {}
         if kind in _TAKE_A_POOL:
             upstream = (each["class_type"] for each in prompt.upstream(graph, prompt.sources(node)).values())
             changes = {} if "SparSPPool" in upstream else {"pool": pool_link}
@@ -95,7 +95,7 @@ def rewritten(graph: prompt.Graph, pool: dict[str, Any], classes: Mapping[str, A
                 changes[name] = [added, _OUTPUTS[socket]]
         if changes:
             nodes[key], originals[key] = node | {"inputs": inputs | changes}, node
-    nodes[pool_link[0]] = {"class_type": "SparSPPool", "inputs": pool, "_meta": {"title": "SparSP's settings"}}
+    nodes[f"{_PREFIX}pool"] = {"class_type": "SparSPPool", "inputs": pool, "_meta": {"title": "SparSP's settings"}}
     return Rewritten(nodes, originals) if originals else graph
 
 

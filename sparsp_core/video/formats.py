@@ -75,9 +75,12 @@ class Sound:
 @contextlib.contextmanager
 def _writing(path: Path, container: str, options: Mapping[str, str] | None = None) -> Iterator[Any]:
     """Yields a container that becomes `path` once it is whole. Python writes it, so that a full disk is an error."""
-    with files.replacing(path, durable=True) as partial, partial.open("wb") as file:
-        with av.open(file, "w", format=container, options=dict(options or {})) as opened:
-            yield opened
+    with (
+        files.replacing(path, durable=True) as partial,
+        partial.open("wb") as file,
+        av.open(file, "w", format=container, options=dict(options or {})) as opened,
+    ):
+        yield opened
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ class Encoding:
 
     def _converted(self, pixels: torch.Tensor, converter: VideoReformatter) -> av.VideoFrame:
         deep = "10" in self.format.pixels
-        values = (pixels.clamp(0, 1) * (65535 if deep else 255)).round_().contiguous().numpy()
+        values: Any = (pixels.clamp(0, 1) * (65535 if deep else 255)).round_().contiguous().numpy()
         frame = av.VideoFrame.from_ndarray(
             values.astype(np.uint16 if deep else np.uint8), "rgb48le" if deep else "rgb24"
         )
@@ -138,6 +141,8 @@ class Encoding:
             for index, pixels in enumerate(frames):
                 frame = self._converted(pixels, converter)
                 frame.pts = index
+                with contextlib.suppress(AttributeError):  # ProRes takes them from the frame, where older PyAV has none
+                    frame.color_primaries = frame.color_trc = _BT709
                 file.mux(stream.encode(frame))
             file.mux(stream.encode())
 

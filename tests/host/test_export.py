@@ -143,13 +143,14 @@ def test_interpolation_is_stocks_within_each_scene_and_keeps_the_duration(export
 def test_editors_get_stocks_sound_uncompressed(export, family, latents):
     made, vaes = ours(with_sound.case(family, latents), fps=24), with_sound.vaes(family)
     (path,) = export(made.latent, **vaes).files
+    frames = read(path)
     with av.open(str(path)) as file:
         codec, rate = file.streams.audio[0].codec_context.name, file.streams.audio[0].rate
         heard = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in file.decode(audio=0)]).T / 2**31
     with torch.inference_mode():
         sound = vaes["audio_vae"].decode(made.samples.unbind()[1])[0].T
     sound = (sound / (5 * sound.std()).clamp(min=1) if family == "minimax" else sound).clamp(-1, 1).numpy()
-    assert (codec, heard.shape[1]) == ("pcm_s24le", round(len(frames := read(path)) / 24 * rate))
+    assert (codec, heard.shape[1]) == ("pcm_s24le", round(len(frames) / 24 * rate))
     assert np.abs(heard[:, :rate] - sound[:, :rate]).max() < 0.01 * np.abs(sound).max()
     assert_within_a_level(frames, decoded({"samples": made.samples.unbind()[0]}, vaes["vae"]))
     with av.open(str(export(made.latent, **vaes, format="h264").files[0])) as file:

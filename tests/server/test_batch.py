@@ -79,10 +79,9 @@ def test_a_row_whose_server_dies_goes_on_there_or_elsewhere(host, server, tmp_pa
                 doomed.process.kill()
                 (base / "gate").unlink()
                 if way == "--wait":
-                    with kit.start(host, base, forked=True, port=int(doomed.address.rpartition(":")[2])) as again:
-                        assert process.wait(200) == 0
-                        assert again.request("/sparsp/runs")[0]["status"]["report"]["resumed_blocks"] > 0
+                    doomed.restart()
                 assert process.wait(200) == 0
+                assert way != "--wait" or doomed.request("/sparsp/runs")[0]["status"]["report"]["resumed_blocks"] > 0
             finally:
                 process.kill()
     assert {kit.frames_in(tmp_path / "out" / each["file"].split()[0]) for each in results(tmp_path)} == {193}

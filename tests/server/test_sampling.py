@@ -172,7 +172,14 @@ def test_the_interface_is_as_released(server):
             assert (Path(__file__).parents[2] / "web" / "docs" / f"{name}.md").is_file()
             for entry in inputs_of(info):
                 assert entry.options["tooltip"]
-                choices = [] if entry.name in ("sampler_name", "scheduler") else entry.options.get("options", [])
-                parts = [entry.name, entry.kind, *[repr(entry.default)] * entry.is_widget, *choices]
+                choices = (
+                    [] if entry.name in ("sampler_name", "scheduler", "take") else entry.options.get("options", [])
+                )
+                parts = [
+                    entry.name,
+                    entry.kind,
+                    *[repr(entry.default)] * (entry.is_widget and entry.name != "take"),
+                    *choices,
+                ]
                 lines.append(f"  {' '.join(parts)}{' (optional)' * (entry.name in info['input'].get('optional', {}))}")
     assert lines == Path(__file__).with_name("interface.txt").read_text().splitlines()

@@ -76,7 +76,7 @@ def _custom(flow: Workflow, node: str) -> str:
 def replace(flow: Workflow, samplers: list[str]) -> Stage:
     """Replaces samplers that each work on the latents of the one before, and returns the last stage."""
     first, *rest = samplers
-    kind, stock = flow.kind(first), (first,)
+    kind, stock = flow.kind(first), tuple(samplers[:1])
     if kind == "KSamplerAdvanced":
         paired = rest and flow.kind(rest[0]) == kind and flow.source(rest[0], "latent_image") == first
         stock += (rest.pop(0),) if paired else ()

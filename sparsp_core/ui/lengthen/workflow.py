@@ -24,7 +24,9 @@ class Workflow:
     """The nodes that a prompt's outputs need. `edits` are calls of the methods of `Editor` in web/lengthen.js."""
 
     def __init__(self, graph: prompt.Graph, classes: Mapping[str, Any]) -> None:
-        outputs = [key for key, node in graph.items() if getattr(classes.get(node.get("class_type")), "OUTPUT_NODE", 0)]
+        outputs = [
+            key for key, node in graph.items() if getattr(classes.get(node.get("class_type", "")), "OUTPUT_NODE", 0)
+        ]
         self.nodes, self._graph, self._classes = prompt.upstream(graph, outputs), graph, classes
         self._sources = {key: set(prompt.sources(node)) for key, node in self.nodes.items()}
         self.edits: list[list[Any]] = []
@@ -42,7 +44,7 @@ class Workflow:
         return self.nodes[node]["inputs"]
 
     def source(self, node: str, name: str) -> str | None:
-        link = self.inputs(node).get(name)
+        link: Any = self.inputs(node).get(name)
         return link[0] if prompt.is_link(link) and link[0] in self.nodes else None
 
     def before(self, node: str) -> set[str]:
