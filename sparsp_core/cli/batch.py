@@ -169,6 +169,8 @@ async def _any_servers_info(http: aiohttp.ClientSession, args: argparse.Namespac
 
 async def run(args: argparse.Namespace, graph: Graph) -> int:
     table = rows.read(args.each.expanduser()) if args.each else rows.Table([], {1: []})
+    for name in table.remarks.values():
+        print(printable(f"The column {name!r} is not NODE.INPUT, so it only goes into the results."), file=sys.stderr)
     seeds = rows.seeds_in(args.seeds or "")
     if args.each and args.each.resolve() == (args.output / "batch_results.csv").resolve():
         raise InputError("--each is the table that this batch writes. Copy its columns to another file.")

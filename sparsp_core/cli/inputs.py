@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,9 +57,9 @@ class Target:
         return self.kind == "IMAGE" or any(key.endswith("upload") for key in self.options)
 
     def _number(self, text: str) -> int | float:
-        word = re.sub(r"[\s_']", "", text).replace("\N{MINUS SIGN}", "-")
-        if re.fullmatch(r"[+-]?\d+", word):
-            return int(word)
+        word = re.sub(r"[\s_']", "", unicodedata.normalize("NFKC", text)).replace("\N{MINUS SIGN}", "-")
+        if re.fullmatch(r"[+-]?(\d+|\d{1,3}([.,])\d{3}(\2\d{3})+)", word):  # one separator could be a decimal one
+            return int(re.sub("[.,]", "", word))
         if not math.isfinite(value := float(word.replace(",", "."))):
             raise ValueError
         if self.kind != "FLOAT" and abs(value) >= _ROUNDED_FROM:

@@ -31,6 +31,11 @@ class Table:
     separator: str = ","
     folder: Path = Path()
 
+    @property
+    def remarks(self) -> dict[int, str]:
+        """The columns whose headings have no dot, and so name no input."""
+        return {index: name for index, name in enumerate(self.header) if name and "." not in name}
+
 
 def read(path: Path) -> Table:
     """Reads the file. Its header is the first row that names an input, and any rows above that are titles."""
@@ -129,7 +134,7 @@ def _columns(table: Table, graph: Graph, info: Info) -> list[Target | None]:
     found: list[Target | None] = []
     for name in table.header:
         try:
-            target = inputs.locate(graph, name, info) if name else None
+            target = inputs.locate(graph, name, info) if "." in name else None
         except InputError as error:
             raise InputError(f"The header's column {name!r}: {error}") from None
         if target and target in found:
@@ -150,7 +155,9 @@ def videos(
         each.check(max(seeds))
     for number, cells in table.rows.items():
         own = []
-        for index, text in ((index, text) for index, text in enumerate(cells) if text.strip()):
+        for index, text in enumerate(cells):
+            if not text.strip() or index in table.remarks:
+                continue
             try:
                 if index >= len(columns) or not (target := columns[index]):
                     raise InputError(

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,11 +34,9 @@ def _batches(frames: Iterator[Tensor], size: int, overlap: int = 0) -> Iterator[
 
 
 class Pipeline:
-    """Loads an export's models on a pool. Those operations that are `on_host` run in ComfyUI's own process."""
+    """Loads an export's models on a pool. With `on_host`, it upscales and interpolates in ComfyUI's own process."""
 
-    def __init__(
-        self, request: ExportRequest, handle: PoolHandle, on_host: Collection[str], note: Callable[[str], None]
-    ) -> None:
+    def __init__(self, request: ExportRequest, handle: PoolHandle, on_host: bool, note: Callable[[str], None]) -> None:
         self._request, self._handle, self._pool, self._note = request, handle, handle.pool, note
         cards, edit = handle.cards(), request.edit
         speeds = relative(cards, [card.matmul_flops for card in cards])
@@ -50,11 +48,20 @@ class Pipeline:
         if self._decoding and (parallel := ParallelVae(request.vae, self._vae.shape)).carries:
             self._piece = parallel.adapter.piece
         self._models = {"resized": request.upscale_model, "interpolated": request.interp_model}
-        self._on_pool = [name for name, model in self._models.items() if model is not None and name not in on_host]
-        for name in self._on_pool:
-            self._pool.call(self._speeds, LoadFrameModel(name, frame_models.pack(self._models[name])))
+        self._on_pool = [name for name in self._models if not on_host and self._send(name)]
         self._pool.call(self._pool.everyone, Begin(trace=False, link_precision="exact"))
         self._open: list[Pending[Tensor]] = []
+
+    def _send(self, operation: str) -> bool:
+        if (model := self._models[operation]) is None:
+            return False
+        try:
+            data = frame_models.pack(model)
+        except Exception as error:  # another pack's model may hold anything
+            self._note(f"A model cannot be sent to the workers ({error!r}), so it runs in ComfyUI's own process.")
+            return False
+        self._pool.call(self._speeds, LoadFrameModel(operation, data))
+        return True
 
     def _load_decoder(self) -> Decoding | None:
         handle, cards, needs = self._handle, self._handle.cards(), self._vae.needs(self._handle)

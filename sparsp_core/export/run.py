@@ -22,7 +22,6 @@ from sparsp_core.engine.handle import PoolHandle
 from sparsp_core.errors import RequestError, WorkerError, WorkerMemoryError
 from sparsp_core.export.pipeline import Pipeline
 from sparsp_core.export.request import ExportRequest
-from sparsp_core.models import frame_models
 from sparsp_core.storage import room
 from sparsp_core.storage.jobs import StoredJob
 from sparsp_core.ui.output import entry, journal_root
@@ -46,11 +45,11 @@ class _Export:
         self._request, self._progress, self._notes = request, progress, list(request.notes)
         edit, name = request.edit, request.output.next_path(extension="").name.rsplit("_", 2)[0]
         progress.say("Reading the weights, to find what an earlier export has left")
-        # The counter in ComfyUI's names must not take this folder for a file.
-        self.folder = request.output.folder / f"{name}.unfinished-{request.identity(progress.check)[:12]}"
+        mark = f".unfinished-{request.identity(progress.check)[:12]}"  # the name itself may have the time in it
+        self.folder = next(request.output.folder.glob(f"*{mark}"), request.output.folder / f"{name}{mark}")
         self._scenes = edit.split(edit.streams)
         self._lengths = [stop - start for start, stop in itertools.pairwise(edit.first_frames)]
-        self._items, self._on_host = range(len(edit.streams[0])), set[str]()
+        self._items, self._on_host = range(len(edit.streams[0])), False
         self._bar, self._shown = comfy.utils.ProgressBar(len(self._items) * request.frames), 0.0
 
     def _note(self, text: str) -> None:
@@ -117,7 +116,7 @@ class _Export:
                     engine.give_back()
                     models = self._request.upscale_model or self._request.interp_model
                     if models and not self._on_host and getattr(error, "request", None) not in parallel_vae.REQUESTS:
-                        self._on_host = set(frame_models.OPERATIONS)
+                        self._on_host = True
                         self._note(f"The models run in ComfyUI's own process. {str(error).splitlines()[0]}")
                     elif vae_failed:
                         raise

@@ -193,6 +193,8 @@ def estimate(work: Work, cards: Sequence[Card], layout: Layout, constraints: Con
         each = zip(
             slowest, fetching, cost.network_seconds(work, cards, layout, model_calls, tokens + shared), strict=True
         )
+        if work.side_by_side > 1:  # one shot's data travels while another is computed
+            return [(max(seconds, fetches, network), hop) for (seconds, hop), fetches, network in each]
         return [(max(seconds, fetches), hop + network) for (seconds, hop), fetches, network in each]
 
     def model_call(of: Pass) -> list[tuple[float, float]]:

@@ -189,7 +189,7 @@ class Cutter:
 
     def values(self, values: dict[str, Any], whole: Window) -> dict[str, Any]:
         """A prompt's values, cut to a window."""
-        if self._plan.whole:
+        if self._plan.whole and not self._request.redo:
             return values
         video, window, length = self._request.video, self.seen(whole), self._latents.shape[2]
         afresh = video.goes_on_from == "clean" and self._follows_finished(window)  # conditioned like the first clip
@@ -223,14 +223,8 @@ class Cutter:
         """Show an image-to-video model the finished latents that the window starts with."""
         settled, finished = self._settled(window)[:, None, None], self._latents[:, :, window.latents]
         if self._request.redo:  # and those that a redo keeps, on both sides of its range
-            settled = (
-                settled | ~self._masks[0][:, :, window.latents].movedim(2, 0).flatten(1).any(1)[:, None, None].cpu()
-            )
-            finished = (
-                self._request.samples[:, :, window.latents]
-                .to(finished)
-                .where(~self._settled(window)[:, None, None], finished)
-            )
+            kept = (self._masks[0][:, :, window.latents].amax((0, 1, 3, 4)) == 0).cpu()[:, None, None]
+            settled, finished = settled | kept, self._request.samples[:, :, window.latents].cpu().where(kept, finished)
         pictures, unknown = values[_PICTURES], values[_UNKNOWN]
         if not settled.any() or pictures.shape[1] != finished.shape[1]:
             return

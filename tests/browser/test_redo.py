@@ -30,4 +30,4 @@ def test_a_marked_range_of_the_toy_film_is_redone_into_a_new_take(editor, server
     second = eventually(lambda: report_after(first), 150)
     old, new = (takes.read(path_of(server, report["takes"][0]))[0][0] for report in (first, second))
     assert (old != new).movedim(2, 0).flatten(1).any(1).nonzero()[:, 0].tolist() == list(range(19, 24))
-    assert (second["cuts"], second["window_passes"]) == (first["cuts"], 2)
+    assert (second["cuts"], second["window_passes"]) == (first["cuts"], 2 * 2)  # the second scene has two windows

@@ -44,8 +44,10 @@ def test_a_table_is_read_as_spreadsheets_save_it(tmp_path, separator, encoding):
 
 def test_one_column_may_have_commas_and_a_rows_own_seed_goes_before_the_batchs(tmp_path):
     assert prompts(tmp_path, "1.text\na, b; c\n")["row002_seed7"]["text"] == "a, b; c"
-    made = prompts(tmp_path, "1.text,1.seed\na,\nb,18446744073709551615", rows.seeds_in("1, 3 - 4"))
-    assert [each["seed"] for each in made.values()] == [1, 3, 4, 2**64 - 1]
+    made = prompts(
+        tmp_path, "1.text,1.seed,Remarks\na,,x\nb,18446744073709551615\nc,1.234.567", rows.seeds_in("1, 3 - 4")
+    )
+    assert [each["seed"] for each in made.values()] == [1, 3, 4, 2**64 - 1, 1234567]
 
 
 @pytest.mark.parametrize(

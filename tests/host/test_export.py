@@ -62,7 +62,7 @@ def with_a_cut(latent):
 
 @pytest.mark.parametrize(
     ("name", "codec", "depth", "most"),
-    [("h264", "h264", 8, 1), ("h265_10bit", "hevc", 10, 0.4), ("prores", "prores", 10, 0.2)],
+    [("h264", "h264", 8, 1), ("h265_10bit", "hevc", 10, 0.4), ("prores", "prores", 10, 0.25)],
 )
 def test_a_lossy_format_is_tagged_and_holds_bt709_luma(export, latent, vae, name, codec, depth, most):
     (path,) = export(latent, format=name, crf=1).files

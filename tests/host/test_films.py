@@ -12,10 +12,10 @@ import torch
 from sparsp_core.errors import InputError
 from sparsp_core.storage import jobs, takes
 from sparsp_core.video.frames import to_bytes
-from testkit import random_models, toy_clips
+from testkit import random_models, random_vaes, toy_clips
 from testkit.toy_measures import track
 from tests.host import with_sound
-from tests.host.kit import blocks, devices, empty, error, job, node, ours, randn, stock, text, with_lora
+from tests.host.kit import blocks, devices, empty, error, job, load_wan, node, ours, randn, stock, text, with_lora
 from tests.host.with_sound import streams
 
 EDIT_LIST = "sparsp_edit_list"
@@ -227,7 +227,7 @@ def test_four_of_forty_seconds_with_sound_take_a_quarter_of_the_passes(family, l
     assert 0.44 * latents < seen[0] < 0.48 * latents < 0.56 * latents < seen[-1] < 0.59 * latents
 
 
-def test_a_take_gives_the_latent_back_and_extends_a_film_at_its_cuts(small, vae):
+def test_a_take_gives_the_latent_back_and_extends_a_film_at_its_cuts(small, vae, tmp_path):
     first, second = clips(small, 3, 4)
     made = film(first, shot(second), vae=vae, fps=12)
     take = load_take(made)
@@ -236,6 +236,8 @@ def test_a_take_gives_the_latent_back_and_extends_a_film_at_its_cuts(small, vae)
     longer = ours(second, latent_image=empty(10), continue_from=load_take(made), vae=vae)
     assert torch.equal(longer.samples[:, :, :7], made.samples)
     assert (longer.report["cuts"], longer.report["final_frames"], longer.report["settings"]["fps"]) == ([9], 34, 12)
+    made.video.save_to(str(tmp_path / "saved.mp4"))
+    assert torch.equal(takes.read(tmp_path / "saved.take")[0][0], made.samples.cpu())
     assert not ours(first, vae=vae, keep_take=False).report["takes"]
 
 
@@ -307,6 +309,27 @@ def test_a_keyframe_at_the_end_is_stocks_last_frame_and_one_in_the_middle_is_as_
         ours(job(small, latent, positive=positive, negative=negative))
     with pytest.raises(InputError, match="lasts from 0 to 8\\.00 s"):
         node("SparSPKeyframe", **given, seconds=9)
+
+
+def test_a_keyframe_of_the_5b_model_is_kept_in_its_latent():
+    vae, image = random_vaes.make("wan22", 8), randn(1, 32, 32, 3).sigmoid()
+    given = {"positive": text(1), "negative": text(2), "vae": vae, "image": image}
+    *_, latent = node("SparSPKeyframe", **given, latent=empty(40, 2, 2, channels=48), seconds=6)
+    made = ours(job(load_wan("small_5b", heads=1, layers=2, in_dim=48, out_dim=48), latent, steps=1))
+    assert error(made.samples[:, :, 36], vae.encode(image.expand(9, -1, -1, -1))[:, :, -1].cpu()) < 1e-5
+    assert (latent["noise_mask"][0, 0, :, 0, 0] == 0).nonzero().tolist() == [[36]]
+
+
+def test_a_short_clip_from_an_image_is_redone_and_a_second_stage_keeps_a_films_cuts(small, small_i2v, vae):
+    size = {"vae": vae, "width": 80, "height": 48, "length": 33, "start_image": torch.ones(1, 48, 80, 3)}
+    positive, negative, latent = node("WanImageToVideo", positive=text(1), negative=text(2), **size)
+    made = ours(inputs := job(small_i2v, latent, positive=positive, negative=negative))
+    assert changed(ours(inputs, latent_image=redo(made.latent, 0.6, 1), seed=9).samples, made.samples) == [3, 4]
+    first, second = clips(small, 3, 4)
+    rough = film(first, shot(second))
+    refined = film(first | {"latent_image": rough.latent, "denoise": 0.5}, shot(second))
+    alone = stock(second, latent_image={"samples": rough.samples[:, :, 3:]}, denoise=0.5)
+    assert (error(refined.samples[:, :, 3:], alone) < 1e-4, refined.report["cuts"]) == (True, [9])
 
 
 def test_hold_colour_lessens_the_drift_and_lets_a_prompt_change_the_scene(vae):
