@@ -64,6 +64,7 @@ class Bench:
         self.models = [node("UNETLoader", unet_name=file.name) for file in (toy.MODEL_FILE, toy.IMAGE_MODEL_FILE)]
         self.vae = node("VAELoader", vae_name=toy.VAE_FILE.name)
         random.seed(0)
+        torch.manual_seed(0)
         self.starts = torch.stack([toy_clips.render(toy_clips.Scene.draw(), 1) for _ in range(seeds)])
 
     def _inputs(self, seed: int, from_image: bool, latents: int, steps: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class _Refusal:
     def process_cond(self, **_: Any) -> NoReturn:
         raise InputError(
             "A Prompt Timeline is connected to a sampler that cannot follow its times, and would mix all its prompts "
-            "throughout. Use a SparSP sampler, or connect a single prompt to this sampler."
+            "throughout. Use SparSP Sampler or one of its Custom forms, or connect a single prompt to this sampler."
         )
 
 

@@ -65,7 +65,8 @@ class ExecutionPlan:
         decoding = work.decode_seconds * work.plan.blocks[-1].stop * len(work.decoding.parts if work.decoding else ())
         with contextlib.suppress(NoRoomError):
             fastest = dataclasses.replace(cards[speeds.index(max(speeds))], machine="", lacks=frozenset())
-            alone = planner.choose(dataclasses.replace(work, decoding=None), [fastest], planner.Constraints())
+            whole = Layout(workers=((0,),), cuts=(0, len(work.network.layer_bytes)), speeds=(1,))
+            alone = planner.estimate(dataclasses.replace(work, decoding=None), [fastest], whole, planner.Constraints())
             gain = min(gain, (alone.seconds + work.repeats * decoding) / self.estimate.seconds)
         return round(gain, 2)
 

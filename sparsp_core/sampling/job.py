@@ -23,6 +23,8 @@ from sparsp_core.sampling.references import REFERENCES, References
 from sparsp_core.sampling.request import VideoRequest
 from sparsp_core.ui.output import Output
 
+_HINT = 0.3
+
 
 class VideoJob:
     """One video to make. Making it checks every input, starts no worker, and deletes nothing.
@@ -109,8 +111,26 @@ class VideoJob:
         noise, *self.sound_noise = streams_of(self.request.sampling.noise(latent, self.request.sampling.seed))
         return noise
 
+    @functools.cached_property
+    def _hints(self) -> torch.Tensor | None:
+        """How much of each latent that a redo keeps shows in its noise, if the model is not shown them otherwise.
+
+        It would see nothing of them in the first step, which settles the motion.
+        """
+        request = self.request
+        shown = request.video.pins or any("concat_mask" in values for _, values in request.positive)
+        return _HINT * (conditioning.noise_mask(request) == 0) if request.redo and not shown else None
+
     def noise_at(self, latents: Sequence[int]) -> list[torch.Tensor]:
-        return [self.noise.at(latents), *self.streams.sound(self.sound_noise, latents)]
+        noise = self.noise.at(latents)
+        if self._hints is not None:
+            form, hint = (
+                self.request.models[0].patcher.get_model_object("latent_format"),
+                self._hints[:, :, latents].to(noise),
+            )
+            clean = form.process_in(self.request.samples[:, :, latents]).to(noise)
+            noise = (1 - hint**2).sqrt() * noise + hint * (clean - clean.mean((3, 4), keepdim=True))
+        return [noise, *self.streams.sound(self.sound_noise, latents)]
 
     @property
     def continued(self) -> int:

@@ -67,10 +67,10 @@ def test_no_cache_crosses_from_one_expert_to_the_other(small):
 
 @pytest.mark.parametrize(("mode", "anchor"), [("matched", "on"), ("matched", "off"), ("chain", "off"), ("chain", "on")])
 def test_image_conditioning_is_cut_to_each_window(small_i2v, vae, mode, anchor, monkeypatch):
-    from sparsp_core.sampling import output_buffer
+    from sparsp_core.sampling.film import Shot
 
     # Latents that are not sampled yet hold whatever the memory held.
-    monkeypatch.setattr(output_buffer, "_first_rows", lambda job, made=output_buffer._first_rows: made(job) + torch.nan)
+    monkeypatch.setattr(Shot, "begin", lambda shot, begin=Shot.begin: (shot.rows.fill_(torch.nan), begin(shot)))
     inputs = job(small_i2v, None)
     sides = {side: inputs[side] for side in ("positive", "negative")}
     made = node(
