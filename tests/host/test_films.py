@@ -181,6 +181,33 @@ def test_a_film_that_fails_goes_on_from_its_shots_journals(small, monkeypatch):
     assert len(jobs.listed(jobs.shots_root(journal_root()))) == 2
 
 
+@pytest.mark.parametrize("fault", ["lost worker", "stop"])
+def test_a_fault_in_a_films_second_scene_costs_no_frame(small, vae, encoded, monkeypatch, fault):
+    from sparsp_core.engine import pools
+    from sparsp_core.ui.progress import StreamProgress
+
+    a, b, c, d = clips(small, 3, 14, 9, 3)
+    shots, announce = (shot(b), shot(c, "continue"), shot(d)), StreamProgress.segment
+    more = {"vae": vae, "blocks": blocks("chain", 4, 2, hold_colour=1.0)}
+
+    def announced(progress, segment):
+        announce(progress, segment)
+        if segment.index == 1:
+            progress.stop() if fault == "stop" else workers[0].kill()
+
+    ours(a, pool=node("SparSPPool", devices=devices(2)))
+    workers = next(iter(pools.warm_pools())).pool.processes
+    with monkeypatch.context() as patch:
+        patch.setattr(StreamProgress, "segment", announced)
+        made = film(a, *shots, **more)
+    shown = torch.cat(encoded.pop(0))
+    whole = film(a, *shots, **more)
+    assert made.report["complete"] or fault == "stop"
+    assert len(shown) == made.report["final_frames"] > 9
+    assert (shown.int() - torch.cat(encoded[0])[: len(shown)].int()).abs().max() <= 1
+    assert error(made.samples, whole.samples[:, :, : made.samples.shape[2]]) < 1e-4
+
+
 @pytest.mark.newer
 @pytest.mark.parametrize(("family", "latents", "frames"), [("ltx2", 7, (49, 48)), ("minimax", 12, (39, 34))])
 def test_a_film_with_sound_keeps_it_in_step_and_a_redo_changes_both(family, latents, frames):
