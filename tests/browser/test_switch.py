@@ -30,6 +30,7 @@ def test_the_switch_runs_a_subgraph_on_the_pool_and_the_page_shows_it_also_after
     editor = stock_editor(10 + vue, vue=vue, palette=palette)
     toggle, card = editor.page.get_by_role("switch", name="SparSP"), editor.page.locator(".sparsp-summary")
     assert toggle.get_attribute("aria-checked") == "false"
+    editor.dismiss()
     toggle.click()
     editor.queue()
     for _ in range(2):
