@@ -134,7 +134,9 @@ def test_a_draft_plays_and_is_kept_by_stop_and_each_copy_of_a_template_has_its_o
     assert len(prompts(server)) == before + 1
     resumed = status(editor)
     assert resumed["report"]["window_passes"] < 8
-    expect(part(editor, "numbers")).to_have_text(re.compile(r"^(?!0\.0)[0-9.]+ frames/s, [0-9.]+. one card \(estimate\)$"))
+    expect(part(editor, "numbers")).to_have_text(
+        re.compile(r"^(?!0\.0)[0-9.]+ frames/s, [0-9.]+. one card \(estimate\)$")
+    )
     editor.page.locator(".sparsp .blocks div").first.click()
     editor.wait_for_video("video.currentTime > 0 && video.videoWidth === 64")  # a draft has 48
     expect(part(editor, "badge")).to_be_hidden()

@@ -1,6 +1,7 @@
 """SparSP Export against the stock nodes that it stands for."""
 
 import itertools
+import random
 import shutil
 from types import SimpleNamespace
 
@@ -24,6 +25,8 @@ _names = itertools.count()
 def latent(comfy_base):
     import comfy.latent_formats
 
+    random.seed(0)
+    torch.manual_seed(0)
     clip = toy_clips.to_latents(toy_clips.render(toy_clips.Scene("red", "circle", "right"), 7))
     return {"samples": comfy.latent_formats.Wan21().process_out(clip[None])}
 

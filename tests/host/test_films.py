@@ -1,5 +1,6 @@
 """Films: shots, edits, takes, redoing a range, keyframes and held colours."""
 
+import dataclasses
 import random
 import shutil
 from pathlib import Path
@@ -10,12 +11,13 @@ import pytest
 import torch
 
 from sparsp_core.errors import InputError
+from sparsp_core.planner import planner
 from sparsp_core.storage import jobs, takes
 from sparsp_core.video.frames import to_bytes
 from testkit import random_models, random_vaes, toy_clips
 from testkit.toy_measures import track
 from tests.host import with_sound
-from tests.host.kit import blocks, devices, empty, error, job, load_wan, node, ours, randn, stock, text, with_lora
+from tests.host.kit import blocks, devices, empty, error, job, load_wan, node, ours, pool, randn, stock, text, with_lora
 from tests.host.with_sound import streams
 
 EDIT_LIST = "sparsp_edit_list"
@@ -90,9 +92,11 @@ def tracked(inputs, samples):
     return track(inputs["model"].model.process_latent_in(samples))
 
 
-def test_cut_shots_are_ksamplers_clips_in_one_file_and_run_side_by_side(small, vae, encoded):
+def test_cut_shots_are_ksamplers_clips_in_one_file_and_run_side_by_side(small, vae, encoded, monkeypatch):
+    """The lanes are forced, since for so small a model all layouts are within the timing's noise."""
+    monkeypatch.setattr(planner, "_with_lanes", lambda _, __, layout, ___: [dataclasses.replace(layout, lanes=2)])
     first, *rest = each = clips(small, 3, 5, 2, 4)
-    made, alone = film(first, *map(shot, rest), vae=vae), [stock(inputs) for inputs in each]
+    made, alone = film(first, *map(shot, rest), vae=vae, pool=pool(1, 2)), [stock(inputs) for inputs in each]
     assert max(map(error, made.samples.split([3, 5, 2, 4], 2), alone)) < 1e-4
     frames = torch.cat([vae.decode(own)[0] for own in made.samples.split([3, 5, 2, 4], 2)]).cpu()
     assert (torch.cat(encoded[0]).int() - to_bytes(frames).int()).abs().max() <= 1
@@ -361,6 +365,7 @@ def test_a_short_clip_from_an_image_is_redone_and_a_second_stage_keeps_a_films_c
 
 def test_hold_colour_lessens_the_drift_and_lets_a_prompt_change_the_scene(vae):
     random.seed(1)
+    torch.manual_seed(1)
     image = (toy_clips.render(toy_clips.Scene("red", "circle", "right"), 1).movedim(0, -1) + 1) / 2
     inputs = toy_job(
         50, vae, "sparsp_toy_wan_i2v", node("SparSPToyPrompt", colour="any", shape="any"), start_image=image

@@ -79,7 +79,9 @@ def test_with_a_lead_in_every_window_of_ltx2_hears_the_frames_that_it_sees(monke
     parts = streams(inputs["latent_image"]["samples"])
     parts[0] += (8 * torch.arange(30.0) / 24).view(-1, 1, 1)
     parts[1] += (torch.arange(parts[1].shape[2]) / 25).view(-1, 1)
-    inputs["latent_image"]["noise_mask"] = nested(*(torch.zeros_like(part) for part in parts))
+    masks = [torch.zeros_like(part) for part in parts]
+    masks[0][..., -1, -1] = 1  # or no window would be sampled
+    inputs["latent_image"]["noise_mask"] = nested(*masks)
     monkeypatch.setattr(PatchSync, "items", lambda *args: seen.append(args[2]["x"]) or items(*args))
     ours(inputs, blocks=cut("ltx2"))
     assert len(seen) == 7
