@@ -19,6 +19,7 @@ Self = TypeVar("Self", bound="Progress")
 REMEMBERED = 16
 runs: dict[str, "Progress"] = {}  # the latest run of each workflow's node, for a page that is loaded afresh
 stops: collections.Counter[str] = collections.Counter()  # by node; a new count keeps a partial result out of the cache
+_NO_ITEM: Any = (0, "", {}, {}, [])
 _muting: list["Progress"] = []
 
 
@@ -48,8 +49,7 @@ class Progress:
         self.prompt_id: str = self._address["prompt_id"]
         running = self.queue.get_current_queue_volatile()[0] if self.queue else ()
         # The running prompt's entry in ComfyUI's queue: its number, id, graph, extra_data and outputs.
-        own: list[Any] = [item for item in running if item[1] == self.prompt_id]
-        self.item: Any = own[0] if own else (0, "", {}, {}, [])
+        self.item: Any = next((item for item in running if item[1] == self.prompt_id), _NO_ITEM)
         self.state: dict[str, Any] = {
             **self._address,
             "phase": "starting",
