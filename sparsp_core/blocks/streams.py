@@ -18,6 +18,11 @@ def _along(tensor: Tensor, axis: int, places: Sequence[int]) -> Tensor:
     return tensor.index_select(axis, torch.tensor(places, dtype=torch.long, device=tensor.device))
 
 
+def last_along(tensor: Tensor, axis: int, count: int) -> Tensor:
+    """Returns a tensor's last entries along an axis. If it has too few, its first is repeated."""
+    return _along(tensor, axis, [max(0, n) for n in range(tensor.shape[axis] - count, tensor.shape[axis])])
+
+
 class Streams:
     """Converts between rows and *parts*, the model's tensor for each stream. This class is for a video alone."""
 

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from sparsp_core.export.request import ExportRequest
 from sparsp_core.models import frame_models
 from sparsp_core.models.mismatch import UnfitVaeError
 from sparsp_core.planner.layout import relative
-from sparsp_core.planner.work import Decoding
+from sparsp_core.planner.work import Card, Decoding
 from sparsp_core.pool.model_requests import LoadFrameModel, ProcessFrames
 from sparsp_core.pool.pool import Pending
 from sparsp_core.pool.requests import Begin
@@ -44,9 +43,7 @@ class Pipeline:
         handle.arrange([], dict.fromkeys(self._speeds, 0))
         longest = max((own for own, *_ in edit.split(edit.streams)), key=lambda own: own.shape[2])
         self._vae = StreamingVae(request.vae, edit.video, longest[:1].shape, _BLOCK, floats=True)
-        self._decoding, self._piece = self._load_decoder(), _BLOCK
-        if self._decoding and (parallel := ParallelVae(request.vae, self._vae.shape)).carries:
-            self._piece = parallel.adapter.piece
+        self._decoding, self._piece = self._load_decoder(cards)
         self._models = {"resized": request.upscale_model, "interpolated": request.interp_model}
         self._on_pool = [name for name in self._models if not on_host and self._send(name)]
         self._pool.call(self._pool.everyone, Begin(trace=False, link_precision="exact"))
@@ -63,16 +60,17 @@ class Pipeline:
         self._pool.call(self._speeds, LoadFrameModel(operation, data))
         return True
 
-    def _load_decoder(self) -> Decoding | None:
-        handle, cards, needs = self._handle, self._handle.cards(), self._vae.needs(self._handle)
+    def _load_decoder(self, cards: Sequence[Card]) -> tuple[Decoding | None, int]:
+        """Returns how the workers decode, if they can, and how many latents the decoder takes at a time."""
+        handle, needs = self._handle, self._vae.needs(self._handle)
         try:
             parallel = ParallelVae(self._request.vae, self._vae.shape)
             parts = parallel.divide(needs, cards, handle.pool.near)
             parallel.load(handle, list(parts))
         except UnfitVaeError as error:
             self._note(f"The vae {error}, so ComfyUI's own process decodes it.")
-            return None
-        return dataclasses.replace(needs, parts=parts)
+            return None, _BLOCK
+        return dataclasses.replace(needs, parts=parts), parallel.adapter.piece if parallel.carries else _BLOCK
 
     def _decoded(self, latents: Tensor, on_nan: Callable[[int], None]) -> Iterator[Tensor]:
         vae = dataclasses.replace(self._vae, shape=latents.shape)
@@ -128,7 +126,7 @@ class Pipeline:
         yield from self._processed("interpolated", _batches(watched(), size, overlap=1), self._request.multiplier)
         yield from [last[0]] * self._request.multiplier
 
-    def frames(self, latents: Tensor, first: int, on_nan: Callable[[int], None]) -> Iterable[Any]:
+    def frames(self, latents: Tensor, first: int, on_nan: Callable[[int], None]) -> Iterator[Tensor]:
         """Yields the finished frames of one scene of one video, from its source frame `first` on."""
         request, width, height = self._request, self._request.encoding.width, self._request.encoding.height
         size = max(1, min(_BATCH_FRAMES, _BATCH_BYTES // (12 * width * height)))

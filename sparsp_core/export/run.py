@@ -97,7 +97,7 @@ class _Export:
             left = list(itertools.dropwhile(lambda each: each[0].exists(), self._segments(item, scene).items()))
             if left:
                 own = latents[item : item + 1, :, request.edit.scenes[scene].trim :]
-                made = iter(pipeline.frames(own, left[0][1].start, functools.partial(self._nan, "vae")))
+                made = pipeline.frames(own, left[0][1].start, functools.partial(self._nan, "vae"))
                 frames = self._counted(made, handle, self._bar.total - self._missing())
                 for path, span in left:
                     request.encoding.write_segment(path, itertools.islice(frames, request.multiplier * len(span)))

@@ -81,5 +81,14 @@ class LongVideo:
         rounds, rest = divmod(max(0, latents), len(self.rhythm))
         return rounds * sum(self.rhythm) + sum(self.rhythm[:rest])
 
+    @property
+    def least_latents(self) -> int:
+        """The length of the shortest video. Longer ones add whole rounds of the rhythm to it."""
+        return 2 if self.rhythm else 1
+
+    def sound_frames(self, latents: int, fps: float) -> int:
+        """How many frames of sound a video's first latents last."""
+        return round(self.frames(latents) / fps * self.sound.per_second) if self.sound else 0
+
     def last_frame(self, latent: int) -> int:
         return self.frames(latent + 1) - 1

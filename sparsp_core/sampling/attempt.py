@@ -31,7 +31,7 @@ def _with_length(vae: StreamingVae, scene: Sequence[Shot]) -> StreamingVae:
     return dataclasses.replace(vae, shape=torch.Size([batch, channels, scene[-1].origin + scene[-1].job.length, *size]))
 
 
-class Group:
+class ShotGroup:
     """Shots that one session can sample, as `chains` that are independent. Those `to_sample` all have the same models.
 
     Shots take turns if a patch wraps their sampling or they have a feature cache, since each has one at a time.
@@ -70,10 +70,16 @@ class Counts:
 
 
 class Attempt:
-    """It starts over with every unfinished shot and scene, helped by the journals."""
+    """Samples and decodes in one session. Unfinished shots and scenes start over, helped by the journals."""
 
     def __init__(
-        self, film: Film, group: Group, buffer: OutputBuffer, progress: StreamProgress, counts: Counts, session: Session
+        self,
+        film: Film,
+        group: ShotGroup,
+        buffer: OutputBuffer,
+        progress: StreamProgress,
+        counts: Counts,
+        session: Session,
     ) -> None:
         self._film, self._group, self._buffer, self._progress = film, group, buffer, progress
         self._counts, self._session = counts, session
@@ -143,14 +149,14 @@ class Attempt:
         if self._stream and shot is self._film.shots[0]:
             schedule.hurry_first_block(job.calls)
         denoiser = PoolDenoiser(job, shot.rows, session, shot.journal, functools.partial(self._stepped, shot))
-        stateful, finished = job.calls * any(m.patches.wrapped for m in job.request.models), self._finished
+        stateful = job.calls * any(model.patches.wrapped for model in job.request.models)
         queue = BlockQueue(
             job.plan,
             schedule,
             denoiser,
             shot.journal,
             shot.rows,
-            functools.partial(finished, shot),
+            functools.partial(self._finished, shot),
             job.streams,
             stateful,
         )

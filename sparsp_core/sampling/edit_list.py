@@ -80,10 +80,6 @@ class EditList:
         sounds = [each.split([scene.sound for scene in self.scenes], self.axis) for each in streams[1:]]
         return [list(own) for own in zip(pictures, *sounds, strict=True)]
 
-    def sound_frames(self, latents: int) -> int:
-        """How many frames of sound a scene's first latents last."""
-        return round(self.video.frames(latents) / self.fps * self.video.sound.per_second) if self.video.sound else 0
-
     @property
     def first_frames(self) -> list[int]:
         """The first frame of each scene, and then the number of frames."""
@@ -106,7 +102,7 @@ def redo(latent: Latent, start: float, end: float) -> Latent:
         shown = range(scene.latents - scene.trim)
         if free := [scene.trim + n for n in shown if origin + frames(n) < stop and origin + frames(n + 1) > first]:
             picture[:, :, free[0] : free[-1] + 1] = 1
-            heard = None if free[-1] + 1 == scene.latents else edit.sound_frames(free[-1] + 1)
+            heard = None if free[-1] + 1 == scene.latents else edit.video.sound_frames(free[-1] + 1, edit.fps)
             for each in sound:
-                each.movedim(edit.axis, 0)[edit.sound_frames(free[0]) : heard] = 1
+                each.movedim(edit.axis, 0)[edit.video.sound_frames(free[0], edit.fps) : heard] = 1
     return latent | {"noise_mask": comfy_compat.nested(masks), REDO: True}

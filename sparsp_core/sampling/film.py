@@ -1,5 +1,6 @@
 """A film while it is sampled: each shot's latents and journal, in scenes. A single video is a film of one shot."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sparsp_core.blocks import colour, timeline
 from sparsp_core.blocks.colour import ColourHold
-from sparsp_core.blocks.streams import WithSound
+from sparsp_core.blocks.streams import WithSound, last_along
 from sparsp_core.sampling import conditioning, edit_list
 from sparsp_core.sampling.job import VideoJob
 from sparsp_core.storage.journal import Journal
@@ -17,12 +18,14 @@ from sparsp_core.storage.journal import Journal
 class Shot:
     """A job with its `rows` of latents, of which the first `done` blocks are finished. It may continue `previous`.
 
-    `origin` is the place of its first latent in its scene.
+    `origin` is the place of its first latent in its scene, and `sound_origin` that of its first frame of sound.
     """
 
     def __init__(self, job: VideoJob, journal: Journal, previous: "Shot | None") -> None:
         self.job, self.journal, self.previous, self.done = job, journal, previous, 0
         self.origin: int = previous.origin + previous.job.length - job.continued if previous else 0
+        heard = previous.sound_origin + previous.job.sound_frames if previous else 0
+        self.sound_origin: int = heard - self.sound_border(job.continued)
         request, streams, every = job.request, job.streams, range(job.request.samples.shape[2])
         rows = streams.rows([request.samples, *streams.sound(request.parts[1:], every)], every)
         self.rows = torch.empty(rows.shape) if request.steps else rows.float().cpu().clone()
@@ -66,8 +69,7 @@ class Shot:
         picture, *sound = before.parts(range(before.job.length))
         end = [0] * blocks.anchor + list(range(blocks.anchor - job.continued, 0))
         if isinstance(job.streams, WithSound):
-            frames = torch.arange(-self.sound_border(job.continued), 0) + before.job.sound_frames
-            sound = [sound[0].index_select(job.streams.axis, frames.clamp(min=0))]
+            sound = [last_along(sound[0], job.streams.axis, self.sound_border(job.continued))]
         self._begin_with([picture[:, :, end], *sound])
         if self._hold and before._hold:
             self._hold = ColourHold(hold.strength, hold.inherited, before._hold.reference)
@@ -83,7 +85,7 @@ class Shot:
         job, span = self.job, self.job.plan.blocks[block]
         rows, given = self.rows[:, :, span.start : span.stop], block < job.plan.given
         if (job.request.redo or self._hold) and span.start >= job.continued:
-            masks = job.streams.cut(conditioning.noise_masks(job.request), span)
+            masks = job.streams.cut(self._masks, span)
             if self._hold:
                 self._hold = self._hold.correct(
                     job.streams.video(rows), masks[0] * (not given), self._prompt_changes(span)
@@ -96,7 +98,11 @@ class Shot:
             colour.match_ends(job.streams.video(self.rows)[:, :, : job.length], self._free)
         self.done = max(self.done, block + 1)
 
-    @property
+    @functools.cached_property
+    def _masks(self) -> list[Tensor]:
+        return conditioning.noise_masks(self.job.request)
+
+    @functools.cached_property
     def _free(self) -> range:
         """The latents that a redo makes again."""
         return conditioning.free_latents(self.job.request) if self.job.request.redo else range(0)
@@ -136,10 +142,12 @@ class Film:
                         own if len(self.shots) == 1 else own[: job.length - own.start], rows[index] if rows else None
                     )
                 )
-                latents, heard = shot.origin + min(own.stop, job.length), shot.sound_border(own.stop)
+                latents, heard = (
+                    shot.origin + min(own.stop, job.length),
+                    shot.sound_origin + shot.sound_border(own.stop),
+                )
                 if shot.previous:
                     scene = scenes.pop()
-                    heard += scene.sound - shot.sound_border(own.start)
                     scenes.append(edit_list.Scene(latents, heard, scene.trim, (*scene.shots, scene.latents)))
                 else:
                     starts = tuple(start for start in job.request.shots if start < latents)

@@ -75,21 +75,13 @@ class OutputBuffer:
         rate = self._sound.rate if self._sound else 0
         self.drafts = Drafts(output.segment_folder, job.fps, shown, rough, fine, progress.draft, sample_rate=rate)
 
-    @staticmethod
-    def _sound_before(shot: Shot | None, latent: int | None = None) -> int:
-        """The frames of sound in a shot's scene before one of its latents, or up to its end."""
-        if not shot:
-            return 0
-        own = shot.job.sound_frames if latent is None else shot.sound_border(latent)
-        return OutputBuffer._sound_before(shot.previous) + own - shot.sound_border(shot.job.continued)
-
     def _soundtrack(self) -> Soundtrack | None:
         request, streams = self._job.request, self._job.streams
         if not (request.audio_vae and request.sound and isinstance(streams, WithSound)):
             return None
         for scene in self._film.scenes:
             shape = list(request.sound.samples.shape)
-            shape[streams.axis] = self._sound_before(scene[-1])
+            shape[streams.axis] = scene[-1].sound_origin + scene[-1].job.sound_frames
             self._sounds.append(torch.zeros(shape))
         trims = [scene[0].job.output.settings.trim_latents for scene in self._film.scenes]
         scenes, on_nan = (
@@ -146,7 +138,7 @@ class OutputBuffer:
         span, job = shot.job.plan.blocks[index], shot.job
         if self._sound and isinstance(job.streams, WithSound) and span.start >= job.continued:
             scene = next(n for n, shots in enumerate(self._film.scenes) if shot in shots)
-            start, stop = (self._sound_before(shot, latent) for latent in (span.start, span.stop))
+            start, stop = (shot.sound_origin + shot.sound_border(latent) for latent in (span.start, span.stop))
             self._sounds[scene].narrow(job.streams.axis, start, stop - start).copy_(shot.parts(span)[1])
             self._sound.scenes[scene].known = max(stop, self._sound.scenes[scene].known)
         if (number := self.numbers.get((shot, index))) is not None and self.spans[number] and job.request.ends_clean:

@@ -17,7 +17,7 @@ from sparsp_core.errors import InputError, MachineLostError, RequestError, Worke
 from sparsp_core.models import mismatch
 from sparsp_core.out_of_memory import is_out_of_memory
 from sparsp_core.sampling import journals
-from sparsp_core.sampling.attempt import Attempt, Counts, Group
+from sparsp_core.sampling.attempt import Attempt, Counts, ShotGroup
 from sparsp_core.sampling.film import Film
 from sparsp_core.sampling.finalise import Finaliser, Result
 from sparsp_core.sampling.job import VideoJob
@@ -59,7 +59,7 @@ class _Run:
         film.first.output.delete_old_segments()
         self.buffer = OutputBuffer(film, progress, stored)
         self.finaliser = Finaliser(film, self.buffer, stored, progress)
-        self._group = Group(film)
+        self._group = ShotGroup(film)
         for job in (shot.job for shot in film.shots if not shot.job.request.redo):
             seconds = job.request.video.last_frame(job.length - 1) / job.fps
             for note in (note for prompt in job.request.prompts for note in timeline.unused(prompt, seconds)):
@@ -108,7 +108,7 @@ class _Run:
             self._sample_and_decode(engine)
             while not self.buffer.sampled and self._needs_workers():
                 reports.append(engine.report(as_planned=False))
-                self._group = Group(self.film)
+                self._group = ShotGroup(self.film)
                 engine.change(self._request(), self._group.workload)
                 self._sample_and_decode(engine)
             self.progress.may_stop = False

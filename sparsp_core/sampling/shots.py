@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsp_core import comfy_compat, limits
+from sparsp_core.blocks.streams import last_along
 from sparsp_core.blocks.timeline import FPS_KEY, Conditioning
 from sparsp_core.engine.model import Model
 from sparsp_core.errors import InputError
@@ -76,32 +77,26 @@ def _latent(streams: Sequence[Tensor], masks: Sequence[Tensor] | None = None) ->
     return {"samples": comfy_compat.nested(streams)} | ({"noise_mask": comfy_compat.nested(masks)} if masks else {})
 
 
-def _last(tensor: Tensor, axis: int, count: int) -> Tensor:
-    """Returns a tensor's last entries along an axis. If it has too few, its first is repeated."""
-    return tensor.index_select(axis, torch.arange(tensor.shape[axis] - count, tensor.shape[axis]).clamp(min=0))
-
-
 def _resized(request: VideoRequest, latents: int, sound: int) -> Latent:
     """Returns a request's latent with its start cut or padded, to so many latents and frames of sound."""
     sizes = [(2, latents + request.appended), (request.video.sound.axis if request.video.sound else 2, sound)]
 
     def resized(streams: Sequence[Tensor]) -> list[Tensor]:
-        return [_last(each.cpu(), *size) for each, size in zip(streams, sizes, strict=False)]
+        return [last_along(each.cpu(), *size) for each, size in zip(streams, sizes, strict=False)]
 
     masks = resized(conditioning.noise_masks(request)) if "noise_mask" in request.latent else None
     return request.latent | _latent(resized(request.parts), masks)
 
 
 def _heard(request: VideoRequest, latents: int) -> int:
-    video, sound = request.video, request.sound
-    return round(video.frames(latents) / sound.fps * video.sound.per_second) if sound and video.sound else 0
+    return request.video.sound_frames(latents, request.sound.fps) if request.sound else 0
 
 
 def _continuing(inputs: Inputs, own: VideoJob, scene: Sequence[VideoJob]) -> VideoJob:
     """Returns the job of a shot that goes on from a scene's end. Its first frame is the scene's last."""
     request, video, asked = own.asked, own.asked.video, own.asked.blocks
     step = len(video.rhythm) or 1
-    overlap = 2 if video.rhythm else 1
+    overlap = video.least_latents
     if own.references or own.length <= overlap:
         cause = "its latent begins with a reference picture" if own.references else "it is a single picture"
         raise InputError(f"join is continue, but {cause}. Set it to cut.")
@@ -118,7 +113,7 @@ def _continuing(inputs: Inputs, own: VideoJob, scene: Sequence[VideoJob]) -> Vid
     place["frames"] = video.frames(given) - video.frames(overlap)
     inputs = _with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, own.fps, **place))
     sizes = [(2, given), (video.sound.axis if video.sound else 2, _heard(request, given))]
-    blank = [torch.zeros_like(_last(part, *size)) for part, size in zip(request.parts, sizes, strict=False)]
+    blank = [torch.zeros_like(last_along(part, *size)) for part, size in zip(request.parts, sizes, strict=False)]
     blocks = replace(asked, context_mode="chain", context_latents=context, lookahead_latents=-1)
     changes: Inputs = {
         "latent_image": _resized(request, length, sound),
@@ -159,7 +154,7 @@ def _around_range(job: VideoJob) -> VideoJob:
 def _scene_job(inputs: Inputs, edit: EditList, scene: Scene, latent: Latent, shot: int, *, kept: bool) -> VideoJob:
     """Returns the job for a scene of a film, with the `inputs` of one of its shots."""
     video, starts = edit.video, [*scene.shots, scene.latents]
-    overlap = (2 if video.rhythm else 1) * bool(shot)
+    overlap = video.least_latents * bool(shot)
     place = {"own": starts[shot + 1] - starts[shot] + overlap, "length": scene.latents, "shift": starts[shot] - overlap}
     place["frames"] = video.frames(starts[shot]) - video.frames(overlap)
     sampling, output = inputs["sampling"], inputs["output"]

@@ -155,10 +155,7 @@ class Encoding:
         check: Callable[[], None],
     ) -> None:
         rate, form = mp4.frame_rate(self.fps), self.format
-        options = {
-            "movflags": "use_metadata_tags",
-            "video_track_timescale": str(rate.numerator * -(-10_000 // rate.numerator)),
-        }
+        options = {"movflags": "use_metadata_tags", **mp4.timescale(self.fps)}
         with _writing(path, form.container, None if form.container == "matroska" else options) as whole:
             whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
             with av.open(str(segments[0])) as first:

@@ -37,6 +37,12 @@ def frame_rate(fps: float) -> Fraction:
     return Fraction(fps).limit_denominator(1001)
 
 
+def timescale(fps: float) -> dict[str, str]:
+    """The muxer's option for a number of ticks in a second at which every frame's time is exact."""
+    ticks = frame_rate(fps).numerator
+    return {"video_track_timescale": str(ticks * -(-10_000 // ticks))}
+
+
 def in_time_order(*streams: Iterable[Any]) -> Iterator[Any]:
     return heapq.merge(*streams, key=lambda packet: packet.pts * packet.time_base)
 
@@ -149,8 +155,7 @@ def _sound(segments: Sequence[Path], opening: Sequence[bytes]) -> Iterator[Any]:
 def _mux(
     segments: Sequence[Path], path: Path, fps: float, metadata: Mapping[str, Any], opening: Sequence[bytes]
 ) -> None:
-    ticks = frame_rate(fps).numerator  # in a second, so that every frame's time is exact
-    options = {"movflags": "use_metadata_tags+faststart", "video_track_timescale": str(ticks * -(-10_000 // ticks))}
+    options = {"movflags": "use_metadata_tags+faststart", **timescale(fps)}
     with av.open(str(path), "w", format="mp4", options=options) as whole:
         whole.metadata.update({key: json.dumps(value) for key, value in metadata.items()})
         with av.open(str(segments[0])) as first:
