@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparsp_core import comfy_compat, limits
+from sparsp_core.blocks.timeline import FPS_KEY
 from sparsp_core.engine.decoding import sound
 from sparsp_core.errors import InputError
+from sparsp_core.models.registry import ADAPTERS
+from sparsp_core.models.wan.vae import carries_cache
 from sparsp_core.pool.settings import PoolSettings
+from sparsp_core.sampling.checks import check_vae
 from sparsp_core.sampling.edit_list import EditList
 from sparsp_core.storage.fingerprint import fingerprint
 from sparsp_core.ui.output import Output, OutputSettings
@@ -46,11 +50,9 @@ class ExportRequest:
 
 
 def _check_vaes(edit: EditList, vae: Any, audio_vae: Any) -> None:
-    shape = edit.streams[0].shape
-    fits = (vae.latent_channels, vae.latent_dim) == (shape[1], 3)
-    if not fits or comfy_compat.decoded_as(vae, edit.split(edit.streams)[0][0].shape)[0] != edit.video.frames(
-        edit.scenes[0].latents
-    ):
+    shape = edit.split(edit.streams)[0][0].shape
+    check_vae(vae, shape[1])
+    if comfy_compat.decoded_as(vae, shape)[0] != edit.video.frames(shape[2]):
         raise InputError(f"vae is not a video VAE for these {shape[1]} latent channels. Load the model's own.")
     if audio_vae is not None and len(edit.streams) > 1:
         sound.check(audio_vae, edit.video)
@@ -72,6 +74,9 @@ def make_request(
     pool: PoolSettings | None = None,
 ) -> ExportRequest:
     """Checks the node's inputs, which the keywords are named after."""
+    if vae.latent_channels == 16 and not carries_cache(vae.first_stage_model):  # only the VAE tells it from Wan
+        hunyuan = ADAPTERS["HunyuanVideo"].long_video("HunyuanVideo")
+        samples = {FPS_KEY: hunyuan and hunyuan.fps} | samples
     _check_vaes(edit := EditList(samples), vae, audio_vae)
     if format not in FORMATS:
         raise InputError(f"format is {format!r}. Choose one of: {', '.join(FORMATS)}.")

@@ -1,7 +1,7 @@
 """What a video job refuses before any work starts, and what it only notes for the report."""
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sparsp_core import limits
 from sparsp_core.engine.decoding import sound
@@ -17,16 +17,20 @@ if TYPE_CHECKING:
 
 
 def _check_vaes(request: VideoRequest, fps: float) -> None:
-    vae, channels = request.vae, request.samples.shape[1]
     if request.audio_vae is not None:
         sound.check(request.audio_vae, long_video(request.models[0]))
         if request.sound and abs(fps - request.sound.fps) > 1e-3:
             raise InputError(
                 f"fps is {fps:g}, but the sound is made for {request.sound.fps:g}, and would drift. Set fps to 0."
             )
-    if vae is not None and (vae.latent_channels, vae.latent_dim) != (channels, 3):
+    if request.vae is not None:
+        check_vae(request.vae, request.samples.shape[1])
+
+
+def check_vae(vae: Any, channels: int) -> None:
+    if (vae.latent_channels, vae.latent_dim) != (channels, 3):
         raise InputError(f"vae is not a video VAE for this model's {channels} latent channels. Load its own.")
-    network = vae and vae.first_stage_model
+    network = vae.first_stage_model
     if carries_cache(network) and (colours := colour_channels(network)) != 3:
         raise InputError(
             f"vae decodes to {colours} channels, but the video holds only red, green and blue. Load the model's "

@@ -14,7 +14,7 @@ from PIL import Image
 from sparsp_core.errors import InputError
 from sparsp_core.pool.pool import Pool
 from sparsp_core.video import formats
-from testkit import frame_models, toy_clips
+from testkit import frame_models, random_vaes, toy_clips
 from tests.host import with_sound
 from tests.host.kit import devices, node, ours, randn
 
@@ -158,6 +158,20 @@ def test_editors_get_stocks_sound_uncompressed(export, family, latents):
     assert_within_a_level(frames, decoded({"samples": made.samples.unbind()[0]}, vaes["vae"]))
     with av.open(str(export(made.latent, **vaes, format="h264").files[0])) as file:
         assert float(file.streams.audio[0].duration / rate) == pytest.approx(len(frames) / 24, abs=0.07)
+
+
+def test_a_stock_hunyuan_latent_has_its_own_frame_rate_and_not_wans(export):
+    (path,) = export({"samples": randn(1, 16, 3, 4, 4)}, vae=random_vaes.make("hunyuan", 32), format="h264").files
+    with av.open(str(path)) as file:
+        assert file.streams.video[0].average_rate == 24
+
+
+def test_a_vae_in_half_precision_gives_stocks_frames_up_to_its_rounding(export, latent):
+    half = node("VAELoader", vae_name="sparsp_toy_vae.safetensors")
+    half.vae_dtype = torch.bfloat16
+    with torch.inference_mode():
+        half.first_stage_model.to(torch.bfloat16)
+    assert (read(export(latent, vae=half).files[0]) - decoded(latent, half)).abs().mean() < 1 / 255
 
 
 def test_it_goes_on_after_a_cancel(export, latent, vae, monkeypatch):

@@ -107,6 +107,11 @@ def test_cut_shots_are_ksamplers_clips_in_one_file_and_run_side_by_side(small, v
     assert all(worker["compute_s"] > 0 for worker in made.report["workers"])
 
 
+def test_shots_in_half_precision_are_ksamplers_clips_up_to_its_rounding(small):
+    first, second = each = clips(node("ModelComputeDtype", model=small, dtype="bf16"), 3, 4)
+    assert error(film(first, shot(second)).samples, torch.cat([stock(inputs) for inputs in each], 2)) < 2e-2
+
+
 def test_an_edit_samples_that_shot_and_those_that_continue_from_it_and_a_new_order_nothing(small):
     a, b, c, d = clips(small, 3, 4, 3, 5)
     before = film(a, shot(b), shot(c, "continue"), shot(d))
