@@ -25,6 +25,7 @@ from sparsp_core.weights.requests import Offload
 
 _SERVICE = "sparsp_core.worker.comfy_service:start"
 _OFFLOAD_SECONDS = 10
+_SEEN = "seen"  # in place of a request to unload: ComfyUI takes it for true, and the next request replaces it
 
 
 @dataclass(eq=False)
@@ -118,9 +119,13 @@ class _UnloadedError(Exception):
 
 
 def _asked_to_unload() -> bool:
-    """Whether ComfyUI has been asked to unload its models, which it checks itself only between prompts."""
-    flags = server.prompt_queue.get_flags(reset=False) if (server := running_server()) else {}
-    return bool(flags.get("unload_models", flags.get("free_memory")))
+    """Whether ComfyUI has been asked to unload its models since the last call. It looks only between prompts."""
+    if not (server := running_server()):
+        return False
+    flags = server.prompt_queue.get_flags(reset=False)
+    if new := flags.get("unload_models", flags.get("free_memory")) not in (None, False, _SEEN):
+        server.prompt_queue.set_flag("unload_models", _SEEN)
+    return new
 
 
 def _start(
@@ -135,9 +140,9 @@ def _start(
         if _asked_to_unload():
             raise _UnloadedError
 
-    if not _asked_to_unload():
-        with contextlib.suppress(_UnloadedError):
-            return PoolHandle(startup.start(chosen, transport, _SERVICE, setup, check_both, say))
+    _asked_to_unload()  # one from before this start is not about these workers
+    with contextlib.suppress(_UnloadedError):
+        return PoolHandle(startup.start(chosen, transport, _SERVICE, setup, check_both, say))
     return PoolHandle(startup.start(chosen, transport, _SERVICE, setup, check, say))
 
 

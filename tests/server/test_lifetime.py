@@ -123,16 +123,23 @@ def test_workers_start_while_the_nodes_before_the_sampler_still_run(server, used
     assert len(workers_of(server)) == 2 * used
 
 
-@pytest.mark.parametrize("route", ["/interrupt", "/free"])
-def test_a_worker_that_is_frozen_as_it_starts_holds_up_nothing(server, route):
+@pytest.mark.parametrize(("route", "asked_before"), [("/interrupt", False), ("/free", False), ("/free", True)])
+def test_a_worker_that_is_frozen_as_it_starts_holds_up_nothing(server, route, asked_before):
     server.free(lambda: not workers_of(server))
-    graph, frozen = toy_job(server, seconds=1, steps=1, seed=len(route)), []
+    seed = len(route) + asked_before
+    graph, frozen = toy_job(server, seconds=1, steps=1, seed=seed), []
+    if asked_before:  # a computed pool starts no earlier than its sampler, so the first request is waiting by then
+        sampler = graph.nodes[graph.sampler.node]["inputs"]
+        sampler["model"] = [graph.add("TestAwaitWorkers", model=sampler["model"], seconds=2).node, 0]
+        graph.nodes[sampler["pool"][0]]["inputs"]["devices"] = [graph.add("PrimitiveString", value="cpu,cpu").node, 0]
     server.request("/prompt", {"prompt": graph.nodes})
+    if asked_before:
+        server.request(route, {"unload_models": True})
     while not frozen:
         frozen = workers_of(server)[:1]
     frozen[0].suspend()
     assert eventually(lambda: "Starting workers" in str(server.request("/sparsp/runs")[-1:]))
     server.request(route, {"unload_models": True})
     assert gone(frozen)
-    assert submit(server, toy_job(server, seconds=1, steps=1, seed=20 + len(route))).report["complete"]
+    assert submit(server, toy_job(server, seconds=1, steps=1, seed=20 + seed)).report["complete"]
     assert "made no progress" not in server.log.read_text()
