@@ -1,5 +1,6 @@
 """Colour matching in latents: of each block to its scene's beginning, and of a redone range to what surrounds it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,15 +16,15 @@ def _moments(latents: Tensor) -> Tensor:
     return torch.stack(torch.std_mean(latents, (2, 3, 4), correction=0, keepdim=True))
 
 
-def match_ends(latents: Tensor, free: range) -> None:
+def match_ends(latents: Tensor, free: Sequence[int]) -> None:
     """Gives the ends of a redone range, in place, the colours of the latents beside them."""
     fade = min(_FADE, (len(free) + 1) // 2)
-    for edge, step in ((free.start, 1), (free.stop - 1, -1)):
+    for edge, step in ((free[0], 1), (free[-1], -1)):
         if 0 < edge - step < latents.shape[2]:  # the first latent is a single picture, and unlike the others
             own, wanted = (_moments(latents[:, :, n, None]) for n in (edge, edge - step))
             gain = wanted[0] / own[0].clamp(min=1e-6)
-            for n in range(fade):
-                latent = latents[:, :, edge + step * n, None]
+            for n, place in enumerate(free[::step][:fade]):
+                latent = latents[:, :, place, None]
                 latent.lerp_(gain * (latent - own[1]) + wanted[1], 1 - (n + 1) / (fade + 1))
 
 

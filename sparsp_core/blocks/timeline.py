@@ -74,6 +74,18 @@ def later(conditioning: Conditioning, seconds: float) -> Conditioning:
     return [[text, values | {KEY: moved(*cue(values))}] for text, values in conditioning]
 
 
+def joined(prompts: Sequence[Conditioning], starts: Sequence[float]) -> Conditioning:
+    """Returns one timeline of these prompts or timelines. Each after the first takes over at its second in `starts`."""
+    if not starts:
+        return prompts[0]
+    return [
+        [text, values | {KEY: max(cue(values), (start, 0.0))}]
+        for prompt, start, end in zip(prompts, [0.0, *starts], [*starts, float("inf")], strict=True)
+        for text, values in prompt
+        if cue(values)[0] < end
+    ]
+
+
 def unused(conditioning: Conditioning, seconds: float) -> list[str]:
     """Returns a note for each entry that is never reached in a video whose last latent is at `seconds`."""
     at_the_end = shares([cue(values) for _, values in conditioning], seconds)

@@ -18,6 +18,7 @@ from sparsp_core.models.wan.inputs import KEYFRAMED
 from sparsp_core.patches import rules
 from sparsp_core.planner.windows import Plan, Window
 from sparsp_core.sampling import guides
+from sparsp_core.sampling.latents import Latent, streams_of
 from sparsp_core.sampling.references import REFERENCES, References
 from sparsp_core.sampling.request import VideoRequest
 
@@ -43,10 +44,28 @@ def noise_mask(request: VideoRequest) -> Tensor:
     return mask_for(request.samples, request.latent.get("noise_mask"))
 
 
-def free_latents(request: VideoRequest) -> range:
-    """The latents from the first to the last that the mask lets change."""
-    free = noise_mask(request).movedim(2, 0).flatten(1).any(1).nonzero()
-    return range(int(free[0]), int(free[-1]) + 1) if len(free) else range(0)
+def freedom(request: VideoRequest) -> list[float]:
+    """The mask's highest value in each latent of the video."""
+    return noise_mask(request).amax((0, 1, 3, 4))[: request.samples.shape[2] - request.appended].tolist()
+
+
+def free_latents(request: VideoRequest) -> list[int]:
+    """The latents that the mask lets change."""
+    return [latent for latent, free in enumerate(freedom(request)) if free]
+
+
+def pictures(request: VideoRequest) -> list[tuple[int, float]]:
+    """The single latents that the mask holds between free ones, such as a start image, each with its mask."""
+    free = [1.0, *freedom(request), 1.0] if "noise_mask" in request.latent else []
+    return [(n, own) for n, own in enumerate(free[1:-1]) if own < 1 <= min(free[n], free[n + 2])]
+
+
+def appended_guides(positive: Conditioning, latent: Latent) -> Tensor | None:
+    """Returns a LATENT's LTX guides, with their mask as one more channel."""
+    samples, mask = streams_of(latent["samples"])[0], streams_of(latent.get("noise_mask"))[0]
+    if not (count := guides.appended(positive, samples)):
+        return None
+    return torch.cat([each[:, :, -count:].cpu() for each in (samples, mask_for(samples, mask))], 1)
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,24 +19,30 @@ from sparsp_core.models.long_video import LongVideo
 from sparsp_core.sampling.latents import Latent, streams_of
 
 KEY, REDO = "sparsp_edit_list", "sparsp_redo"
+GUIDES = "sparsp_guides"  # the first shot's LTX guides, for a redo, in which the film takes the place of its latent
 
 
 @dataclass(frozen=True)
 class Scene:
     """What lies between two cuts: so many `latents` and frames of `sound`, of which the first `trim` are not shown.
 
-    `shots` has the first latent of each of its shots.
+    `shots` has the first latent of each of its shots, and `pictures` each latent that was given, with its mask.
     """
 
     latents: int
     sound: int = 0
     trim: int = 0
-    shots: tuple[int, ...] = (0,)
+    shots: Sequence[int] = (0,)
+    pictures: Sequence[tuple[int, float]] = ()
+
+    def up_to(self, latents: int, sound: int) -> "Scene":
+        pictures = [(latent, mask) for latent, mask in self.pictures if latent < latents]
+        return Scene(latents, sound, self.trim, [start for start in self.shots if start < latents], pictures)
 
 
 def record(fps: float, scenes: list[Scene], guides: int) -> dict[str, Any]:
     """The LATENT's entry, as plain data. `guides` are LTX's latents behind the video."""
-    listed = [dataclasses.asdict(scene) | {"shots": list(scene.shots)} for scene in scenes]
+    listed = json.loads(json.dumps([dataclasses.asdict(scene) for scene in scenes]))
     return {KEY: {"fps": fps, "scenes": listed, "guides": guides}}
 
 
@@ -43,7 +51,7 @@ def shots_in(latent: Latent | None) -> int:
 
 
 def unmarked(latent: Latent) -> Latent:
-    return {key: value for key, value in latent.items() if key not in (KEY, REDO)}
+    return {key: value for key, value in latent.items() if key not in (KEY, REDO, GUIDES)}
 
 
 class EditList:
@@ -58,7 +66,7 @@ class EditList:
         self.axis, length = self.video.sound.axis if self.video.sound else 2, picture.shape[2]
         heard, found = sound[0].shape[self.axis] if sound else 0, latent.get(KEY, {})
         self.fps = float(found.get("fps") or latent.get(FPS_KEY) or self.video.fps)
-        self.scenes = [Scene(**scene | {"shots": tuple(scene["shots"])}) for scene in found.get("scenes", ())]
+        self.scenes = [Scene(**scene) for scene in found.get("scenes", ())]
         self.guides = length - sum(scene.latents for scene in self.scenes)
         if self.guides not in (0, found.get("guides", 0)):
             if len(self.scenes) > 1:
@@ -71,7 +79,12 @@ class EditList:
             self.scenes = [dataclasses.replace(self.scenes[0], sound=heard)]
         if heard and heard != sum(scene.sound for scene in self.scenes):
             raise InputError(f"{socket} is a film whose sound has another length now, so its cuts are lost.")
-        if not 1 <= self.fps <= 240 or not all(0 <= scene.trim < scene.latents for scene in self.scenes):
+        inside = (
+            latent in range(scene.latents)
+            for scene in self.scenes
+            for latent in (scene.trim, *scene.shots, *(given for given, *_ in scene.pictures))
+        )
+        if not 1 <= self.fps <= 240 or not all(inside):
             raise InputError(f"{socket} records a frame rate or cuts that no video can have.")
 
     def split(self, streams: list[Tensor]) -> list[list[Tensor]]:
@@ -87,7 +100,7 @@ class EditList:
 
 
 def redo(latent: Latent, start: float, end: float) -> Latent:
-    """Returns the LATENT with a mask that frees every latent with a frame in this range, and their sound."""
+    """Returns the LATENT with a mask that frees the latents and sound of this range, but for given pictures."""
     edit = EditList(latent)
     seconds, frames = edit.first_frames[-1] / edit.fps, edit.video.frames
     if not 0 <= start < min(end, seconds):
@@ -102,6 +115,8 @@ def redo(latent: Latent, start: float, end: float) -> Latent:
         shown = range(scene.latents - scene.trim)
         if free := [scene.trim + n for n in shown if origin + frames(n) < stop and origin + frames(n + 1) > first]:
             picture[:, :, free[0] : free[-1] + 1] = 1
+            for given, mask in scene.pictures:
+                picture[:, :, given] *= mask
             heard = None if free[-1] + 1 == scene.latents else edit.video.sound_frames(free[-1] + 1, edit.fps)
             for each in sound:
                 each.movedim(edit.axis, 0)[edit.video.sound_frames(free[0], edit.fps) : heard] = 1

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -103,15 +104,23 @@ class Shot:
         return conditioning.noise_masks(self.job.request)
 
     @functools.cached_property
-    def _free(self) -> range:
+    def _free(self) -> list[int]:
         """The latents that a redo makes again."""
-        return conditioning.free_latents(self.job.request) if self.job.request.redo else range(0)
+        return conditioning.free_latents(self.job.request) if self.job.request.redo else []
+
+    @functools.cached_property
+    def pictures(self) -> list[tuple[int, float]]:
+        """The latents that it was given as pictures, now or in an earlier run, by their place in the scene."""
+        request = self.job.request
+        found = dict(request.scene.pictures if request.scene else ())
+        found |= () if request.redo else conditioning.pictures(request)
+        return [(self.origin + latent, mask) for latent, mask in found.items() if latent >= self.job.continued]
 
     def final_blocks(self, finished: int) -> int:
         """How many of the `finished` blocks will not change. A redone range is matched to its ends once it is whole."""
         blocks = self.job.plan.blocks
         waits = (free := self._free) and finished < len(blocks)
-        return sum(block.stop <= free.start for block in blocks[:finished]) if waits else finished
+        return sum(block.stop <= free[0] for block in blocks[:finished]) if waits else finished
 
 
 class Film:
@@ -127,6 +136,11 @@ class Film:
         self.first, self.lead = jobs[0], max(jobs, key=lambda job: job.passes * job.grid.tokens)
 
     @property
+    def one_shot(self) -> bool:
+        scene = self.first.request.scene
+        return len(self.shots) == 1 and (not scene or len(scene.shots) == 1)
+
+    @property
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for shot in self.shots for note in (*shot.job.notes, *shot.journal.notes)))
 
@@ -137,21 +151,17 @@ class Film:
             job, trim = shot.job, shot.job.output.settings.trim_latents
             own = range(job.continued, job.plan.blocks[shot.done - 1].stop if shot.done else 0)
             if own and (own.stop > trim or not index):
-                pieces.append(
-                    shot.parts(
-                        own if len(self.shots) == 1 else own[: job.length - own.start], rows[index] if rows else None
-                    )
-                )
-                latents, heard = (
-                    shot.origin + min(own.stop, job.length),
-                    shot.sound_origin + shot.sound_border(own.stop),
-                )
+                shown = own if self.one_shot else own[: job.length - own.start]
+                pieces.append(shot.parts(shown, rows[index] if rows else None))
+                latents = shot.origin + min(own.stop, job.length)
                 if shot.previous:
                     scene = scenes.pop()
-                    scenes.append(edit_list.Scene(latents, heard, scene.trim, (*scene.shots, scene.latents)))
+                    scene = replace(
+                        scene, shots=[*scene.shots, scene.latents], pictures=[*scene.pictures, *shot.pictures]
+                    )
                 else:
-                    starts = tuple(start for start in job.request.shots if start < latents)
-                    scenes.append(edit_list.Scene(latents, heard, trim, starts))
+                    scene = replace(job.request.scene or edit_list.Scene(0), trim=trim, pictures=shot.pictures)
+                scenes.append(scene.up_to(latents, shot.sound_origin + shot.sound_border(own.stop)))
             if not shot.sampled:
                 break
         axes = (2, getattr(self.first.streams, "axis", 2))

@@ -14,7 +14,7 @@ import comfy.model_management as memory
 import torch
 
 from sparsp_core import comfy_compat
-from sparsp_core.sampling import edit_list
+from sparsp_core.sampling import conditioning, edit_list
 from sparsp_core.sampling.film import Film, Shot
 from sparsp_core.sampling.latents import Latent, streams_of
 from sparsp_core.sampling.output_buffer import OutputBuffer
@@ -160,8 +160,9 @@ class Finaliser:
         }
         for item, video in enumerate(videos):
             streams = [each[item : item + 1] for each in streams_of(latent["samples"])]
+            own = values | {key: latent[key][item : item + 1] for key in latent.keys() & {edit_list.GUIDES}}
             write = functools.partial(
-                takes.write, video.with_suffix(takes.SUFFIX), streams, values, output.settings.metadata
+                takes.write, video.with_suffix(takes.SUFFIX), streams, own, output.settings.metadata
             )
             try:
                 saved.append(self._when_there_is_room(write, output.folder))
@@ -182,7 +183,7 @@ class Finaliser:
 
     def _latent(self, rows: Sequence[torch.Tensor] | None = None) -> Latent:
         """Returns the LATENT output. A single shot has its guides behind it again, as LTXVCropGuides expects."""
-        job, given, alone = self._job, self._job.asked, len(self._film.shots) == 1
+        job, given, alone = self._job, self._job.asked, self._film.one_shot
         parts, scenes = self._film.so_far(rows)
         if job.guides and alone:
             parts[0] = torch.cat([parts[0], job.guides.latents.to(parts[0])], 2)
@@ -190,6 +191,8 @@ class Finaliser:
         latent = {key: value for key, value in given.latent.items() if masked or key != "noise_mask"}
         if "noise_mask" in latent and given.sound and given.sound.mask is not None:
             latent["noise_mask"] = comfy_compat.nested([latent["noise_mask"], given.sound.mask])
+        if not given.scene and (guides := conditioning.appended_guides(given.positive, given.latent)) is not None:
+            latent[edit_list.GUIDES] = guides
         latent |= edit_list.record(job.fps, scenes, parts[0].shape[2] - sum(scene.latents for scene in scenes))
         device = memory.intermediate_device()
         return latent | {"samples": comfy_compat.nested([part.to(device).contiguous() for part in parts])}

@@ -21,11 +21,22 @@ def _guided(conditioning: Conditioning) -> dict[str, Any] | None:
     return next((values for _, values in conditioning if values.get(_PLACES) is not None), None)
 
 
+def tokens_in(conditioning: Conditioning) -> int:
+    """How many tokens of LTX's guides a prompt places."""
+    return values[_PLACES].shape[2] if (values := _guided(conditioning)) else 0
+
+
+def joined(prompts: Sequence[Conditioning]) -> dict[str, Any]:
+    """Returns the values that place the LTX guides of all these prompts, in their order."""
+    found = [values for prompt in prompts if (values := _guided(prompt))]
+    entries = [entry for values in found for entry in values.get(_ENTRIES) or ()]
+    places = {_PLACES: torch.cat([values[_PLACES] for values in found], 2)} if found else {}
+    return places | ({_ENTRIES: entries} if entries else {})
+
+
 def appended(conditioning: Conditioning, samples: Tensor) -> int:
     """How many of the last latents are LTX's guides."""
-    values = _guided(conditioning)
-    tokens = values[_PLACES].shape[2] if values else 0
-    count, rest = divmod(tokens, math.prod(samples.shape[3:]))
+    count, rest = divmod(tokens_in(conditioning), math.prod(samples.shape[3:]))
     if rest or count >= samples.shape[2]:
         raise InputError(
             "positive has guides that were added to another latent than latent_image. Connect the guide node's own "

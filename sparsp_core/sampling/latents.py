@@ -9,7 +9,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from sparsp_core import limits
+from sparsp_core import comfy_compat, limits
 from sparsp_core.blocks.streams import Streams
 from sparsp_core.engine.model import Model
 from sparsp_core.errors import InputError
@@ -55,6 +55,10 @@ class Sound:
 
 def streams_of(value: Any) -> list[Any]:
     return list(value.unbind()) if getattr(value, "is_nested", False) else [value]
+
+
+def latent_of(streams: Sequence[Tensor], masks: Sequence[Tensor] | None = None) -> Latent:
+    return {"samples": comfy_compat.nested(streams)} | ({"noise_mask": comfy_compat.nested(masks)} if masks else {})
 
 
 def video_for(latent: Latent, continue_from: Latent | None, video: LongVideo) -> LongVideo:

@@ -21,6 +21,7 @@ from sparsp_core.models.long_video import LongVideo
 from sparsp_core.planner.blocks import BlockSettings
 from sparsp_core.pool.settings import PoolSettings
 from sparsp_core.sampling import guides, latents
+from sparsp_core.sampling.edit_list import Scene
 from sparsp_core.sampling.latents import Latent, Sound
 from sparsp_core.sampling.pooled import wrappers
 from sparsp_core.ui.output import OutputSettings
@@ -113,7 +114,7 @@ class VideoRequest(SampleRequest):
 
     `prompt_names` are a guider's names for `prompts`. With `denoised`, the model's last estimate is wanted too.
     If the request `continues` a film's shot, `beginning` only keeps the place for that one's end. With `redo`, what
-    the mask keeps comes back unchanged. `shots` has the first latents of the shots that its latent already has.
+    the mask keeps comes back unchanged. `scene` describes its latent, if that is a part of a finished video.
     """
 
     experts: list[Expert]
@@ -134,7 +135,7 @@ class VideoRequest(SampleRequest):
     denoised: bool = False
     continues: bool = False
     redo: bool = False
-    shots: tuple[int, ...] = (0,)
+    scene: Scene | None = None
 
     @property
     def samples(self) -> Tensor:

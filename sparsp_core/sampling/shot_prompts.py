@@ -1,6 +1,7 @@
 """Fits a shot's prompts to its place in a film."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from sparsp_core.blocks import timeline
@@ -8,6 +9,13 @@ from sparsp_core.blocks.timeline import Conditioning
 from sparsp_core.models.long_video import LongVideo, Timed
 from sparsp_core.sampling import guides
 from sparsp_core.sampling.conditioning import cut_to
+
+Inputs = dict[str, Any]  # the keywords of `make_request`
+
+
+def with_prompts(inputs: Inputs, change: Callable[[Conditioning], Conditioning]) -> Inputs:
+    further = [change(prompt) for prompt in inputs.get("further_prompts", ())]
+    return inputs | {name: change(inputs[name]) for name in ("positive", "negative")} | {"further_prompts": further}
 
 
 def with_pictures_of(own: Conditioning, prompt: Conditioning, first: Conditioning, video: LongVideo) -> Conditioning:

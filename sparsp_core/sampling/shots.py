@@ -3,28 +3,29 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsp_core import comfy_compat, limits
+from sparsp_core import limits
 from sparsp_core.blocks.streams import last_along
 from sparsp_core.blocks.timeline import FPS_KEY, Conditioning
 from sparsp_core.engine.model import Model
 from sparsp_core.errors import InputError
 from sparsp_core.models.long_video import LongVideo
-from sparsp_core.sampling import conditioning, edit_list, guides, shot_prompts
-from sparsp_core.sampling.edit_list import EditList, Scene
+from sparsp_core.sampling import conditioning, edit_list, shot_prompts
+from sparsp_core.sampling.edit_list import EditList
 from sparsp_core.sampling.job import VideoJob
-from sparsp_core.sampling.latents import Latent, streams_of
+from sparsp_core.sampling.latents import Latent, latent_of, streams_of
 from sparsp_core.sampling.pooled import wrappers
 from sparsp_core.sampling.request import SamplerSettings, VideoRequest, long_video, make_request
+from sparsp_core.sampling.scenes import SceneJobs
+from sparsp_core.sampling.shot_prompts import Inputs, with_prompts
 from sparsp_core.ui.output import OutputSettings
 
-Inputs = dict[str, Any]  # the keywords of `make_request`
 _CHAIN_SHARE = 0.2  # of a window, that a shot goes on from
 
 
@@ -49,16 +50,11 @@ def appended(previous: Sequence[ShotSettings] | None, shot: ShotSettings) -> tup
 
 
 @contextlib.contextmanager
-def _named(number: int) -> Iterator[None]:
+def _named(first: int, last: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Shot {number}: {error}") from error
-
-
-def _with_prompts(inputs: Inputs, change: Callable[[Conditioning], Conditioning]) -> Inputs:
-    further = [change(prompt) for prompt in inputs.get("further_prompts", ())]
-    return inputs | {name: change(inputs[name]) for name in ("positive", "negative")} | {"further_prompts": further}
+        raise InputError(f"Shot {first}: {error}" if first == last else f"Shots {first} to {last}: {error}") from error
 
 
 def _video(inputs: Inputs) -> LongVideo:
@@ -67,14 +63,10 @@ def _video(inputs: Inputs) -> LongVideo:
 
 
 def _inputs_of(shot: ShotSettings, first: Inputs, video: LongVideo) -> Inputs:
-    inputs = _with_prompts(first, lambda p: shot_prompts.with_pictures_of(shot.positive, p, first["positive"], video))
+    inputs = with_prompts(first, lambda p: shot_prompts.with_pictures_of(shot.positive, p, first["positive"], video))
     own = {name: getattr(shot, name) for name in ("negative", "model", "low_noise_model") if getattr(shot, name)}
     own |= {"sampling": replace(first["sampling"], seed=shot.seed), "output": replace(first["output"], trim_latents=0)}
     return inputs | own | {"latent_image": edit_list.unmarked(shot.latent), "continue_from": None}
-
-
-def _latent(streams: Sequence[Tensor], masks: Sequence[Tensor] | None = None) -> Latent:
-    return {"samples": comfy_compat.nested(streams)} | ({"noise_mask": comfy_compat.nested(masks)} if masks else {})
 
 
 def _resized(request: VideoRequest, latents: int, sound: int) -> Latent:
@@ -85,7 +77,7 @@ def _resized(request: VideoRequest, latents: int, sound: int) -> Latent:
         return [last_along(each.cpu(), *size) for each, size in zip(streams, sizes, strict=False)]
 
     masks = resized(conditioning.noise_masks(request)) if "noise_mask" in request.latent else None
-    return request.latent | _latent(resized(request.parts), masks)
+    return request.latent | latent_of(resized(request.parts), masks)
 
 
 def _heard(request: VideoRequest, latents: int) -> int:
@@ -111,13 +103,13 @@ def _continuing(inputs: Inputs, own: VideoJob, scene: Sequence[VideoJob]) -> Vid
     sound = _heard(request, given) + _heard(request, before + length - given) - heard_so_far
     place = {"own": own.length, "length": length, "shift": given - overlap}
     place["frames"] = video.frames(given) - video.frames(overlap)
-    inputs = _with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, own.fps, **place))
+    inputs = with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, own.fps, **place))
     sizes = [(2, given), (video.sound.axis if video.sound else 2, _heard(request, given))]
     blank = [torch.zeros_like(last_along(part, *size)) for part, size in zip(request.parts, sizes, strict=False)]
     blocks = replace(asked, context_mode="chain", context_latents=context, lookahead_latents=-1)
     changes: Inputs = {
         "latent_image": _resized(request, length, sound),
-        "continue_from": _latent(blank),
+        "continue_from": latent_of(blank),
         "blocks": blocks,
     }
     return VideoJob(make_request(**inputs | changes, continues=True))
@@ -136,69 +128,28 @@ def _check_alike(job: VideoJob, first: VideoJob) -> None:
             raise InputError(f"Its {name} is {own}, but the first shot's is {wanted}. Make all shots alike in that.")
 
 
-def _around_range(job: VideoJob) -> VideoJob:
-    """Returns a redo's job with its windows moved, so that the last one that samples sees what follows the range."""
-    request, blocks = job.asked, job.plan.settings
-    if job.plan.whole:
-        return job
-    step, free = len(request.video.rhythm) or 1, conditioning.free_latents(request)
-    stop = min(job.length, free.stop + min(blocks.context_latents, blocks.block_latents - 1))
-    stop += (job.length - stop) % step
-    given = stop + (free.start - stop) // blocks.block_latents * blocks.block_latents
-    if given < 1:
-        return job
-    sound = request.sound and replace(request.sound, beginning=request.sound.samples)
-    return VideoJob(replace(request, beginning=request.samples[:, :, :given], sound=sound))
-
-
-def _scene_job(inputs: Inputs, edit: EditList, scene: Scene, latent: Latent, shot: int, *, kept: bool) -> VideoJob:
-    """Returns the job for a scene of a film, with the `inputs` of one of its shots."""
-    video, starts = edit.video, [*scene.shots, scene.latents]
-    overlap = video.least_latents * bool(shot)
-    place = {"own": starts[shot + 1] - starts[shot] + overlap, "length": scene.latents, "shift": starts[shot] - overlap}
-    place["frames"] = video.frames(starts[shot]) - video.frames(overlap)
-    sampling, output = inputs["sampling"], inputs["output"]
-    changes: Inputs = {
-        "output": replace(output, fps=output.fps or edit.fps, trim_latents=scene.trim),
-        "shots": scene.shots,
-    }
-    changes |= {"sampling": replace(sampling, sigmas=lambda _: torch.empty(0))} if kept else {}
-    changes |= {"latent_image": latent, "continue_from": None}
-    has_guides = streams_of(latent["samples"])[0].shape[2] > scene.latents
-
-    def fitted(prompt: Conditioning) -> Conditioning:
-        prompt = prompt if has_guides else [[text, guides.AppendedGuides.without(values)] for text, values in prompt]
-        return shot_prompts.placed(prompt, _video(inputs), edit.fps, **place)
-
-    return VideoJob(make_request(**_with_prompts(inputs, fitted) | changes))
-
-
 def _over_film(latent: Latent, first: Inputs, shots: Sequence[ShotSettings]) -> list[VideoJob]:
-    """Returns a job for each scene of latent_image. It has the prompt of the shot in which the most is sampled."""
-    edit, redo = EditList(latent, "latent_image"), edit_list.REDO in latent
+    """Returns a job for each scene of latent_image."""
+    edit, first = EditList(latent, "latent_image"), first | {"redo": edit_list.REDO in latent}
     if shots and len(shots) + 1 != edit_list.shots_in(latent):
         raise InputError(
             f"latent_image is a film of {edit_list.shots_in(latent)} shots, but this sampler has {len(shots) + 1}. "
             "Connect the shots that it was made from, or none."
         )
-    each = [first, *(_inputs_of(shot, first, _video(first)) for shot in shots)]
+    video, stored = _video(first), {key: latent[key] for key in latent.keys() & {edit_list.GUIDES}}
+    each = [first, *(_inputs_of(shot, first, video) for shot in shots)]
+    guides = [stored.get(edit_list.GUIDES), *(conditioning.appended_guides(s.positive, s.latent) for s in shots)]
     given = streams_of(latent["noise_mask"]) if "noise_mask" in latent else []
-    masks = [
-        conditioning.mask_for(part, mask)
-        for part, mask in itertools.zip_longest(edit.streams, given[: len(edit.streams)])
-    ]
-    scenes = zip(edit.scenes, edit.split(edit.streams), edit.split(masks), strict=True)
-    with_guides = edit.guides and guides.appended(first["positive"], edit.streams[0]) == edit.guides
-    found, earlier = [], 0
-    for scene, streams, own in scenes:
-        free = [float(part.sum()) for part in own[0].tensor_split(scene.shots[1:], 2)]
-        shot, kept = free.index(max(free)) if shots else 0, not any(mask.any() for mask in own)
-        part = _latent(edit.streams, masks) if with_guides else _latent(streams, own if given else None)
-        inputs = each[earlier + shot if shots else 0] | {"redo": redo}
-        with _named(earlier + shot + 1) if shots else contextlib.nullcontext():
-            job = _scene_job(inputs, edit, scene, part, shot, kept=kept)
-            found.append(_around_range(job) if redo and own[0].any() else job)
-        earlier += len(scene.shots)
+    whole = [conditioning.mask_for(*pair) for pair in itertools.zip_longest(edit.streams, given[: len(edit.streams)])]
+    make, found, own = SceneJobs(video, first["output"].fps or edit.fps, stored), [], slice(0, 0)
+    for scene, streams, masks in zip(edit.scenes, edit.split(edit.streams), edit.split(whole), strict=True):
+        own = slice(own.stop, own.stop + len(scene.shots))
+        inputs = each[own] or [first]
+        with _named(own.start + 1, own.stop) if shots else contextlib.nullcontext():
+            if any(mask.any() for mask in masks):
+                found.append(make.sampled(scene, inputs, guides[own], streams, masks))
+            else:
+                found.append(make.kept(scene, inputs[0], streams))
     return found
 
 
@@ -217,11 +168,12 @@ def _extending(film: Latent, inputs: Inputs) -> list[VideoJob]:
             "Make latent_image longer: it is the length of the whole video."
         )
     place = {"own": whole, "length": length, "shift": length - whole, "frames": -edit.first_frames[-2]}
-    own = _with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, edit.fps, **place))
+    own = with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, edit.fps, **place))
     own |= {"latent_image": _resized(request, length, _heard(request, length)) | {FPS_KEY: edit.fps}}
-    own |= {"continue_from": _latent(end), "output": replace(inputs["output"], trim_latents=last.trim)}
-    kept = [_scene_job(inputs, edit, scene, _latent(streams), 0, kept=True) for scene, streams in scenes]
-    return [*kept, VideoJob(make_request(**own, shots=last.shots))]
+    own |= {"continue_from": latent_of(end), "output": replace(inputs["output"], trim_latents=last.trim)}
+    make = SceneJobs(video, inputs["output"].fps or edit.fps, {})
+    kept = [make.kept(scene, inputs, streams) for scene, streams in scenes]
+    return [*kept, VideoJob(make_request(**own, scene=last))]
 
 
 def jobs(
@@ -237,7 +189,7 @@ def jobs(
         return _over_film(latent, first, shots or ())
     found = _extending(film, first) if film and edit_list.shots_in(film) > 1 else [VideoJob(make_request(**first))]
     for number, shot in enumerate(shots or (), 2):
-        with _named(number):
+        with _named(number, number):
             own = _inputs_of(shot, first, found[0].request.video)
             _check_alike(job := VideoJob(make_request(**own)), found[0])
             scene = found[max(index for index, each in enumerate(found) if not each.continued) :]

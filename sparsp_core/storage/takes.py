@@ -19,20 +19,23 @@ SUFFIX, VERSION = ".take", 1
 _LABEL, _STREAMS = "sparsp_take", ("picture", "sound")
 
 
-def _checksum(streams: Sequence[Tensor], values: Any) -> int:
-    check = zlib.crc32(json.dumps([values, [(str(each.dtype), list(each.shape)) for each in streams]]).encode())
-    for each in streams:
+def _checksum(tensors: Mapping[str, Tensor], values: Any) -> int:
+    ordered = [tensors[name] for name in sorted(tensors)]
+    check = zlib.crc32(json.dumps([values, [(str(each.dtype), list(each.shape)) for each in ordered]]).encode())
+    for each in ordered:
         check = zlib.crc32(as_bytes(each).numpy().data, check)
     return check
 
 
 def write(path: Path, streams: Sequence[Tensor], values: Mapping[str, Any], metadata: Mapping[str, Any]) -> Path:
     """Saves the picture's latents and any sound's, with the LATENT's other `values` and the video's `metadata`."""
-    streams = [each.to("cpu", copy=True, memory_format=torch.contiguous_format) for each in streams]
-    label = {"version": VERSION, "values": values, "crc32": _checksum(streams, values)}
+    given = dict(zip(_STREAMS, streams, strict=False)) | {k: v for k, v in values.items() if isinstance(v, Tensor)}
+    tensors = {name: each.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, each in given.items()}
+    plain = {key: value for key, value in values.items() if key not in tensors}
+    label = {"version": VERSION, "values": plain, "crc32": _checksum(tensors, plain)}
     texts = {key: json.dumps(value) for key, value in {**metadata, _LABEL: label}.items()}
     with files.replacing(path, durable=True) as partial:
-        partial.write_bytes(safetensors.torch.save(dict(zip(_STREAMS, streams, strict=False)), texts))
+        partial.write_bytes(safetensors.torch.save(tensors, texts))
     return path
 
 
@@ -46,9 +49,9 @@ def read(path: Path) -> tuple[list[Tensor], dict[str, Any]]:
                 raise InputError(f"{path.name} is not a take. Choose a {SUFFIX} file that a SparSP sampler saved.")
             if (label := json.loads(texts[_LABEL]))["version"] > VERSION:
                 raise InputError(f"{path.name} was saved by a later SparSP. Update the pack to open it.")
-            streams = [file.get_tensor(name).clone() for name in _STREAMS[: len(file.keys())]]
-        if label["crc32"] == _checksum(streams, label["values"]) and streams[0].ndim == 5:
-            return streams, dict(label["values"])
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if label["crc32"] == _checksum(tensors, label["values"]) and tensors["picture"].ndim == 5:
+            return [tensors.pop(name) for name in _STREAMS if name in tensors], label["values"] | tensors
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError):

@@ -277,6 +277,13 @@ def test_a_take_gives_the_latent_back_and_extends_a_film_at_its_cuts(small, vae,
     assert not ours(first, vae=vae, keep_take=False).report["takes"]
 
 
+def test_holding_the_colours_of_an_extension_leaves_the_earlier_scenes_as_they_were(small):
+    first, second = clips(small, 12, 4)
+    made = film(first, shot(second))
+    longer = ours(second, latent_image=empty(20), continue_from=made.latent, blocks=blocks(hold_colour=1.0))
+    assert torch.equal(longer.samples[:, :, :16], made.samples)
+
+
 def test_a_released_take_opens_and_other_files_get_a_clear_error(comfy_base):
     (folder := comfy_base / "input").mkdir(exist_ok=True)
     content = Path(__file__).with_name("take_v1.take").read_bytes()
@@ -307,6 +314,78 @@ def test_a_redo_samples_a_quarter_keeps_the_rest_and_joins_at_both_ends(vae, mod
     assert "noise_mask" not in again.latent
     old, new = (tracked(inputs, each.samples)[0][0].diff(dim=0).abs().mean(1) for each in (made, again))
     assert new[[max(0, free[0] - 1), min(free[-1], len(new) - 1)]].max() <= 1.5 * old.max()
+
+
+def masked_stock(inputs, again, **more):
+    """What stock makes of a redo's latent and mask, with the guides of `inputs` behind them."""
+    guided, length = inputs["latent_image"], again["samples"].shape[2]
+    mask = guided["noise_mask"][:, :, length:].expand(-1, -1, -1, *again["samples"].shape[3:])
+    latent = {"samples": torch.cat([again["samples"], guided["samples"][:, :, length:]], 2)}
+    latent["noise_mask"] = torch.cat([again["noise_mask"], mask], 2)
+    return stock(inputs, latent_image=latent, **more)[:, :, :length]
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_redo_of_a_take_follows_each_shots_own_guides_at_their_strength(which, monkeypatch):
+    from sparsp_core.blocks import colour
+
+    monkeypatch.setattr(colour, "match_ends", lambda *_: None)
+    each = [with_sound.with_ltx_guide(with_sound.case("ltx", 5, seed=n), 17, strength=0.7, seed=n) for n in range(2)]
+    vaes = {"vae": with_sound.vaes("ltx")["vae"]}
+    marked = redo(load_take(film(each[0], shot(each[1]), **vaes)), (33 * which + 10) / 24, (33 * which + 24) / 24)
+    again = film(each[0] | {"latent_image": marked}, shot(each[1]), **vaes)
+    own = {key: marked[key].split(5, 2)[which] for key in ("samples", "noise_mask")}
+    assert error(again.samples.split(5, 2)[which], masked_stock(each[which], own)) < 1e-4
+    assert changed(again.samples, marked["samples"]) == [5 * which + 2, 5 * which + 3]
+    assert torch.equal(load_take(again)["sparsp_guides"][:, :-1], each[0]["latent_image"]["samples"][:, :, 5:])
+    with pytest.raises(InputError, match="Shot 1: positive has other guides"):
+        film(with_sound.with_ltx_guide(each[0], 9) | {"latent_image": redo(again.latent, 0, 1)}, shot(each[1]))
+
+
+def test_a_redo_across_continuing_shots_has_each_ones_prompt_at_its_time(small):
+    first, second = clips(small, 5, 5)
+    marked = redo(film(first, shot(second, "continue")).latent, 0.7, 1.5)
+    again = film(first | {"latent_image": marked}, shot(second, "continue", seed=first["seed"]))
+    both = node(
+        "SparSPPromptTimeline",
+        conditioning=second["positive"],
+        previous=first["positive"],
+        start_seconds=17 / 16,
+        fade_seconds=0,
+    )
+    assert error(again.samples, ours(first, positive=both, latent_image=marked).samples) < 1e-4
+    assert error(again.samples, ours(first, latent_image=marked).samples) > 1e-3
+
+
+@pytest.mark.parametrize("family", ["ltx", pytest.param("ltx2", marks=pytest.mark.newer)])
+@pytest.mark.parametrize("latents", [4, 12])
+def test_a_redo_across_continuing_shots_follows_the_guides_of_both(family, latents):
+    def shots(*seeds):
+        places = zip((8 * latents - 15, 9), seeds, strict=True)
+        return [with_sound.with_ltx_guide(with_sound.case(family, latents), at, seed=seed) for at, seed in places]
+
+    def redone(first, second, guides):
+        given = marked | {"sparsp_guides": guides}
+        return streams(film(first | {"latent_image": given}, shot(second, "continue"), blocks=mode).samples)[0]
+
+    (first, second), mode = shots(1, 2), blocks("blend", 8, 2)
+    made = film(first, shot(second, "continue"), blocks=mode)
+    marked, guides = redo(made.latent, (8 * latents - 20) / 24, (8 * latents + 4) / 24), made.latent["sparsp_guides"]
+    again, other_first = redone(first, second, guides), torch.cat([-guides[:, :-1], guides[:, -1:]], 1)
+    assert changed(again, streams(made.samples)[0]) == list(range(latents - 2, latents + 2))
+    assert error(again, redone(first, second, other_first)) > 1e-4 < error(again, redone(*shots(1, 3), guides))
+
+
+def test_a_redo_keeps_a_start_image_and_a_keyframe_that_the_mask_held(small, vae):
+    mask = torch.ones(1, 1, 9, 1, 1)
+    mask[:, :, [0, 4]] = 0
+    first, second = clips(small, 3, 9)
+    second["latent_image"] = {"samples": randn(*second["latent_image"]["samples"].shape), "noise_mask": mask}
+    made = film(first, shot(second), vae=vae)
+    for seed in (8, 9):
+        old = load_take(made)
+        made = film(first | {"latent_image": redo(old, 9 / 16, 30 / 16)}, shot(second, seed=seed), vae=vae)
+        assert changed(made.samples, old["samples"]) == [4, 5, 6, 8]
 
 
 def test_any_mask_spares_the_windows_that_it_keeps_and_changes_no_result(small, monkeypatch):
