@@ -38,13 +38,17 @@ class Editor:
         self.page.wait_for_function("window.app?.vueAppReady && app.extensionManager.workflow.activeWorkflow")
         self.page.wait_for_timeout(1000)
 
-    def open(self, workflow):
+    def _forget_stock_errors(self):
         assert not [error for error in self.errors if "sparsp" in error.lower()]
         self.errors.clear()
+
+    def open(self, workflow):
+        self._forget_stock_errors()
         self.page.evaluate("workflow => app.loadGraphData(workflow)", workflow)
 
     def open_template(self, name):
         """As the template browser does. It gives the path of the new tab."""
+        self._forget_stock_errors()
         self.page.evaluate(
             "([workflow, name]) => app.loadGraphData(workflow, true, true, name, { openSource: 'template' })",
             [shipped(name), f"{name} {next(_copies)}"],

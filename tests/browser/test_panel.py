@@ -118,6 +118,7 @@ def test_a_draft_plays_and_is_kept_by_stop_and_each_copy_of_a_template_has_its_o
     assert (past["status"]["status_str"], list(past["outputs"])) == ("success", ["6"])  # the later nodes got nothing
     editor.screenshot("stopped")
 
+    assert not editor.errors, "\n".join(editor.errors)
     toy(editor)
     assert_untouched(editor)
     editor.queue()
