@@ -59,9 +59,10 @@ class SparSPLoadTake(io.ComfyNode):
     def execute(cls, take: str) -> io.NodeOutput:
         comfy_compat.require()
         from sparsp_core.sampling.edit_list import EditList
+        from sparsp_core.sampling.latents import latent_of
 
         streams, values = takes.read(_path(take))
-        latent = values | {"samples": comfy_compat.nested(streams)}
+        latent = values | latent_of(streams)
         try:
             EditList(latent, take)
         except (TypeError, LookupError, AttributeError) as error:

@@ -86,6 +86,11 @@ class LongVideo:
         """The length of the shortest video. Longer ones add whole rounds of the rhythm to it."""
         return 2 if self.rhythm else 1
 
+    @property
+    def round_latents(self) -> int:
+        """The latents in one round of the rhythm, which is the step from one possible length to the next."""
+        return len(self.rhythm) or 1
+
     def sound_frames(self, latents: int, fps: float) -> int:
         """How many frames of sound a video's first latents last."""
         return round(self.frames(latents) / fps * self.sound.per_second) if self.sound else 0

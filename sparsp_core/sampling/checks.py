@@ -55,7 +55,7 @@ def check(job: "VideoJob", trim_latents: int) -> None:
     limits.at_most(what, most, limits.WINDOW_TOKENS, "Use fewer or smaller references, or smaller blocks.")
     if not 0 <= trim_latents < job.length:
         raise InputError(f"trim_latents is {trim_latents}, but there are {job.length} latents. Set it lower.")
-    if trim_latents % (step := len(request.video.rhythm) or 1):
+    if trim_latents % (step := request.video.round_latents):
         raise InputError(f"trim_latents is {trim_latents}. For this model, use a multiple of {step}.")
     _check_vaes(request, job.fps)
     if not request.ends_clean and plan.settings.context_mode == "chain" and len(plan.windows) > 1:

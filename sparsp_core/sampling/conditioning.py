@@ -44,19 +44,19 @@ def noise_mask(request: VideoRequest) -> Tensor:
     return mask_for(request.samples, request.latent.get("noise_mask"))
 
 
-def freedom(request: VideoRequest) -> list[float]:
+def _mask_maxima(request: VideoRequest) -> list[float]:
     """The mask's highest value in each latent of the video."""
     return noise_mask(request).amax((0, 1, 3, 4))[: request.samples.shape[2] - request.appended].tolist()
 
 
 def free_latents(request: VideoRequest) -> list[int]:
     """The latents that the mask lets change."""
-    return [latent for latent, free in enumerate(freedom(request)) if free]
+    return [latent for latent, free in enumerate(_mask_maxima(request)) if free]
 
 
 def pictures(request: VideoRequest) -> list[tuple[int, float]]:
     """The single latents that the mask holds between free ones, such as a start image, each with its mask."""
-    free = [1.0, *freedom(request), 1.0] if "noise_mask" in request.latent else []
+    free = [1.0, *_mask_maxima(request), 1.0] if "noise_mask" in request.latent else []
     return [(n, own) for n, own in enumerate(free[1:-1]) if own < 1 <= min(free[n], free[n + 2])]
 
 

@@ -16,7 +16,7 @@ import torch
 from sparsp_core import comfy_compat
 from sparsp_core.sampling import conditioning, edit_list
 from sparsp_core.sampling.film import Film, Shot
-from sparsp_core.sampling.latents import Latent, streams_of
+from sparsp_core.sampling.latents import Latent, latent_of, streams_of
 from sparsp_core.sampling.output_buffer import OutputBuffer
 from sparsp_core.storage import room, takes
 from sparsp_core.storage.jobs import StoredJob
@@ -154,13 +154,13 @@ class Finaliser:
         return f"Of {length:.1f} s, {final:.1f} s are final and {draft:.1f} s are a draft. Resume goes on from here."
 
     def _save_takes(self, latent: Latent, videos: Sequence[Path]) -> list[Path]:
-        output, saved = self._job.output, []
+        output, saved, guides = self._job.output, [], latent.get(edit_list.GUIDES)
         values = {
             key: value for key, value in latent.items() if key == edit_list.KEY or isinstance(value, int | float | str)
         }
         for item, video in enumerate(videos):
             streams = [each[item : item + 1] for each in streams_of(latent["samples"])]
-            own = values | {key: latent[key][item : item + 1] for key in latent.keys() & {edit_list.GUIDES}}
+            own = values | ({} if guides is None else {edit_list.GUIDES: guides[item : item + 1]})
             write = functools.partial(
                 takes.write, video.with_suffix(takes.SUFFIX), streams, own, output.settings.metadata
             )
@@ -195,4 +195,4 @@ class Finaliser:
             latent[edit_list.GUIDES] = guides
         latent |= edit_list.record(job.fps, scenes, parts[0].shape[2] - sum(scene.latents for scene in scenes))
         device = memory.intermediate_device()
-        return latent | {"samples": comfy_compat.nested([part.to(device).contiguous() for part in parts])}
+        return latent | latent_of([part.to(device).contiguous() for part in parts])

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from sparsp_core import comfy_compat
 from sparsp_core.blocks import timeline
 from sparsp_core.blocks.noise import Noise
 from sparsp_core.blocks.streams import WithSound
@@ -18,12 +17,12 @@ from sparsp_core.patches.windows import WindowStates
 from sparsp_core.planner.windows import plan_windows
 from sparsp_core.planner.work import ExtraTokens, Work
 from sparsp_core.sampling import checks, conditioning, cutting, dry_run, guiders, tokens
-from sparsp_core.sampling.latents import streams_of
+from sparsp_core.sampling.latents import latent_of, streams_of
 from sparsp_core.sampling.references import REFERENCES, References
 from sparsp_core.sampling.request import VideoRequest
 from sparsp_core.ui.output import Output
 
-_HINT = 0.3
+_HINT = 0.3  # the weight of a kept latent in its own noise, in a redo
 
 
 class VideoJob:
@@ -107,7 +106,7 @@ class VideoJob:
     def _draw(self, latents: int) -> torch.Tensor:
         """Draw the picture's noise. The sound's is drawn whole beside it, so that none of it repeats."""
         picture, *sounds = self.request.parts
-        latent = {**self.request.latent, "samples": comfy_compat.nested([picture[:, :, :latents], *sounds])}
+        latent = self.request.latent | latent_of([picture[:, :, :latents], *sounds])
         noise, *self.sound_noise = streams_of(self.request.sampling.noise(latent, self.request.sampling.seed))
         return noise
 
@@ -124,10 +123,8 @@ class VideoJob:
     def noise_at(self, latents: Sequence[int]) -> list[torch.Tensor]:
         noise = self.noise.at(latents)
         if self._hints is not None:
-            form, hint = (
-                self.request.models[0].patcher.get_model_object("latent_format"),
-                self._hints[:, :, latents].to(noise),
-            )
+            form = self.request.models[0].patcher.get_model_object("latent_format")
+            hint = self._hints[:, :, latents].to(noise)
             clean = form.process_in(self.request.samples[:, :, latents]).to(noise)
             noise = (1 - hint**2).sqrt() * noise + hint * (clean - clean.mean((3, 4), keepdim=True))
         return [noise, *self.streams.sound(self.sound_noise, latents)]

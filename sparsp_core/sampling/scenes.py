@@ -12,7 +12,7 @@ from sparsp_core.blocks import timeline
 from sparsp_core.errors import InputError
 from sparsp_core.models.long_video import LongVideo
 from sparsp_core.sampling import conditioning, guides, shot_prompts
-from sparsp_core.sampling.edit_list import Scene
+from sparsp_core.sampling.edit_list import GUIDES, Scene
 from sparsp_core.sampling.job import VideoJob
 from sparsp_core.sampling.latents import Latent, latent_of
 from sparsp_core.sampling.request import make_request
@@ -22,7 +22,7 @@ from sparsp_core.sampling.shot_prompts import Inputs, with_prompts
 def _around_range(job: VideoJob) -> VideoJob:
     """Returns a redo's job with its windows moved, so that the last one that samples sees what follows the range."""
     request, blocks = job.asked, job.plan.settings
-    step, free = len(request.video.rhythm) or 1, conditioning.free_latents(request)
+    step, free = request.video.round_latents, conditioning.free_latents(request)
     if job.plan.whole or not free:
         return job
     stop = min(job.length, free[-1] + 1 + min(blocks.context_latents, blocks.block_latents - 1))
@@ -51,11 +51,11 @@ def _guides_for(inputs: Inputs, own: Tensor | None, picture: Tensor) -> Tensor |
 
 @dataclass(frozen=True)
 class SceneJobs:
-    """Makes the jobs for the scenes of one film. `values` go into each job's LATENT."""
+    """Makes the jobs for the scenes of one film. `first_guides` are handed on, for the take of the result."""
 
     video: LongVideo
     fps: float
-    values: Latent
+    first_guides: Tensor | None = None
 
     def _prompts(self, scene: Scene, shots: Mapping[int, Inputs], guided: Collection[int]) -> Inputs:
         """Returns these shots' prompts, each at its own time, with the LTX guides of those that are `guided`."""
@@ -79,7 +79,8 @@ class SceneJobs:
 
     def _job(self, scene: Scene, inputs: Inputs, latent: Latent) -> VideoJob:
         changes: Inputs = {"output": replace(inputs["output"], fps=self.fps, trim_latents=scene.trim), "scene": scene}
-        changes |= {"latent_image": latent | self.values, "continue_from": None}
+        handed_on = {} if self.first_guides is None else {GUIDES: self.first_guides}
+        changes |= {"latent_image": latent | handed_on, "continue_from": None}
         return VideoJob(make_request(**inputs | changes))
 
     def kept(self, scene: Scene, inputs: Inputs, streams: Sequence[Tensor]) -> VideoJob:
@@ -93,21 +94,21 @@ class SceneJobs:
         scene: Scene,
         shots: Sequence[Inputs],
         appended: Sequence[Tensor | None],
-        streams: list[Tensor],
-        masks: list[Tensor],
+        streams: Sequence[Tensor],
+        masks: Sequence[Tensor],
     ) -> VideoJob:
         """Returns the job for what the masks free. It has the models of the shot in which that is the most.
 
         `shots` has the inputs of each shot, or of one that serves for all, and `appended` their LTX guides, if known.
         """
         free = [float(part.sum()) for part in masks[0].tensor_split(list(scene.shots[1 : len(shots)]), 2)]
-        main, guided = shots[free.index(max(free))], []
+        main = shots[free.index(max(free))]
         sampled = {shot: shots[shot] for shot, some in enumerate(free) if some} or {0: main}
-        for shot in sampled if appended else ():
-            if (own := _guides_for(shots[shot], appended[shot], streams[0])) is not None:
-                streams[0] = torch.cat([streams[0], own[:, :-1].to(streams[0])], 2)
-                masks[0] = torch.cat([masks[0], own[:, -1:].to(masks[0])], 2)
-                guided.append(shot)
+        found = {shot: _guides_for(shots[shot], appended[shot], streams[0]) for shot in sampled} if appended else {}
+        if guided := {shot: own for shot, own in found.items() if own is not None}:
+            behind = torch.cat([own.to(masks[0]) for own in guided.values()], 2)
+            streams = [torch.cat([streams[0], behind[:, :-1].to(streams[0])], 2), *streams[1:]]
+            masks = [torch.cat([masks[0], behind[:, -1:]], 2), *masks[1:]]
         latent = latent_of(streams, None if all(mask.min() == 1 for mask in masks) and not guided else masks)
         job = self._job(scene, main | self._prompts(scene, sampled, guided), latent)
         return _around_range(job) if main["redo"] else job

@@ -87,8 +87,7 @@ def _heard(request: VideoRequest, latents: int) -> int:
 def _continuing(inputs: Inputs, own: VideoJob, scene: Sequence[VideoJob]) -> VideoJob:
     """Returns the job of a shot that goes on from a scene's end. Its first frame is the scene's last."""
     request, video, asked = own.asked, own.asked.video, own.asked.blocks
-    step = len(video.rhythm) or 1
-    overlap = video.least_latents
+    step, overlap = video.round_latents, video.least_latents
     if own.references or own.length <= overlap:
         cause = "its latent begins with a reference picture" if own.references else "it is a single picture"
         raise InputError(f"join is continue, but {cause}. Set it to cut.")
@@ -136,9 +135,9 @@ def _over_film(latent: Latent, first: Inputs, shots: Sequence[ShotSettings]) -> 
             f"latent_image is a film of {edit_list.shots_in(latent)} shots, but this sampler has {len(shots) + 1}. "
             "Connect the shots that it was made from, or none."
         )
-    video, stored = _video(first), {key: latent[key] for key in latent.keys() & {edit_list.GUIDES}}
+    video, stored = _video(first), latent.get(edit_list.GUIDES)
     each = [first, *(_inputs_of(shot, first, video) for shot in shots)]
-    guides = [stored.get(edit_list.GUIDES), *(conditioning.appended_guides(s.positive, s.latent) for s in shots)]
+    guides = [stored, *(conditioning.appended_guides(s.positive, s.latent) for s in shots)]
     given = streams_of(latent["noise_mask"]) if "noise_mask" in latent else []
     whole = [conditioning.mask_for(*pair) for pair in itertools.zip_longest(edit.streams, given[: len(edit.streams)])]
     make, found, own = SceneJobs(video, first["output"].fps or edit.fps, stored), [], slice(0, 0)
@@ -160,7 +159,7 @@ def _extending(film: Latent, inputs: Inputs) -> list[VideoJob]:
     request = make_request(**{name: value for name, value in inputs.items() if name != "continue_from"})
     whole, video = request.samples.shape[2] - request.appended, request.video
     frames = video.frames(whole) - edit.first_frames[-2]
-    lengths = range(last.latents, whole + last.trim + 1, len(video.rhythm) or 1)
+    lengths = range(last.latents, whole + last.trim + 1, video.round_latents)
     length = max((n for n in lengths if video.frames(n - last.trim) <= frames), default=0)
     if length <= last.latents:
         raise InputError(
@@ -171,7 +170,7 @@ def _extending(film: Latent, inputs: Inputs) -> list[VideoJob]:
     own = with_prompts(inputs, lambda prompt: shot_prompts.placed(prompt, video, edit.fps, **place))
     own |= {"latent_image": _resized(request, length, _heard(request, length)) | {FPS_KEY: edit.fps}}
     own |= {"continue_from": latent_of(end), "output": replace(inputs["output"], trim_latents=last.trim)}
-    make = SceneJobs(video, inputs["output"].fps or edit.fps, {})
+    make = SceneJobs(video, inputs["output"].fps or edit.fps)
     kept = [make.kept(scene, inputs, streams) for scene, streams in scenes]
     return [*kept, VideoJob(make_request(**own, scene=last))]
 
