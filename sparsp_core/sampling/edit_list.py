@@ -20,6 +20,7 @@ from sparsp_core.sampling.latents import Latent, streams_of
 
 KEY, REDO = "sparsp_edit_list", "sparsp_redo"
 GUIDES = "sparsp_guides"  # the first shot's LTX guides, for a redo, in which the film takes the place of its latent
+_COMMON_FPS = (24, 25, 30, 48, 50, 60)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,13 @@ def unmarked(latent: Latent) -> Latent:
     return {key: value for key, value in latent.items() if key not in (KEY, REDO, GUIDES)}
 
 
+def _likely_fps(video: LongVideo, latents: int, sound: int) -> float:
+    """Returns the common frame rate at which these latents last as long as their sound, or else the model's own."""
+    gaps = {fps: abs(video.sound_frames(latents, fps) - sound) for fps in (video.fps, *_COMMON_FPS)}
+    best = min(gaps, key=gaps.__getitem__)
+    return best if gaps[best] <= 1 else video.fps
+
+
 class EditList:
     """A LATENT's scenes. One that records none, or was cut to another length since, is one scene."""
 
@@ -65,7 +73,7 @@ class EditList:
         limits.check_latent(picture.shape, self.video.pixels_per_cell)
         self.axis, length = self.video.sound.axis if self.video.sound else 2, picture.shape[2]
         heard, found = sound[0].shape[self.axis] if sound else 0, latent.get(KEY, {})
-        self.fps = float(found.get("fps") or latent.get(FPS_KEY) or self.video.fps)
+        self.fps = float(found.get("fps") or latent.get(FPS_KEY) or _likely_fps(self.video, length, heard))
         self.scenes = [Scene(**scene) for scene in found.get("scenes", ())]
         self.guides = length - sum(scene.latents for scene in self.scenes)
         if self.guides not in (0, found.get("guides", 0)):

@@ -160,6 +160,17 @@ def test_editors_get_stocks_sound_uncompressed(export, family, latents):
         assert float(file.streams.audio[0].duration / rate) == pytest.approx(len(frames) / 24, abs=0.07)
 
 
+@pytest.mark.newer
+@pytest.mark.parametrize(
+    ("fps", "more_sound", "expected"), [(24, 0, 24), (25, 0, 25), (50, 0, 50), (30, 1, 30), (25, 40, 25)]
+)
+def test_a_stock_latent_with_sound_has_the_frame_rate_that_it_was_made_for(export, fps, more_sound, expected):
+    made = with_sound.with_audio({"samples": randn(1, 128, 7, 2, 3)}, round(49 / fps * 25) + more_sound)
+    (path,) = export(made, **with_sound.vaes("ltx2"), format="h264").files
+    with av.open(str(path)) as file:
+        assert file.streams.video[0].average_rate == expected
+
+
 def test_a_stock_hunyuan_latent_has_its_own_frame_rate_and_not_wans(export):
     (path,) = export({"samples": randn(1, 16, 3, 4, 4)}, vae=random_vaes.make("hunyuan", 32), format="h264").files
     with av.open(str(path)) as file:
